@@ -1,0 +1,98 @@
+//! A header's key-value pairs, with typed look-ups that accept every width that converters have written.
+
+use std::sync::Arc;
+
+use super::{Array, GgufError, Value};
+
+/// The pairs, in the file's order. Cloning is cheap.
+///
+/// Each typed look-up gives `None` for an absent key, and an error that names the key for a value of another type.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Metadata {
+    pub(super) entries: Arc<Vec<(String, Value)>>,
+}
+
+impl Metadata {
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &Value)> {
+        self.entries.iter().map(|(key, value)| (key.as_str(), value))
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.iter().map(|(key, _)| key)
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Value> {
+        self.iter().find_map(|(candidate, value)| (candidate == key).then_some(value))
+    }
+
+    pub fn set(&mut self, key: &str, value: impl Into<Value>) -> &mut Self {
+        let entries = Arc::make_mut(&mut self.entries);
+        match entries.iter_mut().find(|(candidate, _)| candidate == key) {
+            Some((_, old)) => *old = value.into(),
+            None => entries.push((key.to_owned(), value.into())),
+        }
+        self
+    }
+
+    pub fn remove(&mut self, key: &str) -> &mut Self {
+        Arc::make_mut(&mut self.entries).retain(|(candidate, _)| candidate != key);
+        self
+    }
+
+    pub fn integer(&self, key: &str) -> Result<Option<u64>, GgufError> {
+        self.typed(key, "a non-negative integer", Value::as_integer)
+    }
+
+    pub fn float(&self, key: &str) -> Result<Option<f64>, GgufError> {
+        self.typed(key, "a number", Value::as_float)
+    }
+
+    pub fn boolean(&self, key: &str) -> Result<Option<bool>, GgufError> {
+        self.typed(key, "a boolean", |value| if let Value::Bool(flag) = value { Some(*flag) } else { None })
+    }
+
+    pub fn string(&self, key: &str) -> Result<Option<&str>, GgufError> {
+        self.typed(key, "a string", |value| if let Value::String(text) = value { Some(text.as_str()) } else { None })
+    }
+
+    /// An array of integers, or of booleans as 0 and 1.
+    pub fn integers(&self, key: &str) -> Result<Option<Vec<u64>>, GgufError> {
+        let element = |value: Value| if let Value::Bool(flag) = value { Some(flag.into()) } else { value.as_integer() };
+        self.array(key, "an array of non-negative integers", |array| array.iter().map(element).collect())
+    }
+
+    pub(crate) fn floats(&self, key: &str) -> Result<Option<Vec<f64>>, GgufError> {
+        self.array(key, "an array of numbers", |array| array.iter().map(|value| value.as_float()).collect())
+    }
+
+    /// An array of strings, as bytes borrowed from the file.
+    pub fn strings(&self, key: &str) -> Result<Option<Vec<&[u8]>>, GgufError> {
+        self.array(key, "an array of strings", Array::strings)
+    }
+
+    fn array<'a, T>(
+        &'a self,
+        key: &str,
+        expected: &'static str,
+        convert: impl FnOnce(&'a Array) -> Option<T>,
+    ) -> Result<Option<T>, GgufError> {
+        self.typed(key, expected, |value| if let Value::Array(array) = value { convert(array) } else { None })
+    }
+
+    fn typed<'a, T>(
+        &'a self,
+        key: &str,
+        expected: &'static str,
+        convert: impl FnOnce(&'a Value) -> Option<T>,
+    ) -> Result<Option<T>, GgufError> {
+        let Some(value) = self.get(key) else { return Ok(None) };
+        convert(value).map(Some).ok_or_else(|| {
+            let found = match value {
+                Value::String(_) => format!("the string \"{value:.80}\""),
+                Value::F32(_) | Value::F64(_) => format!("the float {value}"),
+                _ => value.to_string(),
+            };
+            GgufError::WrongType { key: key.to_owned(), expected, found }
+        })
+    }
+}
