@@ -1,0 +1,139 @@
+//! HTTP.
+//!
+//! A dialect (`openai`) reads a body into the one [`request::Request`]. [`Service::start`] validates it, builds and
+//! fits its prompts, and gives a [`reply::Reply`]: one stream of parts, which the dialect writes in its own shape.
+//! Dialects hold no policy, so what candor promises about the window is kept in `prompt` and `reply` alone.
+
+mod error;
+mod fields;
+mod offsets;
+mod openai;
+mod prompt;
+mod reply;
+mod report;
+mod request;
+
+use std::error::Error;
+use std::net::{SocketAddr, TcpListener};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::serve::ListenerExt;
+use axum::{Json, Router};
+use candor_models::gguf::Metadata;
+use candor_models::tokenizer::Tokenizer;
+use serde_json::json;
+
+use self::error::ApiError;
+use self::reply::Reply;
+use self::request::{OnOverflow, Request};
+use crate::chat::Templates;
+use crate::engine::{Engine, Sampling};
+use crate::plan::Plan;
+
+/// Threads that parse, render and tokenize. They compete with the model for cores, and each holds copies of a body.
+const PREPARING_THREADS: usize = 4;
+
+#[derive(Debug, clap::Args)]
+#[group(skip)]
+#[command(next_help_heading = "HTTP and chat")]
+pub(crate) struct Args {
+    /// The address to listen on
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+    /// The port to listen on; 0 takes a free one and logs it
+    #[arg(long, default_value_t = 8080)]
+    port: u16,
+    /// What to do with a chat that is too long, unless its request says
+    #[arg(long, value_enum, default_value = "error", value_name = "POLICY")]
+    on_overflow: OnOverflow,
+    /// A Jinja chat template to use in place of the model's own
+    #[arg(long, value_name = "FILE")]
+    chat_template_file: Option<PathBuf>,
+    /// Read control-token spellings in messages as control tokens, as llama-server does
+    #[arg(long)]
+    parse_special: bool,
+}
+
+/// A loaded model, ready to be served.
+pub(crate) struct Served {
+    pub(crate) name: String,
+    pub(crate) path: PathBuf,
+    pub(crate) plan: Plan,
+    pub(crate) engine: Engine,
+    pub(crate) tokenizer: Arc<Tokenizer>,
+    pub(crate) metadata: Metadata,
+    /// What a request gets for each setting that it leaves out.
+    pub(crate) sampling: Sampling,
+}
+
+/// What every route shares.
+struct Service {
+    model: Served,
+    templates: Templates,
+    on_overflow: OnOverflow,
+    started: jiff::Timestamp,
+}
+
+impl Service {
+    /// Admits a request and hands it to the engine. Every refusal happens here, before any reply has begun.
+    /// It renders and tokenizes, so call it through [`off_thread`].
+    fn start(&self, request: Request) -> Result<Reply, ApiError> {
+        request.validate(self.model.tokenizer.len())?;
+        let (prompts, report) = prompt::prepare(self, request.input, &request.options)?;
+        Ok(Reply::submit(&self.model, prompts, report, &request.options))
+    }
+}
+
+/// Runs work that grows with a request's size away from the thread that serves all connections.
+async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| ApiError::Internal(error.to_string()))?
+}
+
+/// Serves until the process is stopped.
+pub(crate) fn serve(args: Args, model: Served) -> Result<(), Box<dyn Error>> {
+    let Args { host, port, on_overflow, chat_template_file, parse_special } = args;
+    let templates = Templates::load(&model.metadata, &model.tokenizer, chat_template_file.as_deref(), parse_special)?;
+    let service = Service { model, templates, on_overflow, started: jiff::Timestamp::now() };
+    let router = Router::new()
+        .route("/health", get(health))
+        .route("/v1/context", get(context))
+        .merge(openai::routes())
+        .fallback(openai::no_route)
+        .method_not_allowed_fallback(openai::wrong_method)
+        .with_state(Arc::new(service));
+
+    let listener = TcpListener::bind((host.as_str(), port))
+        .map_err(|cause| format!("cannot listen on {host}:{port}: {cause}. Choose another --port or --host"))?;
+    listener.set_nonblocking(true)?;
+    let address: SocketAddr = listener.local_addr()?;
+
+    // One thread is plenty for HTTP, and the model's threads want every core.
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    runtime.enable_all().max_blocking_threads(PREPARING_THREADS).build()?.block_on(async {
+        let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|connection| {
+            // Without this, a token can wait for the acknowledgement of the one before it.
+            connection.set_nodelay(true).ok();
+        });
+        tracing::info!("server is listening on http://{address}");
+        Ok(axum::serve(listener, router).await?)
+    })
+}
+
+async fn health(State(service): State<Arc<Service>>) -> (StatusCode, Json<serde_json::Value>) {
+    if service.model.engine.is_healthy() {
+        (StatusCode::OK, Json(json!({"status": "ok"})))
+    } else {
+        (StatusCode::SERVICE_UNAVAILABLE, Json(json!({"status": "the engine has stopped"})))
+    }
+}
+
+async fn context(State(service): State<Arc<Service>>) -> Response {
+    Json(&service.model.plan).into_response()
+}

@@ -1,0 +1,197 @@
+//! `POST /v1/chat/completions`.
+
+use candor_models::tokenizer::Tokenizer;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::{Route, finish_reason, logprobs};
+use crate::api::error::ApiError;
+use crate::api::fields::Fields;
+use crate::api::reply::Part;
+use crate::api::request::{Input, Options, Request};
+use crate::chat::{Conversation, Message, Role, ToolCall};
+
+const UNSUPPORTED: &[(&str, &[&str])] = &[
+    ("tool_choice", &[r#""auto""#, r#""none""#]),
+    ("functions", &["[]"]),
+    ("function_call", &[r#""auto""#, r#""none""#]),
+    ("modalities", &[r#"["text"]"#]),
+    ("audio", &[]),
+    ("web_search_options", &[]),
+    ("verbosity", &[r#""medium""#]),
+    ("reasoning", &["{}"]),
+    ("reasoning_format", &[r#""none""#]),
+    ("reasoning_budget", &["-1"]),
+    ("chat_template", &[]),
+    ("documents", &["[]"]),
+    ("continue_final_message", &["false"]),
+    ("add_special_tokens", &["false"]),
+    ("echo", &["false"]),
+];
+
+/// Template variables that the server sets itself.
+const RESERVED: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
+
+pub(super) struct Chat;
+
+#[derive(Deserialize)]
+#[serde(expecting = "a message with a role and content")]
+struct WireMessage {
+    role: Role,
+    content: Option<Value>,
+    refusal: Option<String>,
+    name: Option<String>,
+    reasoning_content: Option<String>,
+    reasoning: Option<String>,
+    thinking: Option<String>,
+    tool_calls: Option<Vec<WireCall>>,
+    tool_call_id: Option<String>,
+    function_call: Option<Value>,
+    audio: Option<Value>,
+    images: Option<Vec<Value>>,
+    prefix: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "a tool call with a function")]
+struct WireCall {
+    id: Option<String>,
+    function: WireFunction,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "a function with a name and arguments")]
+struct WireFunction {
+    name: String,
+    arguments: Option<Value>,
+}
+
+#[derive(Serialize)]
+struct Choice<'a, L> {
+    index: usize,
+    #[serde(flatten)]
+    said: Said<'a>,
+    logprobs: Option<L>,
+    finish_reason: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Said<'a> {
+    Message(Text<'a>),
+    Delta(Text<'a>),
+}
+
+#[derive(Serialize)]
+struct Text<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    role: Option<Role>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    content: Option<&'a str>,
+}
+
+impl Route for Chat {
+    const ID_PREFIX: &str = "chatcmpl";
+    const OBJECT: &str = "chat.completion";
+    const CHUNK_OBJECT: &str = "chat.completion.chunk";
+
+    fn read(fields: &Fields, options: Options) -> Result<Request, ApiError> {
+        fields.refuse_unless_neutral(UNSUPPORTED)?;
+        let logprobs = match (fields.get("logprobs")?, fields.get("top_logprobs")?) {
+            (Some(true), alternatives) => Some(alternatives.unwrap_or(0)),
+            (_, None | Some(0)) => None,
+            _ => return Err(ApiError::field("top_logprobs", "needs `logprobs` to be true")),
+        };
+        let variables: Map<_, _> = fields.get("chat_template_kwargs")?.unwrap_or_default();
+        if let Some(name) = RESERVED.into_iter().find(|name| variables.contains_key(*name)) {
+            return Err(ApiError::field(format!("chat_template_kwargs.{name}"), "belongs at the top of the request"));
+        }
+        let messages = fields.require::<Vec<_>>("messages")?.into_iter().enumerate();
+        let conversation = Conversation {
+            messages: messages.map(|(index, wire)| message(index, wire)).collect::<Result<_, _>>()?,
+            tools: tools(fields)?,
+            variables,
+            reasoning_effort: fields.get("reasoning_effort")?,
+            add_generation_prompt: fields.get("add_generation_prompt")?.unwrap_or(true),
+        };
+        Ok(Request { input: Input::Chat(conversation), options: Options { logprobs, ..options } })
+    }
+
+    fn choice<'a>(part: &'a Part, streamed: bool, tokenizer: &'a Tokenizer) -> impl Serialize + 'a {
+        let text = Text {
+            role: part.opens_choice.then_some(Role::Assistant),
+            content: (part.opens_choice || !part.text.is_empty()).then_some(&part.text),
+        };
+        Choice {
+            index: part.choice,
+            said: if streamed { Said::Delta(text) } else { Said::Message(text) },
+            logprobs: (!part.scores.is_empty()).then(|| logprobs::rows(&part.scores, tokenizer)),
+            finish_reason: finish_reason(part),
+        }
+    }
+}
+
+fn tools(fields: &Fields) -> Result<Vec<Value>, ApiError> {
+    let tools: Vec<Value> = fields.get("tools")?.unwrap_or_default();
+    if let Some(index) = tools.iter().position(|tool| !tool["function"]["name"].is_string()) {
+        return Err(ApiError::field(format!("tools[{index}]"), "must be a function tool, with `function.name`"));
+    }
+    // Nothing constrains a reply, so the way to keep the model from calling tools is not to show them.
+    if tools.is_empty() || fields.get::<String>("tool_choice")?.is_some_and(|choice| choice == "none") {
+        return Ok(Vec::new());
+    }
+    fields.refuse_unless_neutral(&[("parallel_tool_calls", &["true"])])?;
+    Ok(tools)
+}
+
+fn message(index: usize, wire: WireMessage) -> Result<Message, ApiError> {
+    let field = |name: &str| format!("messages[{index}].{name}");
+    let unsupported = [
+        ("function_call", wire.function_call.is_some()),
+        ("audio", wire.audio.is_some()),
+        ("images", wire.images.is_some_and(|images| !images.is_empty())),
+        ("prefix", wire.prefix == Some(true)),
+    ];
+    if let Some((name, _)) = unsupported.into_iter().find(|&(_, present)| present) {
+        return Err(ApiError::unsupported(field(name)));
+    }
+    let content = match wire.content {
+        Some(Value::String(text)) => text,
+        Some(Value::Array(parts)) => join(&parts).map_err(|part| {
+            ApiError::field(
+                field(&format!("content[{part}]")),
+                "must be a text part: images, audio and files are not supported",
+            )
+        })?,
+        None if matches!(wire.role, Role::Assistant | Role::Tool) => wire.refusal.unwrap_or_default(),
+        _ => return Err(ApiError::field(field("content"), "must be a string or a list of text parts")),
+    };
+    Ok(Message {
+        role: wire.role,
+        content,
+        name: wire.name,
+        reasoning: wire.reasoning_content.or(wire.thinking).or(wire.reasoning),
+        tool_calls: wire.tool_calls.into_iter().flatten().map(call).collect(),
+        tool_call_id: wire.tool_call_id,
+    })
+}
+
+/// The parts' texts, a line each, or the position of a part that is not text.
+fn join(parts: &[Value]) -> Result<String, usize> {
+    let texts = parts.iter().enumerate().map(|(index, part)| match part["type"].as_str() {
+        Some(kind @ ("text" | "refusal")) => part[kind].as_str().ok_or(index),
+        _ => Err(index),
+    });
+    Ok(texts.collect::<Result<Vec<_>, _>>()?.join("\n"))
+}
+
+/// Clients send arguments as JSON in a string, and templates expect the object. Text that is not JSON stays text,
+/// because an agent sends a model's malformed call back to it along with the error.
+fn call(WireCall { id, function }: WireCall) -> ToolCall {
+    let arguments = match function.arguments {
+        Some(Value::String(text)) if !text.trim().is_empty() => serde_json::from_str(&text).unwrap_or(text.into()),
+        Some(Value::String(_)) | None => json!({}),
+        Some(value) => value,
+    };
+    ToolCall { id, name: function.name, arguments }
+}

@@ -1,0 +1,204 @@
+//! The one stream that every dialect writes from: the engine's events for all of a request's choices, merged.
+
+use std::mem;
+use std::sync::Arc;
+
+use candor_models::Token;
+use candor_models::tokenizer::Tokenizer;
+use futures_util::StreamExt;
+use futures_util::stream::{self, BoxStream, SelectAll};
+
+use super::Served;
+use super::error::ApiError;
+use super::offsets::{self, Characters};
+use super::prompt::Prompt;
+use super::report::{Report, Warning};
+use super::request::Options;
+use crate::engine::{Event, Finish, Job, Scored, Stats};
+
+/// A request that the engine is working on. Dropping it cancels that work.
+pub(super) struct Reply {
+    pub(super) report: Report,
+    /// Complete once the last part has been taken.
+    pub(super) usage: Usage,
+    choices: Vec<Choice>,
+    events: SelectAll<BoxStream<'static, (usize, Event)>>,
+    tokenizer: Arc<Tokenizer>,
+    samples: usize,
+    stream: bool,
+}
+
+/// A prompt counts once, however many replies it gets.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Usage {
+    pub(super) prompt_tokens: usize,
+    pub(super) cached_tokens: usize,
+    pub(super) completion_tokens: usize,
+}
+
+/// The next piece of one choice, or all of it if the request is not streamed.
+#[derive(Default)]
+pub(super) struct Part {
+    pub(super) choice: usize,
+    pub(super) opens_choice: bool,
+    pub(super) text: String,
+    /// Empty unless the request asks for log-probabilities.
+    pub(super) scores: Vec<TokenScore>,
+    pub(super) finish: Option<Finish>,
+}
+
+pub(super) struct TokenScore {
+    pub(super) token: Token,
+    /// Where the token begins in the choice's whole text, in code points.
+    pub(super) offset: usize,
+    /// `None` for the first token of a prompt, which nothing predicts.
+    pub(super) scored: Option<Scored>,
+}
+
+struct Choice {
+    /// What has not been handed on yet.
+    part: Part,
+    prompt_tokens: usize,
+    /// How many of the part's scores, which begin with the echoed prompt's, the engine has filled in.
+    scored_prompt: usize,
+    characters: Characters,
+    offset: usize,
+    finished: bool,
+}
+
+impl Reply {
+    pub(super) fn submit(model: &Served, prompts: Vec<Prompt>, report: Report, options: &Options) -> Reply {
+        let mut choices = Vec::new();
+        let mut events = SelectAll::new();
+        for prompt in &prompts {
+            for sample in 0..options.samples {
+                let index = choices.len();
+                choices.push(Choice::new(index, prompt, options, &model.tokenizer));
+                let mut receiver = model.engine.submit(job(prompt, options, sample, model.plan.window));
+                events.push(stream::poll_fn(move |cx| receiver.poll_recv(cx)).map(move |event| (index, event)).boxed());
+            }
+        }
+        let usage = Usage { prompt_tokens: prompts.iter().map(|prompt| prompt.tokens.len()).sum(), ..Usage::default() };
+        let tokenizer = Arc::clone(&model.tokenizer);
+        Reply { report, usage, choices, events, tokenizer, samples: options.samples, stream: options.stream }
+    }
+
+    pub(super) fn is_streamed(&self) -> bool {
+        self.stream
+    }
+
+    /// The next part, or `None` when every choice has finished. Benchmarks time the first part, so none comes before
+    /// its choice has a token, and the first token always makes one.
+    pub(super) async fn next(&mut self) -> Result<Option<Part>, ApiError> {
+        while let Some((index, event)) = self.events.next().await {
+            let choice = &mut self.choices[index];
+            match event {
+                Event::PromptScores(scores) => choice.score_prompt(scores),
+                Event::Token { token, text, scored } => {
+                    choice.add(token, &text, scored, &self.tokenizer);
+                    let part = &choice.part;
+                    if self.stream && (part.opens_choice || !part.text.is_empty() || !part.scores.is_empty()) {
+                        return Ok(Some(choice.take()));
+                    }
+                }
+                Event::Done { text, finish, stats } => return Ok(Some(self.finish(index, &text, finish, &stats))),
+                Event::Failed(cause) => return Err(ApiError::Internal(cause)),
+            }
+        }
+        if self.choices.iter().all(|choice| choice.finished) {
+            Ok(None)
+        } else {
+            Err(ApiError::Internal("the engine has stopped".into()))
+        }
+    }
+
+    /// Every choice of a request that is not streamed, in order.
+    pub(super) async fn whole(&mut self) -> Result<Vec<Part>, ApiError> {
+        let mut parts = Vec::new();
+        while let Some(part) = self.next().await? {
+            parts.push(part);
+        }
+        parts.sort_by_key(|part| part.choice);
+        Ok(parts)
+    }
+
+    fn finish(&mut self, index: usize, text: &str, finish: Finish, stats: &Stats) -> Part {
+        let choice = &mut self.choices[index];
+        tracing::info!(
+            prompt_tokens = choice.prompt_tokens,
+            cached_tokens = stats.cached_tokens,
+            prompt_ms = stats.prompt_time.as_millis(),
+            completion_tokens = stats.completion_tokens,
+            completion_ms = stats.generation_time.as_millis(),
+            "reply finished"
+        );
+        self.usage.completion_tokens += stats.completion_tokens;
+        if index.is_multiple_of(self.samples) {
+            self.usage.cached_tokens += stats.cached_tokens;
+        }
+        if matches!(finish, Finish::Window) {
+            self.report.warn(Warning::WindowReached);
+        }
+        choice.finished = true;
+        choice.part.text += text;
+        Part { finish: Some(finish), ..choice.take() }
+    }
+}
+
+fn job(prompt: &Prompt, options: &Options, sample: usize, window: usize) -> Job {
+    let mut sampling = options.sampling.clone();
+    // With one seed, every sample of a prompt would be the same.
+    sampling.seed = sampling.seed.map(|seed| seed.wrapping_add(sample as u64));
+    Job {
+        prompt: prompt.tokens.clone(),
+        window,
+        max_tokens: options.max_tokens.unwrap_or(window).min(window),
+        sampling,
+        stop: options.stop.iter().filter(|stop| !stop.is_empty()).cloned().collect(),
+        ignore_eos: options.ignore_eos,
+        logprobs: options.logprobs,
+        score_prompt: prompt.echo.is_some() && options.logprobs.is_some(),
+        use_cache: options.use_cache,
+        stream: options.stream,
+    }
+}
+
+impl Choice {
+    fn new(index: usize, prompt: &Prompt, options: &Options, tokenizer: &Tokenizer) -> Choice {
+        let text = prompt.echo.clone().unwrap_or_default();
+        let mut scores = Vec::new();
+        if prompt.echo.is_some() && options.logprobs.is_some() {
+            let placed = prompt.tokens.iter().zip(offsets::in_prompt(tokenizer, &prompt.tokens, &text));
+            scores.extend(placed.map(|(&token, offset)| TokenScore { token, offset, scored: None }));
+        }
+        Choice {
+            prompt_tokens: prompt.tokens.len(),
+            scored_prompt: 1,
+            characters: Characters::default(),
+            offset: text.chars().count(),
+            finished: false,
+            part: Part { choice: index, opens_choice: true, text, scores, finish: None },
+        }
+    }
+
+    fn score_prompt(&mut self, scores: Vec<Scored>) {
+        for (entry, scored) in self.part.scores.iter_mut().skip(self.scored_prompt).zip(scores) {
+            entry.scored = Some(scored);
+            self.scored_prompt += 1;
+        }
+    }
+
+    fn add(&mut self, token: Token, text: &str, scored: Option<Scored>, tokenizer: &Tokenizer) {
+        self.part.text += text;
+        if scored.is_some() {
+            self.part.scores.push(TokenScore { token, offset: self.offset, scored });
+            // The event's text lags while it may be a stop string, so offsets follow the token's own bytes.
+            self.offset += self.characters.push(tokenizer.piece(token)).chars().count();
+        }
+    }
+
+    fn take(&mut self) -> Part {
+        let next = Part { choice: self.part.choice, ..Part::default() };
+        mem::replace(&mut self.part, next)
+    }
+}
