@@ -63,6 +63,8 @@ pub(crate) struct Job {
     pub score_prompt: bool,
     /// Whether the job reads from and adds to the prefix cache.
     pub use_cache: bool,
+    /// If false, the `Token` events all come at the end, so that the receiver's thread is not woken for each.
+    pub stream: bool,
 }
 
 /// A token's log-probability under the model's own distribution, before bias, penalties and temperature.
@@ -80,9 +82,17 @@ pub(crate) enum Event {
     PromptScores(Vec<Scored>),
     /// `text` has whole characters only and is held back while it may be a stop string, so it may be empty.
     /// An end token is reported too, without text.
-    Token { token: Token, text: String, scored: Option<Scored> },
+    Token {
+        token: Token,
+        text: String,
+        scored: Option<Scored>,
+    },
     /// `text` is what was still held back.
-    Done { text: String, finish: Finish, stats: Stats },
+    Done {
+        text: String,
+        finish: Finish,
+        stats: Stats,
+    },
     Failed(String),
 }
 

@@ -1,0 +1,249 @@
+//! The books of the KV cache: which sequence holds which pages, and what a new one can take over from the prefix tree.
+//!
+//! Nothing here touches keys or values. A sequence holds a [`Lease`]; whole pages are shared, and a page that
+//! matches only in part is copied, because its new holder will write to it.
+
+use candor_kernels::{PAGE_TOKENS, PageId};
+use candor_models::Token;
+
+use super::layout::{Group, Layout};
+use super::pool::Pool;
+use super::prefix::{NodeId, ROOT, Tree};
+
+/// Fills the entries of a page table that lie before a sliding window, and are never read.
+const NO_PAGE: PageId = PageId(u32::MAX);
+
+/// A copy to make before the next forward pass. Copies are made in order, so the source need not stay held.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct PageCopy {
+    pub group: usize,
+    pub from: PageId,
+    pub to: PageId,
+}
+
+/// What the tree has of some tokens. It is valid until the cache next changes.
+pub(super) struct Found {
+    path: Vec<NodeId>,
+    /// How many tokens the tree knows.
+    matched: usize,
+    /// How many of them need not be computed: fewer if sliding pages have been evicted.
+    reusable: usize,
+}
+
+/// One sequence's pages.
+pub(super) struct Lease {
+    tables: Vec<Vec<PageId>>,
+    /// For each group, the first entry of its table that is held.
+    first: Vec<usize>,
+    /// How many tokens the pages hold.
+    computed: usize,
+    /// The nodes of the whole pages so far, or none for a sequence that stays out of the tree.
+    path: Option<Vec<NodeId>>,
+    /// Where the sequence leaves what the tree knew. Others are likely to leave there too.
+    fork: usize,
+}
+
+impl Lease {
+    pub fn tables(&self) -> &[Vec<PageId>] {
+        &self.tables
+    }
+
+    pub fn computed(&self) -> usize {
+        self.computed
+    }
+
+    fn held(&self, group: usize) -> &[PageId] {
+        &self.tables[group][self.first[group]..]
+    }
+
+    fn pages_at(&self, index: usize) -> Vec<PageId> {
+        self.tables.iter().map(|table| table[index]).collect()
+    }
+}
+
+fn tip(path: &[NodeId]) -> NodeId {
+    path.last().copied().unwrap_or(ROOT)
+}
+
+pub(super) struct Cache {
+    groups: Vec<Group>,
+    pools: Vec<Pool>,
+    tree: Tree,
+    /// Bounds the tree of a model that has no full-attention group to do so.
+    max_nodes: usize,
+    copies: Vec<PageCopy>,
+}
+
+impl Cache {
+    pub fn new(layout: &Layout) -> Self {
+        Self {
+            groups: layout.groups.clone(),
+            pools: layout.groups.iter().map(|group| Pool::new(group.pages)).collect(),
+            tree: Tree::new(layout.groups.iter().map(|group| group.window.is_some())),
+            max_nodes: layout.pages,
+            copies: Vec::new(),
+        }
+    }
+
+    /// Finds the furthest point in `tokens` before which every group still has all that the next token attends to.
+    pub fn find(&self, tokens: &[Token]) -> Found {
+        let (path, matched) = self.tree.walk(tokens);
+        let mut after_hole = vec![0; self.groups.len()];
+        let mut reusable = 0;
+        for (index, &node) in path.iter().enumerate() {
+            for (group, after_hole) in after_hole.iter_mut().enumerate() {
+                if self.tree.page(node, group).is_none() {
+                    *after_hole = index + 1;
+                }
+            }
+            let end = matched.min((index + 1) * PAGE_TOKENS);
+            if self.groups.iter().zip(&after_hole).all(|(group, &first)| first <= group.first_visible(end)) {
+                reusable = end;
+            }
+        }
+        Found { path, matched, reusable }
+    }
+
+    /// Whether a new sequence can grow from `found` to `goal` tokens while each of `others` grows to its own goal.
+    pub fn has_room(&self, found: &Found, goal: usize, others: &[(&Lease, usize)]) -> bool {
+        self.groups.iter().zip(&self.pools).enumerate().all(|(index, (group, pool))| {
+            let shared = self.shared_pages(found, index).filter(|&page| pool.is_in_use(page)).count();
+            let promised =
+                others.iter().map(|(lease, goal)| group.demand(*goal).saturating_sub(lease.held(index).len()));
+            group.demand(goal) - shared + promised.sum::<usize>() <= pool.available()
+        })
+    }
+
+    /// The whole pages that a sequence takes over in one group, last first.
+    fn shared_pages(&self, found: &Found, group: usize) -> impl Iterator<Item = PageId> {
+        let nodes = &found.path[self.groups[group].first_held(found.reusable)..found.reusable / PAGE_TOKENS];
+        nodes.iter().rev().map_while(move |&node| self.tree.page(node, group))
+    }
+
+    /// Starts a sequence for which [`Self::has_room`] holds. With `publish`, what it computes joins the tree.
+    pub fn open(&mut self, found: Found, publish: bool) -> Lease {
+        let whole = found.reusable / PAGE_TOKENS;
+        let path = found.path[..whole].to_vec();
+        self.tree.pin(tip(&path));
+        let (mut tables, mut first) = (Vec::new(), Vec::new());
+        for group in 0..self.groups.len() {
+            let mut table: Vec<PageId> = self.shared_pages(&found, group).collect();
+            table.iter().for_each(|&page| self.pools[group].hold(page));
+            first.push(whole - table.len());
+            table.resize(whole, NO_PAGE);
+            table.reverse();
+            tables.push(table);
+        }
+        self.mark(&found.path, found.reusable);
+        if !found.reusable.is_multiple_of(PAGE_TOKENS) {
+            let sources: Vec<_> = (0..tables.len()).map(|group| self.tree.page(found.path[whole], group)).collect();
+            for (group, from) in sources.into_iter().enumerate() {
+                let (from, to) = (from.expect("a partial match has no holes"), self.allocate(group));
+                tables[group].push(to);
+                // They are the same page when evicting the source was the only way to make room.
+                if from != to {
+                    self.copies.push(PageCopy { group, from, to });
+                }
+            }
+        }
+        Lease { tables, first, computed: found.reusable, path: publish.then_some(path), fork: found.matched }
+    }
+
+    /// Finds pages for up to `wanted` more tokens, evicting if need be, and returns how many tokens have one.
+    pub fn grow(&mut self, lease: &mut Lease, wanted: usize) -> usize {
+        let reach = lease.tables.iter().zip(&self.pools).map(|(table, pool)| table.len() + pool.available());
+        let pages = reach.fold((lease.computed + wanted).div_ceil(PAGE_TOKENS), usize::min);
+        for (group, table) in lease.tables.iter_mut().enumerate() {
+            while table.len() < pages {
+                table.push(self.allocate(group));
+            }
+        }
+        wanted.min(pages * PAGE_TOKENS - lease.computed)
+    }
+
+    fn allocate(&mut self, group: usize) -> PageId {
+        loop {
+            if let Some(page) = self.pools[group].take() {
+                return page;
+            }
+            assert!(self.tree.evict(group, &mut self.pools), "an available page is free or can be evicted");
+        }
+    }
+
+    pub fn take_copies(&mut self) -> Vec<PageCopy> {
+        std::mem::take(&mut self.copies)
+    }
+
+    /// Records that the pages now hold `tokens`: whole pages join the tree, and sliding windows move on.
+    pub fn advance(&mut self, lease: &mut Lease, tokens: &[Token]) {
+        let before = std::mem::replace(&mut lease.computed, tokens.len());
+        if let Some(mut path) = lease.path.take() {
+            for (index, block) in tokens.chunks_exact(PAGE_TOKENS).enumerate().skip(path.len()) {
+                let node = self.insert(tip(&path), block, &lease.pages_at(index));
+                self.tree.pin(node);
+                self.tree.unpin(tip(&path));
+                path.push(node);
+                // Trade a duplicate for the tree's page, or the pinned path would hold pages that nobody is charged for.
+                for (group, table) in lease.tables.iter_mut().enumerate() {
+                    let page = self.tree.page(node, group).expect("insertion fills every hole");
+                    self.pools[group].hold(page);
+                    self.pools[group].release(std::mem::replace(&mut table[index], page));
+                }
+            }
+            if (before / PAGE_TOKENS..path.len()).contains(&(lease.fork / PAGE_TOKENS)) {
+                self.mark(&path, lease.fork);
+            }
+            lease.path = Some(path);
+        }
+        for (index, group) in self.groups.iter().enumerate() {
+            while lease.first[index] < group.first_held(lease.computed) {
+                self.pools[index].release(std::mem::replace(&mut lease.tables[index][lease.first[index]], NO_PAGE));
+                lease.first[index] += 1;
+            }
+        }
+    }
+
+    /// Makes the sequence's present end a point to resume from, down to its last token. The sequence may go on
+    /// writing to its last page: it only appends, and others only copy.
+    pub fn checkpoint(&mut self, lease: &Lease, tokens: &[Token]) {
+        let Some(path) = &lease.path else { return };
+        self.mark(path, lease.computed);
+        let tail = &tokens[path.len() * PAGE_TOKENS..lease.computed];
+        if !tail.is_empty() {
+            let node = self.insert(tip(path), tail, &lease.pages_at(path.len()));
+            self.tree.mark(node);
+        }
+    }
+
+    /// Ends a sequence. What it computed stays cached until the room is needed.
+    pub fn close(&mut self, lease: Lease, tokens: &[Token]) {
+        self.checkpoint(&lease, tokens);
+        self.tree.unpin(tip(lease.path.as_deref().unwrap_or_default()));
+        for (group, pool) in self.pools.iter_mut().enumerate() {
+            lease.held(group).iter().for_each(|&page| pool.release(page));
+        }
+    }
+
+    fn insert(&mut self, parent: NodeId, block: &[Token], pages: &[PageId]) -> NodeId {
+        while self.tree.len() > self.max_nodes && self.tree.evict_leaf(&mut self.pools) {}
+        self.tree.insert(parent, block, pages, &mut self.pools)
+    }
+
+    /// Favours the sliding pages that resuming at `position`, or a little before it, needs.
+    fn mark(&mut self, path: &[NodeId], position: usize) {
+        let sliding = self.groups.iter().filter(|group| group.window.is_some());
+        let Some(first) = sliding.map(|group| group.first_held(position)).min() else { return };
+        for &node in path.iter().take(position / PAGE_TOKENS + 1).skip(first) {
+            self.tree.mark(node);
+        }
+    }
+
+    /// Asserts that no page is lost or counted twice, and that no lease holds more than its window.
+    #[cfg(test)]
+    pub fn audit(&self, leases: &[&Lease]) {
+        for (index, (group, pool)) in self.groups.iter().zip(&self.pools).enumerate() {
+            pool.audit(leases.iter().flat_map(|lease| lease.held(index)).copied(), self.tree.pages(index));
+            assert!(leases.iter().all(|lease| lease.held(index).len() <= group.demand(lease.computed + 1)));
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! How many pages a sequence needs in each cache group. The plan sizes the pools with the same arithmetic that
+//! the cache spends them by.
+
+use candor_kernels::{Limits, PAGE_TOKENS};
+
+/// Tokens kept behind a sliding window, so that a prompt that departs from the last one a little before its end
+/// (a reply that the template renders differently, say) can still resume there.
+pub(super) const REWIND: usize = 128;
+
+/// Sliding windows kept for the prefix cache beyond those of the running requests: a conversation's shared opening,
+/// the end of its last prompt and the end of its last reply.
+const CACHED_WINDOWS: usize = 3;
+
+/// The sizes of the page pools.
+#[derive(Clone, Debug)]
+pub(crate) struct Layout {
+    /// How many pages' worth of tokens the cache knows at most. This is the size of each full-attention group.
+    pub pages: usize,
+    pub groups: Vec<Group>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Group {
+    /// The sliding window, or none for full attention.
+    pub window: Option<usize>,
+    pub pages: usize,
+}
+
+impl Layout {
+    /// Pools in which any sequence of up to `pages` pages runs, for groups with these sliding windows.
+    pub(crate) fn new(pages: usize, windows: impl Iterator<Item = Option<usize>>, limits: Limits) -> Self {
+        let size = |window: Option<usize>| {
+            let Some(window) = window else { return pages };
+            let windows = sliding_pages(window).saturating_mul(limits.sequences + CACHED_WINDOWS);
+            pages.min(windows.saturating_add(limits.batch_tokens.div_ceil(PAGE_TOKENS)))
+        };
+        Self { pages, groups: windows.map(|window| Group { window, pages: size(window) }).collect() }
+    }
+}
+
+/// The most pages that a window and its rewind can touch.
+fn sliding_pages(window: usize) -> usize {
+    window.saturating_add(REWIND).div_ceil(PAGE_TOKENS) + 1
+}
+
+impl Group {
+    /// The first page that the token at `position` attends to.
+    pub(super) fn first_visible(self, position: usize) -> usize {
+        self.window.map_or(0, |window| (position + 1).saturating_sub(window) / PAGE_TOKENS)
+    }
+
+    /// The first page that a sequence holds when its next token is at `position`.
+    pub(super) fn first_held(self, position: usize) -> usize {
+        self.first_visible(position.saturating_sub(REWIND))
+    }
+
+    /// The pages that a sequence must be able to hold in order to reach a length of `tokens`.
+    pub(super) fn demand(self, tokens: usize) -> usize {
+        tokens.div_ceil(PAGE_TOKENS).min(self.window.map_or(usize::MAX, sliding_pages))
+    }
+}

@@ -1,0 +1,84 @@
+//! The reference counts of one cache group's pages.
+//!
+//! A page is *in use* while any sequence holds it, *cached* while only the prefix tree does, and otherwise free.
+
+use candor_kernels::PageId;
+
+#[derive(Clone, Copy, Default)]
+struct Holders {
+    sequences: u32,
+    nodes: u32,
+}
+
+pub(super) struct Pool {
+    capacity: usize,
+    /// One entry for each page ever handed out. The memory behind the others has never been touched.
+    holders: Vec<Holders>,
+    free: Vec<PageId>,
+    in_use: usize,
+}
+
+impl Pool {
+    pub fn new(capacity: usize) -> Self {
+        Self { capacity, holders: Vec::new(), free: Vec::new(), in_use: 0 }
+    }
+
+    /// Pages that are free or can be evicted.
+    pub fn available(&self) -> usize {
+        self.capacity - self.in_use
+    }
+
+    pub fn is_in_use(&self, page: PageId) -> bool {
+        self.holders[page.0 as usize].sequences > 0
+    }
+
+    /// Gives a sequence a free page, preferring one whose memory is already committed.
+    pub fn take(&mut self) -> Option<PageId> {
+        if self.free.is_empty() && self.holders.len() < self.capacity {
+            self.free.push(PageId(self.holders.len() as u32));
+            self.holders.push(Holders::default());
+        }
+        let page = self.free.pop()?;
+        self.hold(page);
+        Some(page)
+    }
+
+    pub fn hold(&mut self, page: PageId) {
+        self.in_use += usize::from(!self.is_in_use(page));
+        self.holders[page.0 as usize].sequences += 1;
+    }
+
+    pub fn release(&mut self, page: PageId) {
+        self.holders[page.0 as usize].sequences -= 1;
+        self.in_use -= usize::from(!self.is_in_use(page));
+        self.free_if_unheld(page);
+    }
+
+    pub fn cache(&mut self, page: PageId) {
+        self.holders[page.0 as usize].nodes += 1;
+    }
+
+    pub fn uncache(&mut self, page: PageId) {
+        self.holders[page.0 as usize].nodes -= 1;
+        self.free_if_unheld(page);
+    }
+
+    fn free_if_unheld(&mut self, page: PageId) {
+        if let Holders { sequences: 0, nodes: 0 } = self.holders[page.0 as usize] {
+            self.free.push(page);
+        }
+    }
+
+    /// Asserts that the counts match the real holders, and that every other page is free exactly once.
+    #[cfg(test)]
+    pub fn audit(&self, sequences: impl Iterator<Item = PageId>, nodes: impl Iterator<Item = PageId>) {
+        let mut found = vec![(0, 0, 0); self.holders.len()];
+        sequences.for_each(|page| found[page.0 as usize].0 += 1);
+        nodes.for_each(|page| found[page.0 as usize].1 += 1);
+        self.free.iter().for_each(|page| found[page.0 as usize].2 += 1);
+        for (held, found) in self.holders.iter().zip(&found) {
+            assert_eq!(*found, (held.sequences, held.nodes, u32::from(held.sequences + held.nodes == 0)));
+        }
+        assert_eq!(self.in_use, found.iter().filter(|counts| counts.0 > 0).count());
+    }
+}

@@ -1,0 +1,207 @@
+//! The prefix tree: which pages hold the keys and values of which exact tokens, and which to give up first.
+//!
+//! A node stands for one page's worth of tokens after its parent's; only a leaf may have fewer. It has a page in
+//! every full-attention group. Its page in a sliding group can be evicted alone, which leaves a hole in the path.
+
+use std::collections::BTreeSet;
+
+use candor_kernels::{PAGE_TOKENS, PageId};
+use candor_models::Token;
+
+use super::pool::Pool;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct NodeId(usize);
+
+pub(super) const ROOT: NodeId = NodeId(0);
+
+#[derive(Default)]
+struct Node {
+    parent: NodeId,
+    tokens: Box<[Token]>,
+    /// Sorted by their tokens, so that the closest match is next to where a search ends.
+    children: Vec<NodeId>,
+    pages: Box<[Option<PageId>]>,
+    /// How many sequences' paths end here.
+    pins: usize,
+    /// When this node, or one that was below it, was last used.
+    used: u64,
+    /// When this node was last just before a point from which a request is likely to resume; 0 for never.
+    marked: u64,
+}
+
+pub(super) struct Tree {
+    nodes: Vec<Node>,
+    vacant: Vec<NodeId>,
+    /// The unpinned leaves, least recently used first.
+    leaves: BTreeSet<(u64, NodeId)>,
+    /// For each sliding group, the nodes that have a page in it.
+    sliding: Vec<Option<BTreeSet<NodeId>>>,
+    clock: u64,
+}
+
+pub(super) fn common_prefix(a: &[Token], b: &[Token]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+}
+
+impl Tree {
+    /// `slides` says of each cache group whether it has a sliding window.
+    pub fn new(slides: impl Iterator<Item = bool>) -> Self {
+        let sliding = slides.map(|slides| slides.then(BTreeSet::new)).collect();
+        let root = Node { pins: 1, ..Node::default() };
+        Self { nodes: vec![root], vacant: Vec::new(), leaves: BTreeSet::new(), sliding, clock: 0 }
+    }
+
+    pub fn len(&self) -> usize {
+        self.nodes.len() - self.vacant.len() - 1
+    }
+
+    pub fn page(&self, node: NodeId, group: usize) -> Option<PageId> {
+        self.nodes[node.0].pages[group]
+    }
+
+    /// The nodes that spell the longest known prefix of `tokens`, and its length. The last may match only in part.
+    pub fn walk(&self, tokens: &[Token]) -> (Vec<NodeId>, usize) {
+        let mut path = Vec::new();
+        let mut matched = 0;
+        for block in tokens.chunks(PAGE_TOKENS) {
+            let Some((node, common)) = self.closest(path.last().copied().unwrap_or(ROOT), block) else { break };
+            path.push(node);
+            matched += common;
+            if common < PAGE_TOKENS {
+                break;
+            }
+        }
+        (path, matched)
+    }
+
+    /// The child that is exactly this whole block, or else the one without holes that shares most with it.
+    fn closest(&self, parent: NodeId, block: &[Token]) -> Option<(NodeId, usize)> {
+        let children = &self.nodes[parent.0].children;
+        let (before, after) = match self.search(parent, block) {
+            Ok(index) if block.len() == PAGE_TOKENS => return Some((children[index], PAGE_TOKENS)),
+            Ok(index) | Err(index) => children.split_at(index),
+        };
+        let nearest = |side: &mut dyn Iterator<Item = &NodeId>| {
+            side.map(|&child| (child, common_prefix(&self.nodes[child.0].tokens, block)))
+                .take_while(|&(_, common)| common > 0)
+                .find(|(child, _)| self.nodes[child.0].pages.iter().all(Option::is_some))
+        };
+        let sides = [nearest(&mut before.iter().rev()), nearest(&mut after.iter())];
+        sides.into_iter().flatten().max_by_key(|&(_, common)| common)
+    }
+
+    fn search(&self, parent: NodeId, block: &[Token]) -> Result<usize, usize> {
+        self.nodes[parent.0].children.binary_search_by(|child| (*self.nodes[child.0].tokens).cmp(block))
+    }
+
+    /// Records that `pages` hold `block` after `parent`. Where the tree already has a page for it, that one stays.
+    pub fn insert(&mut self, parent: NodeId, block: &[Token], pages: &[PageId], pools: &mut [Pool]) -> NodeId {
+        // The block replaces any leaf that is only its beginning.
+        let mut marked = 0;
+        for shorter in 1..block.len() {
+            if let Ok(index) = self.search(parent, &block[..shorter]) {
+                let leaf = self.nodes[parent.0].children[index];
+                marked = marked.max(self.nodes[leaf.0].marked);
+                self.remove(leaf, pools);
+            }
+        }
+        let id = match self.search(parent, block) {
+            Ok(index) => self.nodes[parent.0].children[index],
+            Err(index) => {
+                let id = self.vacant.pop().unwrap_or_else(|| {
+                    self.nodes.push(Node::default());
+                    NodeId(self.nodes.len() - 1)
+                });
+                let holes = vec![None; pages.len()].into();
+                self.nodes[id.0] = Node { parent, tokens: block.into(), pages: holes, ..Node::default() };
+                self.edit(parent, |parent| parent.children.insert(index, id));
+                id
+            }
+        };
+        for (group, &page) in pages.iter().enumerate() {
+            if self.page(id, group).is_none() {
+                self.nodes[id.0].pages[group] = Some(page);
+                pools[group].cache(page);
+                if let Some(nodes) = &mut self.sliding[group] {
+                    nodes.insert(id);
+                }
+            }
+        }
+        self.nodes[id.0].marked = self.nodes[id.0].marked.max(marked);
+        self.touch(id);
+        id
+    }
+
+    /// Protects the path down to `node` from eviction.
+    pub fn pin(&mut self, node: NodeId) {
+        self.edit(node, |node| node.pins += 1);
+    }
+
+    pub fn unpin(&mut self, node: NodeId) {
+        self.edit(node, |node| node.pins -= 1);
+        self.touch(node);
+    }
+
+    pub fn touch(&mut self, node: NodeId) {
+        self.clock += 1;
+        let now = self.clock;
+        self.edit(node, |node| node.used = now);
+    }
+
+    /// Keeps this node's sliding pages in preference to those marked earlier or never.
+    pub fn mark(&mut self, node: NodeId) {
+        self.clock += 1;
+        self.nodes[node.0].marked = self.clock;
+    }
+
+    /// Gives up the least valuable thing that may free a page of `group`. False if there is nothing left.
+    pub fn evict(&mut self, group: usize, pools: &mut [Pool]) -> bool {
+        let Some(nodes) = &self.sliding[group] else { return self.evict_leaf(pools) };
+        let idle = nodes.iter().filter(|&&id| self.page(id, group).is_some_and(|page| !pools[group].is_in_use(page)));
+        let victim = idle.copied().min_by_key(|id| (self.nodes[id.0].marked, self.nodes[id.0].used));
+        victim.inspect(|&id| self.drop_page(id, group, pools)).is_some()
+    }
+
+    /// Removes the least recently used leaf, so that a cached prefix shrinks from its end and stays usable.
+    pub fn evict_leaf(&mut self, pools: &mut [Pool]) -> bool {
+        self.leaves.first().copied().inspect(|&(_, id)| self.remove(id, pools)).is_some()
+    }
+
+    fn remove(&mut self, leaf: NodeId, pools: &mut [Pool]) {
+        for group in 0..pools.len() {
+            self.drop_page(leaf, group, pools);
+        }
+        let Node { parent, used, .. } = std::mem::take(&mut self.nodes[leaf.0]);
+        self.leaves.remove(&(used, leaf));
+        self.vacant.push(leaf);
+        self.edit(parent, |parent| {
+            parent.children.retain(|&child| child != leaf);
+            parent.used = parent.used.max(used);
+        });
+    }
+
+    fn drop_page(&mut self, node: NodeId, group: usize, pools: &mut [Pool]) {
+        if let Some(page) = self.nodes[node.0].pages[group].take() {
+            pools[group].uncache(page);
+        }
+        if let Some(nodes) = &mut self.sliding[group] {
+            nodes.remove(&node);
+        }
+    }
+
+    /// Changes a node and keeps `leaves` true to it.
+    fn edit(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) {
+        let node = &mut self.nodes[id.0];
+        self.leaves.remove(&(node.used, id));
+        change(node);
+        if node.pins == 0 && node.children.is_empty() {
+            self.leaves.insert((node.used, id));
+        }
+    }
+
+    #[cfg(test)]
+    pub fn pages(&self, group: usize) -> impl Iterator<Item = PageId> {
+        self.nodes.iter().filter_map(move |node| *node.pages.get(group)?)
+    }
+}

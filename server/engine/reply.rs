@@ -1,0 +1,165 @@
+//! One job's side of generation: it turns rows of logits into events and knows when the reply is over.
+
+use std::time::Instant;
+
+use candor_models::Token;
+use candor_models::tokenizer::Tokenizer;
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::job::{Event, Finish, Job, Scored, Stats};
+use super::logits;
+use super::sampler::Sampler;
+use super::scheduler::Sequence;
+use super::text::TextStream;
+
+/// What a reply needs of the tokenizer.
+pub(super) trait Vocabulary {
+    fn size(&self) -> usize;
+    fn piece(&self, token: Token) -> &[u8];
+    fn end_tokens(&self) -> &[Token];
+}
+
+impl Vocabulary for Tokenizer {
+    fn size(&self) -> usize {
+        self.len()
+    }
+
+    fn piece(&self, token: Token) -> &[u8] {
+        self.piece(token)
+    }
+
+    fn end_tokens(&self) -> &[Token] {
+        self.end_tokens()
+    }
+}
+
+pub(super) struct Reply {
+    /// None once the last event has been sent.
+    events: Option<UnboundedSender<Event>>,
+    sampler: Sampler,
+    text: TextStream,
+    max_tokens: usize,
+    window: usize,
+    logprobs: Option<usize>,
+    /// Scores of prompt tokens that have not been sent yet.
+    scores: Vec<Scored>,
+    /// The tokens so far of a reply that is not streamed.
+    withheld: Option<Vec<Event>>,
+    started: Option<Instant>,
+    stats: Stats,
+}
+
+impl Reply {
+    /// The sequence to schedule for a job.
+    pub fn sequence(mut job: Job, events: UnboundedSender<Event>, vocabulary: &impl Vocabulary) -> Sequence<Self> {
+        if job.ignore_eos {
+            job.sampling.logit_bias.extend(vocabulary.end_tokens().iter().map(|&token| (token, f32::NEG_INFINITY)));
+        }
+        Sequence {
+            next_output: if job.score_prompt { 0 } else { job.prompt.len() - 1 },
+            max_len: job.window.min(job.prompt.len().saturating_add(job.max_tokens)),
+            tokens: job.prompt,
+            use_cache: job.use_cache,
+            reply: Self {
+                events: Some(events),
+                sampler: Sampler::new(job.sampling),
+                text: TextStream::new(job.stop),
+                max_tokens: job.max_tokens,
+                window: job.window,
+                logprobs: job.logprobs,
+                scores: Vec::new(),
+                withheld: (!job.stream).then(Vec::new),
+                started: None,
+                stats: Stats::default(),
+            },
+        }
+    }
+
+    /// Whether it has ended, or its client has gone.
+    pub fn is_over(&self) -> bool {
+        self.events.as_ref().is_none_or(UnboundedSender::is_closed)
+    }
+
+    /// Notes that tokens from `position` on are about to be computed. The first time, those before were cached.
+    pub fn computing_from(&mut self, position: usize) {
+        if self.started.is_none() {
+            self.started = Some(Instant::now());
+            self.stats.cached_tokens = position;
+        }
+    }
+
+    /// Takes the logits that follow `tokens[position]`: scores the next token if there is one, or else adds it.
+    pub fn accept(&mut self, row: &mut [f32], position: usize, tokens: &mut Vec<Token>, vocabulary: &impl Vocabulary) {
+        if self.is_over() {
+            return;
+        }
+        if !logits::all_finite(row) {
+            return self.fail(format!(
+                "the model's logits after {} tokens are not finite; its weights may be damaged",
+                position + 1
+            ));
+        }
+        let named = vocabulary.size().min(row.len());
+        if let Some(&next) = tokens.get(position + 1) {
+            return self.scores.push(logits::score(row, named, next, self.logprobs.unwrap_or(0)));
+        }
+        self.send_scores();
+        let elapsed = self.started.map(|started| started.elapsed()).unwrap_or_default();
+        if self.stats.completion_tokens == 0 {
+            self.stats.prompt_time = elapsed;
+        }
+        self.stats.generation_time = elapsed - self.stats.prompt_time;
+        if self.max_tokens == 0 {
+            return self.finish(Finish::MaxTokens);
+        }
+        let Some(token) = self.sampler.sample(&mut row[..named], tokens) else {
+            return self.fail("logit_bias bans every token; leave at least one allowed".into());
+        };
+        tokens.push(token);
+        self.stats.completion_tokens += 1;
+
+        let is_end = vocabulary.end_tokens().contains(&token);
+        let (text, stop) = self.text.push(if is_end { &[] } else { vocabulary.piece(token) });
+        let scored = self.logprobs.map(|alternatives| logits::score(row, named, token, alternatives));
+        let event = Event::Token { token, text, scored };
+        match &mut self.withheld {
+            Some(withheld) => withheld.push(event),
+            None => self.send(event),
+        }
+        if is_end {
+            self.finish(Finish::EndToken);
+        } else if let Some(stop) = stop {
+            self.finish(Finish::StopString(stop));
+        } else if self.stats.completion_tokens == self.max_tokens {
+            self.finish(Finish::MaxTokens);
+        } else if tokens.len() == self.window {
+            self.finish(Finish::Window);
+        }
+    }
+
+    pub fn send_scores(&mut self) {
+        if !self.scores.is_empty() {
+            let scores = std::mem::take(&mut self.scores);
+            self.send(Event::PromptScores(scores));
+        }
+    }
+
+    pub fn fail(&mut self, message: String) {
+        self.send(Event::Failed(message));
+        self.events = None;
+    }
+
+    fn finish(&mut self, finish: Finish) {
+        self.withheld.take().into_iter().flatten().for_each(|event| self.send(event));
+        let text = self.text.finish();
+        self.send(Event::Done { text, finish, stats: self.stats });
+        self.events = None;
+    }
+
+    fn send(&self, event: Event) {
+        if let Some(events) = &self.events {
+            // A client that has gone is noticed between steps.
+            _ = events.send(event);
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! A stand-in model for the engine's tests. Its pages really hold what was written to them and its logits depend on
+//! every entry in view, so a page that is stale, shared wrongly or copied late changes the reply.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use candor_kernels::{Chunk, Limits, PAGE_TOKENS};
+use candor_models::Token;
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+
+use super::cache::PageCopy;
+use super::reply::Vocabulary;
+use super::worker::{Fault, Forward, Worker};
+use super::{Event, Finish, Job, Layout, Sampling, Scored, Stats};
+
+/// Tokens 0 to 6 print as `a` to `g`. The eighth logit is padding.
+pub const END: Token = 6;
+const WIDTH: usize = 8;
+
+/// Tokens that make the model misbehave.
+pub const NAN: Token = 100;
+pub const ERROR: Token = 101;
+pub const PANIC: Token = 102;
+
+pub struct Letters;
+
+impl Vocabulary for Letters {
+    fn size(&self) -> usize {
+        WIDTH - 1
+    }
+
+    fn piece(&self, token: Token) -> &[u8] {
+        &b"abcdefg"[token as usize..][..1]
+    }
+
+    fn end_tokens(&self) -> &[Token] {
+        &[END]
+    }
+}
+
+pub struct FakeModel {
+    limits: Limits,
+    /// Each group's window and its pages' contents.
+    groups: Vec<(Option<usize>, Vec<u64>)>,
+    outputs: Vec<[f32; WIDTH]>,
+    /// The start and length of each chunk of each forward pass.
+    pub passes: Vec<Vec<(usize, usize)>>,
+}
+
+fn mix(a: u64, b: u64) -> u64 {
+    (a.rotate_left(23) ^ b).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
+fn cell(chunk: &Chunk, group: usize, position: usize) -> usize {
+    chunk.pages[group][position / PAGE_TOKENS].0 as usize * PAGE_TOKENS + position % PAGE_TOKENS
+}
+
+impl FakeModel {
+    fn view(&self, chunk: &Chunk, position: usize) -> u64 {
+        self.groups.iter().enumerate().fold(1, |hash, (group, (window, cells))| {
+            let first = window.map_or(0, |window| (position + 1).saturating_sub(window));
+            (first..=position).fold(hash, |hash, seen| mix(hash, cells[cell(chunk, group, seen)]))
+        })
+    }
+}
+
+impl Forward for FakeModel {
+    fn run(&mut self, copies: &[PageCopy], chunks: &[Chunk]) -> Result<(), Fault> {
+        assert!((1..=self.limits.sequences).contains(&chunks.len()));
+        assert!(chunks.iter().all(|chunk| !chunk.tokens.is_empty()));
+        assert!(chunks.iter().map(|chunk| chunk.tokens.len()).sum::<usize>() <= self.limits.batch_tokens);
+        self.passes.push(chunks.iter().map(|chunk| (chunk.start, chunk.tokens.len())).collect());
+        for PageCopy { group, from, to } in copies {
+            let from = from.0 as usize * PAGE_TOKENS;
+            self.groups[*group].1.copy_within(from..from + PAGE_TOKENS, to.0 as usize * PAGE_TOKENS);
+        }
+        for chunk in chunks {
+            assert!(!chunk.tokens.contains(&PANIC));
+            if chunk.tokens.contains(&ERROR) {
+                return Err("the device is lost".into());
+            }
+            for (position, &token) in (chunk.start..).zip(chunk.tokens) {
+                for (group, (window, cells)) in self.groups.iter_mut().enumerate() {
+                    // As in a deep model, an entry depends on those before it, even on those now out of view.
+                    let before = position.checked_sub(1).filter(|_| *window != Some(1));
+                    let before = before.map_or(1, |before| cells[cell(chunk, group, before)]);
+                    cells[cell(chunk, group, position)] = mix(before, u64::from(token));
+                }
+            }
+        }
+        self.outputs.clear();
+        for chunk in chunks {
+            let end = chunk.start + chunk.tokens.len();
+            for position in end - chunk.outputs..end {
+                let sees_all = self.view(chunk, position);
+                let mut row = mix(sees_all, sees_all >> 32).to_le_bytes().map(|byte| f32::from(byte) / 64.0);
+                if chunk.tokens.contains(&NAN) {
+                    row[3] = f32::NAN;
+                }
+                self.outputs.push(row);
+            }
+        }
+        Ok(())
+    }
+
+    fn rows(&mut self, outputs: Range<usize>) -> Result<&mut [f32], Fault> {
+        assert!(outputs.len() <= self.limits.logit_rows);
+        Ok(self.outputs[outputs].as_flattened_mut())
+    }
+}
+
+/// A worker that a test steps by hand.
+pub struct Simulation(pub Worker<FakeModel, Letters>);
+
+impl Simulation {
+    pub fn new(pool_tokens: usize, windows: &[Option<usize>], parallel: usize) -> Self {
+        let limits = Limits { batch_tokens: 512, logit_rows: 5, sequences: parallel };
+        Self::with(&Layout::new(pool_tokens.div_ceil(PAGE_TOKENS), windows.iter().copied(), limits), limits)
+    }
+
+    pub fn with(layout: &Layout, limits: Limits) -> Self {
+        let groups = layout.groups.iter().map(|group| (group.window, vec![0; group.pages * PAGE_TOKENS])).collect();
+        let model = FakeModel { limits, groups, outputs: Vec::new(), passes: Vec::new() };
+        Self(Worker::new(model, Arc::new(Letters), layout, limits))
+    }
+
+    pub fn submit(&mut self, job: Job) -> UnboundedReceiver<Event> {
+        let (events, receiver) = unbounded_channel();
+        self.0.add((job, events));
+        receiver
+    }
+
+    pub fn step(&mut self) {
+        self.0.step().unwrap();
+        self.0.scheduler.audit();
+    }
+
+    pub fn drain(&mut self) {
+        for _ in 0..20_000 {
+            if self.0.scheduler.is_idle() {
+                return;
+            }
+            self.step();
+        }
+        panic!("the jobs do not finish");
+    }
+
+    pub fn complete(&mut self, job: Job) -> Outcome {
+        let events = self.submit(job);
+        self.drain();
+        Outcome::read(events)
+    }
+
+    pub fn passes(&self) -> &[Vec<(usize, usize)>] {
+        &self.0.model.passes
+    }
+
+    pub fn computed_tokens(&self) -> usize {
+        self.passes().iter().flatten().map(|chunk| chunk.1).sum()
+    }
+}
+
+/// A seeded job that generates exactly `max_tokens`.
+pub fn job(prompt: &[Token], max_tokens: usize) -> Job {
+    Job {
+        prompt: prompt.to_vec(),
+        window: usize::MAX,
+        max_tokens,
+        sampling: Sampling { seed: Some(1), ..Sampling::default() },
+        stop: Vec::new(),
+        ignore_eos: true,
+        logprobs: Some(1),
+        score_prompt: false,
+        use_cache: true,
+        stream: true,
+    }
+}
+
+/// A finished job's events, put together.
+#[derive(Debug, Default)]
+pub struct Outcome {
+    pub tokens: Vec<Token>,
+    pub text: String,
+    /// The prompt's and then the reply's.
+    pub scores: Vec<Scored>,
+    pub finish: Option<Finish>,
+    pub stats: Stats,
+}
+
+impl Outcome {
+    pub fn read(mut events: UnboundedReceiver<Event>) -> Self {
+        let mut outcome = Self::default();
+        while outcome.finish.is_none() {
+            match events.try_recv().expect("the job has finished") {
+                Event::PromptScores(scores) => outcome.scores.extend(scores),
+                Event::Token { token, text, scored } => {
+                    outcome.tokens.push(token);
+                    outcome.text += &text;
+                    outcome.scores.extend(scored);
+                }
+                Event::Done { text, finish, stats } => {
+                    outcome.text += &text;
+                    (outcome.finish, outcome.stats) = (Some(finish), stats);
+                }
+                Event::Failed(message) => panic!("{message}"),
+            }
+        }
+        assert!(events.is_closed() && events.is_empty());
+        assert_eq!(outcome.stats.completion_tokens, outcome.tokens.len());
+        outcome
+    }
+}

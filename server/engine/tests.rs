@@ -1,0 +1,223 @@
+//! The scheduler, the cache and the replies together, on the simulated model.
+
+use candor_kernels::{Limits, PAGE_TOKENS};
+use candor_models::Token;
+use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+
+use super::simulation::{END, ERROR, NAN, Outcome, PANIC, Simulation, job};
+use super::{Engine, Event, Finish, Job, Layout};
+
+const FULL: &[Option<usize>] = &[None];
+const MIXED: &[Option<usize>] = &[None, Some(100)];
+
+fn text(seed: u64, length: usize) -> Vec<Token> {
+    let mut rng = StdRng::seed_from_u64(seed);
+    (0..length).map(|_| rng.random_range(0..END)).collect()
+}
+
+/// Random jobs that branch from earlier prompts and replies arrive, and some leave, while pages are scarce.
+fn check_random_traffic(seed: u64, windows: &[Option<usize>]) {
+    let mut rng = StdRng::seed_from_u64(seed);
+    let window: usize = rng.random_range(40..600);
+    let limits = Limits {
+        batch_tokens: *[7, 48, 512].choose(&mut rng).unwrap(),
+        logit_rows: 5,
+        sequences: rng.random_range(1..6),
+    };
+    let pages = window.div_ceil(PAGE_TOKENS) + [0, 0, 3, 40].choose(&mut rng).unwrap();
+    let mut layout = Layout::new(pages, windows.iter().copied(), limits);
+    if rng.random_bool(0.4) {
+        layout.groups.iter_mut().for_each(|group| group.pages = group.demand(window));
+    }
+    let mut busy = Simulation::with(&layout, limits);
+    let (mut known, mut expected) = (vec![Vec::new()], Vec::new());
+    for _ in 0..14 {
+        let mut prompt: Vec<Token> = known.choose(&mut rng).unwrap().clone();
+        let (cut, added) = (*[0, 2, 50, 400].choose(&mut rng).unwrap(), *[1, 3, 40, 400].choose(&mut rng).unwrap());
+        prompt.truncate(prompt.len().saturating_sub(rng.random_range(0..=cut)));
+        prompt.extend(text(rng.random(), rng.random_range(usize::from(prompt.is_empty())..=added)));
+        prompt.truncate(window - 1);
+        let job = Job {
+            window,
+            score_prompt: rng.random_bool(0.1),
+            use_cache: rng.random_bool(0.9),
+            stream: rng.random(),
+            ..job(&prompt, *[0, 1, 9, 40, 200].choose(&mut rng).unwrap())
+        };
+        let alone = Simulation::new(window, windows, 1).complete(Job { use_cache: false, ..job.clone() });
+        known.push([&prompt[..], &alone.tokens].concat());
+        expected.push((busy.submit(job), alone));
+        for _ in 0..*[0, 0, 1, 5, 60].choose(&mut rng).unwrap() {
+            busy.step();
+        }
+        if rng.random_bool(0.15) {
+            expected.swap_remove(rng.random_range(0..expected.len()));
+        }
+    }
+    busy.drain();
+    for (events, alone) in expected {
+        let found = Outcome::read(events);
+        assert_eq!((found.text, found.scores, found.finish), (alone.text, alone.scores, alone.finish), "seed {seed}");
+    }
+}
+
+#[test]
+fn traffic_changes_no_result_with_full_attention() {
+    (0..25).for_each(|seed| check_random_traffic(seed, FULL));
+}
+
+#[test]
+fn traffic_changes_no_result_with_sliding_groups() {
+    let models: [&[Option<usize>]; 5] =
+        [MIXED, &[Some(32), None], &[Some(33)], &[Some(1), None, Some(150)], &[None, Some(5000)]];
+    (0..50).for_each(|seed| check_random_traffic(seed, models[seed as usize % models.len()]));
+}
+
+#[test]
+fn a_repeated_prompt_recomputes_one_token_even_in_a_full_pool() {
+    for (windows, length) in [(FULL, 4096), (FULL, 4127), (MIXED, 4096), (MIXED, 4097)] {
+        let mut engine = Simulation::new(4128, windows, 4);
+        let first = engine.complete(job(&text(1, length), 1));
+        let second = engine.complete(job(&text(1, length), 1));
+        assert_eq!((first.stats.cached_tokens, second.stats.cached_tokens), (0, length - 1));
+        assert_eq!((engine.computed_tokens(), second.scores), (length + 1, first.scores));
+    }
+}
+
+#[test]
+fn a_growing_chat_keeps_hitting_despite_side_requests_and_edited_endings() {
+    for (windows, parallel) in [(FULL, 1), (MIXED, 1), (MIXED, 4)] {
+        let mut engine = Simulation::new(6144, windows, parallel);
+        let (mut prompt, mut known) = (text(0, 600), 0);
+        for turn in 1..13 {
+            let outcome = engine.complete(job(&prompt, 300));
+            assert!(outcome.stats.cached_tokens >= known, "turn {turn}: {:?} of {known}", outcome.stats);
+            match turn % 3 {
+                0 => prompt.extend(&outcome.tokens[..299]),
+                1 => prompt.extend(&outcome.tokens[..200]),
+                _ => prompt.truncate(prompt.len() - 20),
+            }
+            known = prompt.len();
+            prompt.extend(text(turn, 70));
+            engine.complete(job(&text(100 + turn, 1500), 20));
+        }
+    }
+}
+
+#[test]
+fn a_sliding_group_learns_where_prompts_fork() {
+    let mut engine = Simulation::new(16384, MIXED, 1);
+    let cached = [1, 2, 3, 4].map(|user| {
+        let prompt = [text(0, 1000), vec![user], text(user.into(), 2500)].concat();
+        engine.complete(job(&prompt, 1)).stats.cached_tokens
+    });
+    assert_eq!(cached[2..], [1000, 1000]);
+}
+
+#[test]
+fn concurrent_jobs_share_one_prefill_and_its_pages() {
+    for windows in [FULL, MIXED] {
+        let mut engine = Simulation::new(2600, windows, 4);
+        let choices = [(); 4].map(|()| engine.submit(job(&text(1, 2000), 10)));
+        engine.drain();
+        assert_eq!(choices.map(|events| Outcome::read(events).stats.cached_tokens), [0, 1999, 1999, 1999]);
+        assert!(engine.passes().iter().any(|chunks| chunks.len() == 4));
+    }
+}
+
+#[test]
+fn a_long_prefill_does_not_freeze_a_stream() {
+    let mut engine = Simulation::new(8192, FULL, 4);
+    let _stream = engine.submit(job(&[1], 11));
+    engine.step();
+    let _long = engine.submit(job(&text(1, 2000), 1));
+    engine.drain();
+    for (step, chunks) in engine.passes()[1..11].iter().enumerate() {
+        assert_eq!(chunks, &[(step + 1, 1), (step * 64, 64)]);
+    }
+    assert_eq!(engine.passes()[11], [(640, 512)]);
+}
+
+#[test]
+fn short_prompts_pass_a_long_one_without_starving_it() {
+    let mut engine = Simulation::new(8192, FULL, 4);
+    let long = engine.submit(job(&text(0, 2048), 1));
+    let short: Vec<_> = (1..60).map(|seed| engine.submit(job(&text(seed, 200), 1))).collect();
+    engine.step();
+    assert!(!short[0].is_empty() && long.is_empty());
+    (0..19).for_each(|_| engine.step());
+    assert!(!long.is_empty() && short[58].is_empty());
+}
+
+#[test]
+fn a_busy_pool_preempts_without_thrashing() {
+    for windows in [FULL, MIXED] {
+        let mut engine = Simulation::new(1536, windows, 4);
+        let jobs = [0, 1, 2, 3, 4, 5].map(|token| engine.submit(job(&[token; 400], 600)));
+        engine.drain();
+        assert_eq!(jobs.map(|events| Outcome::read(events).tokens.len()), [600; 6]);
+        let recomputed = engine.computed_tokens() - 6 * 999;
+        assert!((1..6 * 999).contains(&recomputed), "{recomputed}");
+    }
+}
+
+#[test]
+fn a_dropped_receiver_stops_the_work_whether_queued_or_prefilling() {
+    let mut engine = Simulation::new(4096, FULL, 1);
+    let jobs = [1, 2].map(|seed| engine.submit(job(&text(seed, 3000), 100)));
+    engine.step();
+    drop(jobs);
+    engine.drain();
+    assert_eq!(engine.computed_tokens(), 512);
+    assert_eq!(engine.complete(job(&text(1, 3000), 1)).stats.cached_tokens, 512);
+}
+
+#[test]
+fn each_way_to_finish_is_reported() {
+    let mut engine = Simulation::new(512, FULL, 1);
+    let free = engine.complete(job(&[1, 2], 200));
+    assert_eq!((free.finish, free.text.len()), (Some(Finish::MaxTokens), 200));
+    assert!(free.tokens.iter().all(|&token| token < END), "neither the end token nor padding is drawn");
+
+    let cut = engine.complete(Job { window: 10, ..job(&[1, 2], 200) });
+    assert_eq!((cut.finish, &cut.text[..]), (Some(Finish::Window), &free.text[..8]));
+
+    let stop = &free.text[50..54];
+    let stopped = engine.complete(Job { stop: vec![stop.into()], ..job(&[1, 2], 200) });
+    assert_eq!(stopped.finish, Some(Finish::StopString(stop.into())));
+    assert_eq!(stopped.text, free.text[..free.text.find(stop).unwrap()]);
+
+    let ended = engine.complete(Job { ignore_eos: false, ..job(&[1, 2], 200) });
+    assert_eq!((ended.finish, ended.tokens.last()), (Some(Finish::EndToken), Some(&END)));
+    assert_eq!(ended.text.len(), ended.tokens.len() - 1);
+}
+
+#[test]
+fn scoring_a_reply_as_a_prompt_gives_the_scores_that_it_was_generated_with() {
+    let mut engine = Simulation::new(1024, MIXED, 1);
+    let generated = engine.complete(job(&[3], 700));
+    let echoed = engine.complete(Job { score_prompt: true, ..job(&[&[3], &generated.tokens[..]].concat(), 0) });
+    assert_eq!((echoed.scores, echoed.tokens.len()), (generated.scores, 0));
+}
+
+#[test]
+fn non_finite_logits_fail_only_their_own_job() {
+    let mut engine = Simulation::new(512, FULL, 2);
+    let mut bad = engine.submit(job(&[1, NAN], 5));
+    assert_eq!(engine.complete(job(&[1, 2], 5)).tokens.len(), 5);
+    assert!(matches!(bad.try_recv(), Ok(Event::Failed(message)) if message.contains("not finite")));
+}
+
+#[test]
+fn a_fault_fails_every_job_and_the_health_check() {
+    for (token, cause) in [(ERROR, "the device is lost"), (PANIC, "an internal error")] {
+        let engine = Engine::spawn(Simulation::new(512, FULL, 1).0).unwrap();
+        assert!(matches!(engine.submit(job(&[1], 0)).blocking_recv(), Some(Event::Done { .. })));
+        assert!(engine.is_healthy());
+        let queued = [token, 1].map(|token| engine.submit(job(&[token], 1)));
+        for mut events in queued.into_iter().chain(std::iter::once_with(|| engine.submit(job(&[2], 1)))) {
+            assert!(matches!(events.blocking_recv(), Some(Event::Failed(message)) if message.contains(cause)));
+            assert!(!engine.is_healthy());
+        }
+    }
+}
