@@ -1,0 +1,133 @@
+//! What a window and a pool cost on a device, and the largest that its memory pays for.
+
+use candor_kernels::{Limits, PAGE_TOKENS};
+use candor_models::CacheGroup;
+
+use super::Device;
+use super::memory::{Memory, Source};
+use crate::engine::Layout;
+
+/// The program's code, its allocator, the HTTP server, the template and one request's small buffers.
+const PROCESS_BYTES: u64 = 48 << 20;
+const THREAD_BYTES: u64 = 256 << 10;
+
+/// The sampler's candidates and weights, when no filter narrows them.
+const SAMPLER_BYTES_PER_LOGIT: u64 = 20;
+
+/// For each token of the pool: the prefix tree, page tables and the running requests' own tokens.
+const BOOKKEEPING_BYTES_PER_TOKEN: u64 = 32;
+
+/// For each token of the window: a request's text and a reply that echoes it with log-probabilities. The most covers
+/// 20 alternatives a token. It is scaled down where it would be over a sixteenth of the cache, but still covers one.
+const REPLY_BYTES_PER_TOKEN: (u64, u64) = (192, 1024);
+
+/// The kernel's page tables take 1/512 of what they map, and are charged to the cgroup.
+const PAGE_TABLE_SHARE: u64 = 512;
+
+/// The system's available memory moves as other programs run, so this share of it is left alone.
+const SYSTEM_MARGIN_SHARE: u64 = 32;
+
+/// What a model needs under one set of flags, apart from anything that depends on the window.
+#[derive(Clone, Debug)]
+pub(crate) struct Needs {
+    pub weights_bytes: u64,
+    pub scratch_bytes: u64,
+    /// The tokenizer and the file's header.
+    pub vocabulary_bytes: u64,
+    pub logits: usize,
+    pub threads: usize,
+    pub groups: Vec<CacheGroup>,
+    pub limits: Limits,
+    /// Whether weights may be left on disk, to be read each time that they are used.
+    pub page_weights: bool,
+}
+
+impl Needs {
+    /// The cache that grows with the window.
+    pub(super) fn bytes_per_token(&self) -> u64 {
+        let growing = self.groups.iter().filter(|group| group.window.is_none());
+        growing.map(|group| group.page_bytes).sum::<u64>() / PAGE_TOKENS as u64
+    }
+
+    pub(super) fn layout(&self, pool_pages: usize) -> Layout {
+        Layout::new(pool_pages, self.groups.iter().map(|group| group.window), self.limits)
+    }
+
+    /// Where the memory goes, whether or not there is enough.
+    pub(super) fn cost(&self, memory: Memory, window: usize, pool_pages: usize) -> Device {
+        let times = |count: usize, bytes: u64| (count as u64).saturating_mul(bytes);
+        let pools = self.layout(pool_pages).groups.into_iter().zip(&self.groups);
+        let kv_bytes = sum(pools.map(|(pool, group)| times(pool.pages, group.page_bytes)));
+        let (least, most) = REPLY_BYTES_PER_TOKEN;
+        let reserve_bytes = sum([
+            PROCESS_BYTES,
+            self.vocabulary_bytes,
+            times(self.threads, THREAD_BYTES),
+            times(self.logits, SAMPLER_BYTES_PER_LOGIT),
+            times(pool_pages, PAGE_TOKENS as u64 * BOOKKEEPING_BYTES_PER_TOKEN),
+            times(window, (self.bytes_per_token() / 16).clamp(least, most)),
+            self.weights_bytes.saturating_add(kv_bytes) / PAGE_TABLE_SHARE,
+            if memory.source == Source::System { memory.bytes / SYSTEM_MARGIN_SHARE } else { 0 },
+        ]);
+        // Paged weights keep half of the memory, and whatever else the rest leaves over.
+        let left_over = memory.bytes.saturating_sub(sum([self.scratch_bytes, reserve_bytes, kv_bytes]));
+        let resident = if self.page_weights { left_over.max(memory.bytes / 2) } else { u64::MAX };
+        Device {
+            name: "cpu".into(),
+            measured_by: memory.source,
+            available_bytes: memory.bytes,
+            weights_bytes: self.weights_bytes.min(resident),
+            scratch_bytes: self.scratch_bytes,
+            reserve_bytes,
+            kv_bytes,
+        }
+    }
+
+    /// The cost of a window with the smallest pool that runs it.
+    pub(super) fn least_cost(&self, memory: Memory, window: usize) -> Device {
+        self.cost(memory, window, window.div_ceil(PAGE_TOKENS))
+    }
+
+    /// The largest window up to `most` that fits: `most` itself, or else whole pages. 0 if none does.
+    pub(super) fn largest_window(&self, memory: Memory, most: usize) -> usize {
+        let window = |pages: usize| most.min(pages.saturating_mul(PAGE_TOKENS));
+        window(largest(most.div_ceil(PAGE_TOKENS), |pages| self.least_cost(memory, window(pages)).fits()))
+    }
+
+    /// The least memory in which `window` fits.
+    pub(super) fn memory_for(&self, source: Source, window: usize) -> u64 {
+        let too_little = |bytes: usize| !self.least_cost(Memory { bytes: bytes as u64, source }, window).fits();
+        largest(usize::MAX - 1, too_little) as u64 + 1
+    }
+
+    /// The most pages that fit beside `window`, up to a window's worth for each running request.
+    pub(super) fn largest_pool(&self, memory: Memory, window: usize) -> usize {
+        let most = window.div_ceil(PAGE_TOKENS).saturating_mul(self.limits.sequences);
+        largest(most, |pages| self.cost(memory, window, pages).fits())
+    }
+}
+
+impl Device {
+    pub(super) fn total_bytes(&self) -> u64 {
+        sum([self.weights_bytes, self.scratch_bytes, self.reserve_bytes, self.kv_bytes])
+    }
+
+    fn fits(&self) -> bool {
+        self.total_bytes() <= self.available_bytes
+    }
+}
+
+/// A file or a flag may name any number, so sizes saturate.
+fn sum(bytes: impl IntoIterator<Item = u64>) -> u64 {
+    bytes.into_iter().fold(0, u64::saturating_add)
+}
+
+/// The largest number up to `most` for which `holds`, given that it then holds for all smaller ones. 0 if none.
+fn largest(most: usize, holds: impl Fn(usize) -> bool) -> usize {
+    let (mut low, mut high) = (0, most);
+    while low < high {
+        let middle = low + (high - low).div_ceil(2);
+        if holds(middle) { low = middle } else { high = middle - 1 }
+    }
+    low
+}

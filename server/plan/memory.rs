@@ -1,0 +1,175 @@
+//! Measures how much memory this process may really use.
+//!
+//! That is the smaller of the system's available memory and the headroom of every cgroup that the process is in.
+//! Page cache counts as free: the kernel reclaims it, and where it holds the model file the plan charges for those
+//! bytes as weights. (sysinfo's cgroup figures count it as used, which is why the files are read here.)
+
+use std::fs;
+use std::path::Path;
+
+use serde::Serialize;
+
+use super::Refusal;
+
+/// A device's memory, and where the figure comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Memory {
+    pub bytes: u64,
+    pub source: Source,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Source {
+    System,
+    Cgroup,
+    MemoryLimit,
+    AssumeMemory,
+}
+
+impl Memory {
+    pub(crate) fn measure() -> Result<Self, Refusal> {
+        let mut system = sysinfo::System::new().map_err(Refusal::Unmeasured)?;
+        system.refresh_memory();
+        let memory = Self { bytes: system.available_memory(), source: Source::System };
+        Ok(memory.capped(cgroup_headroom(Path::new("/")), Source::Cgroup))
+    }
+
+    /// The smaller of this and a limit.
+    pub(crate) fn capped(self, limit: Option<u64>, source: Source) -> Self {
+        limit.filter(|&limit| limit <= self.bytes).map_or(self, |bytes| Self { bytes, source })
+    }
+}
+
+/// The names that one version of cgroups uses.
+struct Controller {
+    limits: &'static [&'static str],
+    usage: &'static str,
+    page_cache: [&'static str; 2],
+}
+
+const V1: Controller = Controller {
+    limits: &["memory.limit_in_bytes"],
+    usage: "memory.usage_in_bytes",
+    page_cache: ["total_inactive_file", "total_active_file"],
+};
+
+const V2: Controller = Controller {
+    limits: &["memory.max", "memory.high"],
+    usage: "memory.current",
+    page_cache: ["inactive_file", "active_file"],
+};
+
+impl Controller {
+    /// None if this cgroup has no limit.
+    fn headroom(&self, folder: &Path) -> Option<u64> {
+        let number = |name: &str| fs::read_to_string(folder.join(name)).ok()?.trim().parse::<u64>().ok();
+        let stats = fs::read_to_string(folder.join("memory.stat")).unwrap_or_default();
+        let stat = |key: &str| stats.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok());
+        // Version 1 also reports the limits of parents that a container cannot see.
+        let limit =
+            self.limits.iter().filter_map(|name| number(name)).chain(stat("hierarchical_memory_limit")).min()?;
+        let reclaimable = self.page_cache.into_iter().filter_map(stat).sum();
+        Some(limit.saturating_sub(number(self.usage).unwrap_or(0).saturating_sub(reclaimable)))
+    }
+}
+
+/// The least headroom of this process's memory cgroup and its parents, in the file system under `root`.
+fn cgroup_headroom(root: &Path) -> Option<u64> {
+    let memberships = fs::read_to_string(root.join("proc/self/cgroup")).ok()?;
+    let mounts = fs::read_to_string(root.join("proc/self/mountinfo")).ok()?;
+    let membership = |controller: &str| {
+        memberships.lines().find_map(|line| {
+            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+            controllers.split(',').any(|name| name == controller).then_some(Path::new(path))
+        })
+    };
+    let headroom_in_mount = |line: &str| {
+        let (controller, cgroup) = match line.split(" - ").nth(1)?.split(' ').collect::<Vec<_>>()[..] {
+            ["cgroup2", ..] => (V2, membership("")?),
+            ["cgroup", _, options] if options.split(',').any(|name| name == "memory") => (V1, membership("memory")?),
+            _ => return None,
+        };
+        // A container's mount may show only its own part of the hierarchy.
+        let mut fields = line.split(' ').skip(3);
+        let (shown, mount_point) = (fields.next()?, root.join(fields.next()?.trim_start_matches('/')));
+        let levels = cgroup.strip_prefix(shown).ok()?.ancestors();
+        levels.filter_map(|level| controller.headroom(&mount_point.join(level))).min()
+    };
+    mounts.lines().filter_map(headroom_in_mount).min()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: u64 = 1 << 20;
+    const V2_MOUNT: &str = "30 23 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n";
+
+    /// The headroom in MiB, from files under /sys/fs/cgroup whose numbers are given in MiB.
+    fn headroom(memberships: &str, mounts: &str, files: &[(&str, &str)]) -> Option<u64> {
+        let root = tempfile::tempdir().unwrap();
+        let write = |name: &str, text: &str| {
+            let path = root.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        };
+        write("proc/self/cgroup", memberships);
+        write("proc/self/mountinfo", mounts);
+        for (name, text) in files {
+            let word = |word: &str| word.parse::<u64>().map_or(format!("{word} "), |mib| format!("{}\n", mib * MIB));
+            write(&format!("sys/fs/cgroup/{name}"), &text.split(' ').map(word).collect::<String>());
+        }
+        cgroup_headroom(root.path()).map(|bytes| bytes / MIB)
+    }
+
+    #[test]
+    fn page_cache_is_not_used_memory() {
+        let with_stats = |stats| {
+            let files = [("memory.max", "2048"), ("memory.current", "1946"), ("memory.stat", stats)];
+            headroom("0::/\n", V2_MOUNT, &files)
+        };
+        assert_eq!(with_stats("anon 410 file 1536 inactive_file 1536 active_file 0"), Some(1638));
+        // Weights that were read twice are active, and must not be charged twice. Shared memory cannot be reclaimed.
+        assert_eq!(with_stats("anon 310 file 1636 shmem 100 inactive_file 36 active_file 1500"), Some(1638));
+    }
+
+    #[test]
+    fn a_tighter_parent_wins_and_its_other_children_count() {
+        let files = [
+            ("pods/memory.max", "8192"),
+            ("pods/memory.current", "7168"),
+            ("pods/memory.stat", "inactive_file 512"),
+            ("pods/web/memory.max", "max"),
+            ("pods/web/app/memory.max", "4096"),
+            ("pods/web/app/memory.current", "10"),
+        ];
+        assert_eq!(headroom("0::/pods/web/app\n", V2_MOUNT, &files), Some(1536));
+    }
+
+    #[test]
+    fn the_throttling_limit_counts_and_an_overdraft_leaves_nothing() {
+        let using = |current| [("a/memory.max", "max"), ("a/memory.high", "1000"), ("a/memory.current", current)];
+        assert_eq!(headroom("0::/a\n", V2_MOUNT, &using("100")), Some(900));
+        assert_eq!(headroom("0::/a\n", V2_MOUNT, &using("1100")), Some(0));
+    }
+
+    #[test]
+    fn version_1_in_a_container_with_a_hidden_parent() {
+        let mounts = "37 36 0:33 /docker/c1 /sys/fs/cgroup/cpu rw - cgroup cgroup rw,cpu\n\
+                      40 36 0:36 /docker/c1 /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory\n\
+                      46 36 0:42 / /sys/fs/cgroup/unified rw - cgroup2 cgroup2 rw\n";
+        let files = [
+            ("memory/memory.limit_in_bytes", "8796093022207"),
+            ("memory/memory.usage_in_bytes", "900"),
+            ("memory/memory.stat", "inactive_file 1 hierarchical_memory_limit 2048 total_inactive_file 800"),
+        ];
+        assert_eq!(headroom("4:memory:/docker/c1\n1:cpu,cpuacct:/docker/c1\n0::/\n", mounts, &files), Some(1948));
+    }
+
+    #[test]
+    fn without_a_limit_there_is_no_reading() {
+        assert_eq!(headroom("0::/a\n", V2_MOUNT, &[("a/memory.max", "max"), ("a/memory.current", "5")]), None);
+        assert_eq!(headroom("", "", &[]), None);
+    }
+}

@@ -1,0 +1,59 @@
+//! The plan as a person reads it, at start-up and from `candor plan`.
+
+use std::fmt;
+
+use bytesize::ByteSize;
+
+use super::{LimitedBy, Plan, Source};
+
+pub(super) fn size(bytes: u64) -> String {
+    format!("{:.2}", ByteSize(bytes).display().iec())
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::System => "the system's available memory",
+            Self::Cgroup => "the cgroup's headroom",
+            Self::MemoryLimit => "--memory-limit",
+            Self::AssumeMemory => "--assume-memory",
+        })
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "context decision window={} trained={} limited_by={}", self.window, self.trained, self.limited_by)?;
+        let mut row = |label: &str, text: fmt::Arguments| write!(f, "\n  {label:<8} {text}");
+        let reason = match self.limited_by {
+            LimitedBy::Model => "all that the model was trained for",
+            LimitedBy::Memory => "limited by memory",
+            LimitedBy::Flag => "set by --ctx",
+        };
+        row("window", format_args!("{} tokens, {reason}", self.window))?;
+        row("trained", format_args!("{} tokens", self.trained))?;
+        let kv = &self.kv;
+        row(
+            "pool",
+            format_args!("{} tokens for all requests, {} bytes each ({})", kv.pool_tokens, kv.bytes_per_token, kv.kind),
+        )?;
+        for device in &self.devices {
+            row(&device.name, format_args!("{:>11}  available: {}", size(device.available_bytes), device.measured_by))?;
+            let uses = [
+                (device.weights_bytes, "weights"),
+                (device.kv_bytes, "cache, taken as it fills"),
+                (device.scratch_bytes, "scratch"),
+                (device.reserve_bytes, "reserve"),
+                (device.available_bytes - device.total_bytes(), "left free"),
+            ];
+            for (bytes, purpose) in uses {
+                row("", format_args!("{:>11}  {purpose}", size(bytes)))?;
+            }
+        }
+        if self.paged_bytes > 0 {
+            row("disk", format_args!("{:>11}  weights, read as they are used, which is slow", size(self.paged_bytes)))?;
+        }
+        self.rope.iter().try_for_each(|rope| row("rope", format_args!("{rope}")))?;
+        self.remedies.iter().try_for_each(|remedy| row("remedy", format_args!("{remedy}")))
+    }
+}
