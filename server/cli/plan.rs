@@ -1,0 +1,24 @@
+//! `candor plan`: the decision that `serve` would make with the same flags.
+
+use std::error::Error;
+use std::io::{self, Write};
+
+use super::model::Planned;
+use super::serve;
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub(super) struct Args {
+    /// Print the object that GET /v1/context returns
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    serve: serve::Args,
+}
+
+pub(super) fn run(args: Args) -> Result<(), Box<dyn Error>> {
+    let Planned { file, plan, .. } = args.serve.model.plan()?;
+    args.serve.sampling.resolve(file.metadata())?;
+    let text = if args.json { serde_json::to_string_pretty(&plan)? } else { plan.to_string() };
+    Ok(writeln!(io::stdout(), "{text}")?)
+}
