@@ -1,0 +1,149 @@
+//! Text to tokens and back, from the vocabulary in a model's file.
+//!
+//! A [`Tokenizer`] cuts text at special tokens (`special`), cuts what is between them into words (`splitter`), and
+//! merges each word's characters (`encoder`). `vocabulary` says what every token is and what it prints.
+
+mod alphabet;
+mod encoder;
+mod special;
+mod splitter;
+#[cfg(test)]
+mod tests;
+mod vocabulary;
+
+use std::borrow::Cow;
+use std::sync::OnceLock;
+
+use crate::Token;
+use crate::gguf::{GgufError, Metadata, Value};
+use encoder::{Encoder, Output};
+use special::{Fragment, Specials};
+pub(crate) use splitter::{PreTokenizer, Stage};
+pub(crate) use vocabulary::TokenType;
+use vocabulary::{Scheme, Vocabulary};
+
+#[derive(Debug, thiserror::Error)]
+pub enum TokenizerError {
+    #[error(transparent)]
+    Gguf(#[from] GgufError),
+    #[error("the model has no {0}, which its tokenizer needs; convert the model again")]
+    Missing(&'static str),
+    #[error("tokenizer.ggml.model is {0:?}; candor has \"llama\" (SentencePiece) and \"gpt2\" (byte-level BPE)")]
+    UnknownModel(String),
+    #[error(
+        "the pre-tokenizer {0:?} (tokenizer.ggml.pre) is unknown, and a guess would give wrong tokens; candor has {known}",
+        known = PreTokenizer::names().join(", ")
+    )]
+    UnknownPreTokenizer(String),
+    #[error("the model's vocabulary is damaged: {0}; convert the model again")]
+    Damaged(String),
+}
+
+/// Counting stopped early: the text has at least this many tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AtLeast(pub usize);
+
+pub struct Tokenizer {
+    metadata: Metadata,
+    vocabulary: Vocabulary,
+    specials: Specials,
+    /// Nine tenths of the time and memory, so it is built by the first text that needs it.
+    encoder: OnceLock<Encoder>,
+}
+
+impl Tokenizer {
+    /// Checks everything that encoding will rely on.
+    pub fn new(metadata: &Metadata) -> Result<Tokenizer, TokenizerError> {
+        let vocabulary = Vocabulary::read(metadata)?;
+        Encoder::check(metadata, &vocabulary)?;
+        let specials = Specials::new(metadata, &vocabulary)?;
+        Ok(Tokenizer { metadata: metadata.clone(), vocabulary, specials, encoder: OnceLock::new() })
+    }
+
+    /// An upper estimate of the peak memory of the tokenizer that `metadata` describes.
+    pub fn resident_bytes(metadata: &Metadata) -> u64 {
+        let count =
+            |key| if let Some(Value::Array(array)) = metadata.get(key) { Some(array.len() as u64) } else { None };
+        let tokens = count(vocabulary::TOKENS).unwrap_or(0);
+        // SentencePiece's merges are derived from its tokens, about two from each.
+        let merges = count(encoder::MERGES).unwrap_or(2 * tokens);
+        (8 << 20) + 320 * tokens + 192 * merges
+    }
+
+    /// Adds no BOS. With `special`, the spelling of a marker (a control, turn or role token) becomes that token.
+    pub fn encode(&self, text: &str, special: bool) -> Vec<Token> {
+        self.encode_up_to(text, special, usize::MAX).expect("no count is above usize::MAX")
+    }
+
+    /// As [`Self::encode`], but stops as soon as the text is known to have more than `limit` tokens.
+    pub fn encode_up_to(&self, text: &str, special: bool, limit: usize) -> Result<Vec<Token>, AtLeast> {
+        let encoder = self.encoder.get_or_init(|| Encoder::new(&self.metadata, &self.vocabulary));
+        let mut output = Output::new(limit);
+        self.specials.split(text, special, &mut |fragment| match fragment {
+            Fragment::Token(token) => output.push(token),
+            Fragment::Text(text) => encoder.encode(text, &mut output),
+        })?;
+        Ok(output.into_tokens())
+    }
+
+    /// Disguises the markers spelled in untrusted text, so that `encode(_, true)` takes them as the plain text they
+    /// were, even after a template has trimmed the text, joined it to other escaped text or written it as JSON.
+    pub fn escape<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        self.specials.escape(text)
+    }
+
+    pub fn unescape<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        self.specials.unescape(text)
+    }
+
+    /// The bytes that a token prints: none for control tokens and ids out of range.
+    pub fn piece(&self, token: Token) -> &[u8] {
+        match self.vocabulary.types.get(token as usize) {
+            Some(TokenType::Normal | TokenType::UserDefined | TokenType::Byte) => self.spelling(token),
+            _ => &[],
+        }
+    }
+
+    /// As [`Self::piece`], but control tokens are spelled out.
+    pub fn spelling(&self, token: Token) -> &[u8] {
+        self.vocabulary.spelling(token)
+    }
+
+    /// The text of whole sequences: it drops the spaces that SentencePiece adds when it encodes.
+    pub fn decode(&self, tokens: &[Token], special: bool) -> String {
+        let adds_space = matches!(self.vocabulary.scheme, Scheme::SentencePiece { space_prefix: true });
+        let (mut bytes, mut starts_fragment) = (Vec::new(), true);
+        for &token in tokens {
+            let piece = if special { self.spelling(token) } else { self.piece(token) };
+            let is_special = self.vocabulary.types.get(token as usize).is_some_and(|kind| kind.is_special());
+            let added = adds_space && starts_fragment && !is_special && piece.starts_with(b" ");
+            bytes.extend_from_slice(&piece[usize::from(added)..]);
+            // A token that printed nothing leaves the next space in place, to keep words apart.
+            starts_fragment = is_special && (!piece.is_empty() || bytes.is_empty());
+        }
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    #[expect(clippy::len_without_is_empty, reason = "an empty vocabulary is refused")]
+    pub fn len(&self) -> usize {
+        self.vocabulary.types.len()
+    }
+
+    pub fn bos(&self) -> Option<Token> {
+        self.vocabulary.bos
+    }
+
+    pub fn eos(&self) -> Option<Token> {
+        self.vocabulary.eos
+    }
+
+    /// Whether the model expects BOS at the start of every prompt.
+    pub fn adds_bos(&self) -> bool {
+        self.vocabulary.adds_bos
+    }
+
+    /// Every token that ends a generation, in ascending order.
+    pub fn end_tokens(&self) -> &[Token] {
+        &self.vocabulary.ends
+    }
+}

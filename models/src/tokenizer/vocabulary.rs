@@ -1,0 +1,223 @@
+//! What each token is: its type, the bytes it stands for, and whether it starts or ends a sequence.
+//!
+//! Converters have typed the same tokens differently over the years, so the types are evened out here.
+
+use super::{PreTokenizer, TokenizerError, alphabet};
+use crate::Token;
+use crate::gguf::Metadata;
+
+pub(super) const TOKENS: &str = "tokenizer.ggml.tokens";
+const TYPES: &str = "tokenizer.ggml.token_type";
+
+/// SentencePiece's stand-in for a space.
+pub(super) const SPACE_MARK: char = '▁';
+
+/// Tokens that end a generation in every vocabulary that has them as special tokens. Files name at most three by id.
+const END_SPELLINGS: [&str; 19] = [
+    "</s>",
+    "<eos>",
+    "<EOT>",
+    "<end_of_turn>",
+    "<|call|>",
+    "<|end|>",
+    "<|end_of_text|>",
+    "<|endoftext|>",
+    "<|eom_id|>",
+    "<|eot|>",
+    "<|eot_id|>",
+    "<|file_sep|>",
+    "<|fim_pad|>",
+    "<|im_end|>",
+    "<|repo_name|>",
+    "<|return|>",
+    "<turn|>",
+    "<|tool_response>",
+    "<｜end▁of▁sentence｜>",
+];
+
+/// Harmony's replies are made of several messages, so their structure is printed for the reply parser, and
+/// `<|end|>` closes one message without ending the generation.
+const HARMONY_STRUCTURE: [&str; 5] = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"];
+
+/// The discriminants are the values in `tokenizer.ggml.token_type`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum TokenType {
+    Normal = 1,
+    Unknown,
+    Control,
+    UserDefined,
+    Unused,
+    Byte,
+}
+
+impl TokenType {
+    /// Whether such a token is found by its spelling, as opposed to being reached by merges.
+    pub(super) fn is_special(self) -> bool {
+        matches!(self, TokenType::Unknown | TokenType::Control | TokenType::UserDefined)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Scheme {
+    SentencePiece { space_prefix: bool },
+    ByteLevel { pre: &'static PreTokenizer, nfc: bool },
+}
+
+impl Scheme {
+    fn read(metadata: &Metadata) -> Result<Scheme, TokenizerError> {
+        let required = |key| metadata.string(key)?.ok_or(TokenizerError::Missing(key));
+        match required("tokenizer.ggml.model")? {
+            "llama" => {
+                let space_prefix = metadata.boolean("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
+                Ok(Scheme::SentencePiece { space_prefix })
+            }
+            "gpt2" => {
+                let name = required("tokenizer.ggml.pre")?;
+                let pre = PreTokenizer::named(name).ok_or_else(|| TokenizerError::UnknownPreTokenizer(name.into()))?;
+                Ok(Scheme::ByteLevel {
+                    pre,
+                    nfc: metadata.boolean("tokenizer.ggml.normalizer.nfc")?.unwrap_or(pre.nfc),
+                })
+            }
+            other => Err(TokenizerError::UnknownModel(other.to_owned())),
+        }
+    }
+
+    /// Appends the bytes that a token stands for.
+    fn spell(self, text: &[u8], kind: TokenType, out: &mut Vec<u8>) {
+        let byte = |text: &str| u8::from_str_radix(text.strip_prefix("<0x")?.strip_suffix('>')?, 16).ok();
+        match (self, kind, str::from_utf8(text)) {
+            (_, TokenType::Byte, Ok(text)) => out.extend(byte(text)),
+            (_, TokenType::Normal, Ok(text)) => text.chars().for_each(|letter| {
+                let byte = match self {
+                    Scheme::SentencePiece { .. } => (letter == SPACE_MARK).then_some(b' '),
+                    Scheme::ByteLevel { .. } => alphabet::byte(letter),
+                };
+                match byte {
+                    Some(byte) => out.push(byte),
+                    None => out.extend_from_slice(letter.encode_utf8(&mut [0; 4]).as_bytes()),
+                }
+            }),
+            _ => out.extend_from_slice(text),
+        }
+    }
+}
+
+pub(super) struct Vocabulary {
+    pub(super) scheme: Scheme,
+    pub(super) types: Vec<TokenType>,
+    pub(super) bos: Option<Token>,
+    pub(super) eos: Option<Token>,
+    pub(super) unknown: Token,
+    pub(super) adds_bos: bool,
+    pub(super) ends: Vec<Token>,
+    /// Token `n` stands for `spellings[bounds[n]..bounds[n + 1]]`.
+    spellings: Vec<u8>,
+    bounds: Vec<u32>,
+}
+
+impl Vocabulary {
+    pub(super) fn read(metadata: &Metadata) -> Result<Vocabulary, TokenizerError> {
+        let scheme = Scheme::read(metadata)?;
+        let texts =
+            metadata.strings(TOKENS)?.filter(|texts| !texts.is_empty()).ok_or(TokenizerError::Missing(TOKENS))?;
+        let mut types = read_types(metadata, &texts)?;
+        let id = |name: &str| read_id(metadata, name, texts.len());
+        let (usual_bos, usual_eos, usually_adds_bos) = match scheme {
+            Scheme::SentencePiece { .. } if texts.len() > 2 => (Some(1), Some(2), true),
+            Scheme::SentencePiece { .. } => (None, None, true),
+            Scheme::ByteLevel { pre, .. } => (None, None, pre.adds_bos),
+        };
+        let (bos, eos) = (id("bos")?.or(usual_bos), id("eos")?.or(usual_eos));
+        let adds_bos = bos.is_some() && metadata.boolean("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_adds_bos);
+
+        let mut ends: Vec<Token> = [eos, id("eot")?, id("eom")?].into_iter().flatten().collect();
+        for end in metadata.integers("tokenizer.candor.end_token_ids")?.unwrap_or_default() {
+            ends.push(in_range("tokenizer.candor.end_token_ids", end, texts.len())?);
+        }
+        let ends = settle_ends(ends, &texts, &mut types);
+
+        let (mut spellings, mut bounds) = (Vec::new(), vec![0]);
+        for (text, &kind) in texts.iter().zip(&types) {
+            scheme.spell(text, kind, &mut spellings);
+            bounds.push(spellings.len() as u32);
+        }
+        let unknown = id("unknown")?.unwrap_or(0);
+        Ok(Vocabulary { scheme, types, bos, eos, unknown, adds_bos, ends, spellings, bounds })
+    }
+
+    pub(super) fn spelling(&self, token: Token) -> &[u8] {
+        match self.bounds.get(token as usize..) {
+            Some(&[start, end, ..]) => &self.spellings[start as usize..end as usize],
+            _ => &[],
+        }
+    }
+
+    /// The length in bytes of the longest token.
+    pub(super) fn longest(&self) -> usize {
+        self.bounds.windows(2).map(|pair| (pair[1] - pair[0]) as usize).fold(1, usize::max)
+    }
+}
+
+/// Whether a spelling is bracketed, as the names of special tokens are.
+pub(super) fn is_tag(text: &str) -> bool {
+    text.starts_with(['<', '[', '〈']) && text.ends_with(['>', ']', '〉']) && text.contains(char::is_alphabetic)
+}
+
+fn read_types(metadata: &Metadata, texts: &[&[u8]]) -> Result<Vec<TokenType>, TokenizerError> {
+    let ids = metadata.integers(TYPES)?.unwrap_or_else(|| vec![1; texts.len()]);
+    if ids.len() < texts.len() {
+        return Err(TokenizerError::Damaged(format!("{TYPES} has {} entries for {} tokens", ids.len(), texts.len())));
+    }
+    let is_mistyped_control = |text: &[u8]| {
+        (text.starts_with(b"<|") && text.ends_with(b"|>") && text.iter().any(u8::is_ascii_alphabetic))
+            || matches!(text, b"<start_of_turn>" | b"<end_of_turn>")
+    };
+    let classify = |(text, id): (&&[u8], u64)| match id {
+        2 => TokenType::Unknown,
+        3 => TokenType::Control,
+        4 => TokenType::UserDefined,
+        5 => TokenType::Unused,
+        6 => TokenType::Byte,
+        _ if is_mistyped_control(text) => TokenType::Control,
+        _ => TokenType::Normal,
+    };
+    Ok(texts.iter().zip(ids).map(classify).collect())
+}
+
+fn read_id(metadata: &Metadata, name: &str, count: usize) -> Result<Option<Token>, TokenizerError> {
+    let key = format!("tokenizer.ggml.{name}_token_id");
+    // Old converters wrote -1, as either type, for "none".
+    if metadata.float(&key)?.is_some_and(|id| id == -1.0 || id == f64::from(u32::MAX)) {
+        return Ok(None);
+    }
+    metadata.integer(&key)?.map(|id| in_range(&key, id, count)).transpose()
+}
+
+fn in_range(key: &str, id: u64, count: usize) -> Result<Token, TokenizerError> {
+    if id >= count as u64 {
+        return Err(TokenizerError::Damaged(format!("{key} is {id}, but there are only {count} tokens")));
+    }
+    Ok(id as Token)
+}
+
+/// Adds the end tokens known by their spelling to those that the file names, and makes them control tokens.
+fn settle_ends(mut ends: Vec<Token>, texts: &[&[u8]], types: &mut [TokenType]) -> Vec<Token> {
+    let specials: Vec<_> = (0..).zip(texts).filter(|&(token, _)| types[token as usize].is_special()).collect();
+    let find = |name: &str| specials.iter().find(|(_, text)| **text == name.as_bytes()).map(|&(token, _)| token);
+    ends.extend(END_SPELLINGS.into_iter().filter_map(find));
+    if find("<|return|>").and(find("<|call|>")).is_some() {
+        for token in HARMONY_STRUCTURE.into_iter().filter_map(find) {
+            types[token as usize] = TokenType::UserDefined;
+            ends.retain(|&end| end != token);
+        }
+    }
+    for &end in &ends {
+        if str::from_utf8(texts[end as usize]).is_ok_and(is_tag) {
+            types[end as usize] = TokenType::Control;
+        }
+    }
+    ends.sort_unstable();
+    ends.dedup();
+    ends
+}
