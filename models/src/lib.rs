@@ -1,3 +1,7 @@
 //! Models.
 
 pub mod gguf;
+pub mod source;
+pub mod tokenizer;
+
+pub type Token = u32;

@@ -1,0 +1,193 @@
+//! Which of a folder's or a repository's files make the model that was asked for. Only their names are looked at.
+//!
+//! An error here completes a sentence that starts with the folder or repository.
+
+use std::collections::BTreeMap;
+
+use super::convert::DESCRIPTION_FILES;
+use crate::gguf::ShardName;
+
+/// What is taken when no quantization is named: the usual four-bit files first, then ever larger ones.
+const PREFERRED: [&str; 14] = [
+    "Q4_K_M",
+    "Q4_K_XL",
+    "Q4_K_S",
+    "Q4_0",
+    "MXFP4",
+    "MXFP4_MOE",
+    "IQ4_XS",
+    "Q5_K_M",
+    "Q6_K",
+    "Q8_0",
+    "F16",
+    "FP16",
+    "BF16",
+    "F32",
+];
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Choice {
+    /// Every shard, in order.
+    Gguf(Vec<String>),
+    /// The weights come last, so that a download that has them has the rest too.
+    Safetensors(Vec<String>),
+}
+
+impl Choice {
+    pub(super) fn files(&self) -> &[String] {
+        let (Choice::Gguf(files) | Choice::Safetensors(files)) = self;
+        files
+    }
+}
+
+/// A GGUF's name without its extension and shard number.
+pub(super) fn stem(name: &str) -> &str {
+    ShardName::parse(name).map_or(name.strip_suffix(".gguf").unwrap_or(name), |shard| shard.prefix)
+}
+
+/// A folder may hold unrelated models, so there is no default among several.
+pub(super) fn in_folder(files: &[String]) -> Result<Choice, String> {
+    let models = gguf_models(files);
+    match models[..] {
+        [] => safetensors(files),
+        [only] => Ok(shards_of(only)),
+        _ => Err(format!("holds several models; name one of them: {}", models.join(", "))),
+    }
+}
+
+/// `wanted` is a quantization such as `Q4_K_M`, in either case, or a file's name.
+pub(super) fn in_repository(files: &[String], wanted: Option<&str>) -> Result<Choice, String> {
+    let models = gguf_models(files);
+    if models.is_empty() {
+        let choice = safetensors(files)?;
+        return match wanted.filter(|wanted| !wanted.eq_ignore_ascii_case("Q8_0")) {
+            Some(wanted) => Err(format!("has only safetensors, which convert to Q8_0; leave out \":{wanted}\"")),
+            None => Ok(choice),
+        };
+    }
+    let found = match wanted {
+        Some(wanted) => matching(&models, wanted),
+        None => PREFERRED
+            .iter()
+            .map(|quant| matching(&models, quant))
+            .find(|found| !found.is_empty())
+            .unwrap_or(models.clone()),
+    };
+    let remedy =
+        |among: &[&str]| format!("after a colon, name the quantization or the file, from: {}", among.join(", "));
+    match found[..] {
+        [only] => Ok(shards_of(only)),
+        [] => Err(format!("has no {} file; {}", wanted.unwrap_or_default(), remedy(&models))),
+        _ => Err(format!("has several files that fit; {}", remedy(&found))),
+    }
+}
+
+/// One file of each model, leaving out the GGUFs that only accompany a model.
+fn gguf_models(files: &[String]) -> Vec<&str> {
+    let is_model = |file: &&str| {
+        let name = file.rsplit('/').next().unwrap_or(file).to_lowercase();
+        let is_companion = name.contains("mmproj") || name.starts_with(['.']) || name.starts_with("mtp-");
+        file.ends_with(".gguf") && !is_companion && !name.ends_with("imatrix.gguf") && !name.starts_with("imatrix")
+    };
+    let mut by_stem = BTreeMap::new();
+    for file in files.iter().map(String::as_str).filter(is_model) {
+        // A model published both whole and split is taken as split.
+        by_stem.entry(stem(file)).and_modify(|kept| *kept = file.min(*kept)).or_insert(file);
+    }
+    by_stem.into_values().collect()
+}
+
+fn matching<'a>(models: &[&'a str], wanted: &str) -> Vec<&'a str> {
+    let wanted = stem(wanted).to_lowercase();
+    let mut found: Vec<_> = models.iter().filter_map(|&model| Some((fit(model, &wanted)?, model))).collect();
+    let best = found.iter().map(|&(fit, _)| fit).min();
+    found.retain(|&(fit, _)| Some(fit) == best);
+    found.into_iter().map(|(_, model)| model).collect()
+}
+
+/// How well a model's name fits, 0 being best. `Q4_K` is not `Q4_K_M`, nor `F16` `BF16`; `UD-Q4_K_M` is a last resort.
+fn fit(model: &str, wanted: &str) -> Option<u8> {
+    let name = stem(model).to_lowercase();
+    let fits = name.match_indices(wanted).filter_map(|(start, _)| {
+        let (before, after) = (&name[..start], &name[start + wanted.len()..]);
+        let is_word =
+            !before.ends_with(char::is_alphanumeric) && (after.is_empty() || after.starts_with(['.', '-', '/']));
+        is_word.then_some(if name == wanted { 0 } else { 1 + u8::from(before.ends_with("ud-")) })
+    });
+    fits.min()
+}
+
+fn shards_of(file: &str) -> Choice {
+    Choice::Gguf(match ShardName::parse(file) {
+        Some(name) => (0..name.count.max(1)).map(|index| name.shard(index)).collect(),
+        None => vec![file.to_owned()],
+    })
+}
+
+fn safetensors(files: &[String]) -> Result<Choice, String> {
+    let has = |name: &str| files.iter().any(|file| file == name);
+    let is_weights = |file: &&String| match file.strip_suffix(".safetensors") {
+        Some(name) if has("model.safetensors") => name == "model",
+        Some(name) => {
+            !name.contains('/') && !["consolidated", "adapter", "."].iter().any(|other| name.starts_with(other))
+        }
+        None => false,
+    };
+    let mut weights: Vec<_> = files.iter().filter(is_weights).cloned().collect();
+    weights.sort();
+    if weights.is_empty() {
+        return Err("has neither a GGUF model nor safetensors weights; name one that has".to_owned());
+    }
+    if let Some(missing) = ["config.json", "tokenizer.json"].into_iter().find(|name| !has(name)) {
+        return Err(format!("has safetensors but no {missing}, which converting them needs"));
+    }
+    let descriptions = DESCRIPTION_FILES.into_iter().filter(|name| has(name)).map(str::to_owned);
+    Ok(Choice::Safetensors(descriptions.chain(weights).collect()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn choose(files: &str, wanted: Option<&str>) -> Result<String, String> {
+        let files: Vec<_> = files.split_whitespace().map(str::to_owned).collect();
+        in_repository(&files, wanted).map(|choice| choice.files().join(" "))
+    }
+
+    #[test]
+    fn a_quantization_is_matched_as_a_whole_word() {
+        let files =
+            "m-BF16.gguf m.f16.gguf mmproj-F16.gguf m-UD-Q4_K_M.gguf m-Q4_K_M.gguf m-UD-Q5_K_XL.gguf m-IQ4_XS.gguf";
+        assert_eq!(choose(files, None).unwrap(), "m-Q4_K_M.gguf");
+        assert_eq!(choose(files, Some("F16")).unwrap(), "m.f16.gguf");
+        assert_eq!(choose(files, Some("q5_k_xl")).unwrap(), "m-UD-Q5_K_XL.gguf");
+        assert_eq!(choose(files, Some("UD-Q4_K_M")).unwrap(), "m-UD-Q4_K_M.gguf");
+        for absent in ["Q4_K", "Q4_XS"] {
+            let refusal = choose(files, Some(absent)).unwrap_err();
+            assert!(refusal.contains(absent) && refusal.contains("m-BF16.gguf") && !refusal.contains("mmproj"));
+        }
+    }
+
+    #[test]
+    fn a_doubtful_choice_is_left_to_the_user() {
+        assert_eq!(choose("model.gguf mmproj.gguf model.safetensors", None).unwrap(), "model.gguf");
+        let files = "big-Q8_0.gguf small-Q8_0.gguf";
+        assert!(choose(files, None).unwrap_err().contains("several"));
+        assert_eq!(choose(files, Some("small-Q8_0.gguf")).unwrap(), "small-Q8_0.gguf");
+    }
+
+    #[test]
+    fn a_split_model_needs_every_shard_whichever_are_listed() {
+        let shards = "Q8_0/m-00001-of-00002.gguf Q8_0/m-00002-of-00002.gguf";
+        assert_eq!(choose("Q8_0/m-00002-of-00002.gguf m-F16.gguf", None).unwrap(), shards);
+    }
+
+    #[test]
+    fn safetensors_come_with_their_description_and_nothing_else() {
+        let files =
+            "model-1.safetensors consolidated.safetensors onnx/model.safetensors tokenizer.json config.json README.md";
+        assert_eq!(choose(files, Some("q8_0")).unwrap(), "config.json tokenizer.json model-1.safetensors");
+        assert!(choose(files, Some("Q4_0")).unwrap_err().contains("only safetensors"));
+        assert!(choose("model.safetensors config.json", None).unwrap_err().contains("no tokenizer.json"));
+    }
+}

@@ -1,0 +1,182 @@
+//! `config.json` to the GGUF keys for shape, context and RoPE. A setting that cannot be carried over is refused.
+
+use std::f64::consts::TAU;
+use std::num::NonZeroU32;
+use std::path::Path;
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::{Refusal, read_json};
+use crate::gguf::Metadata;
+
+const ARCHITECTURES: [&str; 3] = ["llama", "qwen2", "qwen3"];
+const USE_A_GGUF: &str = "use a GGUF of this model";
+
+#[derive(Deserialize)]
+pub(super) struct Config {
+    pub(super) model_type: String,
+    pub(super) num_hidden_layers: NonZeroU32,
+    #[serde(default)]
+    pub(super) tie_word_embeddings: bool,
+    hidden_size: NonZeroU32,
+    intermediate_size: NonZeroU32,
+    num_attention_heads: NonZeroU32,
+    num_key_value_heads: Option<NonZeroU32>,
+    head_dim: Option<NonZeroU32>,
+    rms_norm_eps: Option<f32>,
+    max_position_embeddings: NonZeroU32,
+    original_max_position_embeddings: Option<u32>,
+    rope_theta: Option<f64>,
+    rope_scaling: Option<Map<String, Value>>,
+    rope_parameters: Option<Map<String, Value>>,
+}
+
+/// `rope_scaling`, or `rope_parameters` as transformers 5 calls it, apart from its type.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Rope {
+    rope_theta: Option<f64>,
+    partial_rotary_factor: Option<f64>,
+    factor: Option<f64>,
+    original_max_position_embeddings: Option<u32>,
+    low_freq_factor: Option<f64>,
+    high_freq_factor: Option<f64>,
+    beta_fast: Option<f32>,
+    beta_slow: Option<f32>,
+    extrapolation_factor: Option<f32>,
+    truncate: Option<bool>,
+    finetuned: Option<bool>,
+    attention_factor: Option<f64>,
+    attn_factor: Option<f64>,
+    mscale: Option<f64>,
+    mscale_all_dim: Option<f64>,
+}
+
+impl Config {
+    pub(super) fn read(folder: &Path) -> Result<Config, Refusal> {
+        let json: Value = read_json(folder, "config.json")?;
+        if !ARCHITECTURES.iter().any(|&known| json["model_type"] == known) {
+            let (found, known) = (&json["model_type"], ARCHITECTURES.join(", "));
+            return Err(format!("its model_type is {found}, and only {known} are converted; {USE_A_GGUF}").into());
+        }
+        let assumed = [
+            ("hidden_act", "silu".into()),
+            ("use_sliding_window", false.into()),
+            ("partial_rotary_factor", 1.0.into()),
+            ("quantization_config", Value::Null),
+        ];
+        for (key, usual) in assumed {
+            let found = json[key].as_f64().map_or_else(|| json[key].clone(), Value::from);
+            if !found.is_null() && found != usual {
+                return Err(format!("config.json's {key} cannot be carried over; {USE_A_GGUF}").into());
+            }
+        }
+        Ok(serde_json::from_value(json).map_err(|error| format!("config.json: {error}"))?)
+    }
+
+    pub(super) fn head_size(&self) -> u32 {
+        let usual = if self.model_type == "qwen3" { 128 } else { self.hidden_size.get() / self.num_attention_heads };
+        self.head_dim.map_or(usual, NonZeroU32::get)
+    }
+
+    fn key(&self, name: &str) -> String {
+        format!("{}.{name}", self.model_type)
+    }
+
+    pub(super) fn describe(&self, metadata: &mut Metadata) -> Result<(), Refusal> {
+        let head_size = self.head_size();
+        if !(2..=4096).contains(&head_size) || !head_size.is_multiple_of(2) {
+            return Err(format!("config.json gives heads of the impossible size {head_size}").into());
+        }
+        metadata.set("general.architecture", self.model_type.as_str());
+        metadata.set("general.file_type", 7u32).set("general.quantization_version", 2u32);
+        let sizes = [
+            ("context_length", self.max_position_embeddings.get()),
+            ("block_count", self.num_hidden_layers.get()),
+            ("embedding_length", self.hidden_size.get()),
+            ("feed_forward_length", self.intermediate_size.get()),
+            ("attention.head_count", self.num_attention_heads.get()),
+            ("attention.head_count_kv", self.num_key_value_heads.unwrap_or(self.num_attention_heads).get()),
+            ("attention.key_length", head_size),
+            ("attention.value_length", head_size),
+            ("rope.dimension_count", head_size),
+        ];
+        for (name, size) in sizes {
+            metadata.set(&self.key(name), size);
+        }
+        metadata.set(&self.key("attention.layer_norm_rms_epsilon"), self.rms_norm_eps.unwrap_or(1e-6));
+        Ok(())
+    }
+
+    /// Sets the `rope.*` keys. Llama 3's scaling has none, and comes back as the values of `rope_freqs.weight`.
+    pub(super) fn describe_rope(&self, metadata: &mut Metadata) -> Result<Option<Vec<f32>>, Refusal> {
+        // People add the old block to new files by hand, so it goes on top.
+        let mut settings = self.rope_parameters.clone().unwrap_or_default();
+        if let Some(scaling) = self.rope_scaling.clone().filter(|scaling| !scaling.is_empty()) {
+            settings.retain(|key, _| key == "rope_theta");
+            settings.extend(scaling);
+        }
+        let kind =
+            settings.get("rope_type").or(settings.get("type")).and_then(Value::as_str).unwrap_or("default").to_owned();
+        if !["default", "linear", "yarn", "llama3"].contains(&kind.as_str()) {
+            return Err(format!("its RoPE type {kind:?} is not one of default, linear, yarn and llama3").into());
+        }
+        settings.retain(|key, _| key != "rope_type" && key != "type");
+        let rope: Rope =
+            serde_json::from_value(settings.into()).map_err(|error| format!("its RoPE settings: {error}"))?;
+        if rope.partial_rotary_factor.is_some_and(|share| share != 1.0) {
+            return Err(format!("its partial_rotary_factor cannot be carried over; {USE_A_GGUF}").into());
+        }
+
+        let base = rope.rope_theta.or(self.rope_theta).unwrap_or(10_000.0);
+        let context = self.max_position_embeddings.get();
+        let original =
+            self.original_max_position_embeddings.or(rope.original_max_position_embeddings).unwrap_or(context);
+        let required = |value: Option<f64>, name| value.ok_or_else(|| format!("its {kind} RoPE settings lack {name}"));
+        metadata.set(&self.key("rope.freq_base"), base as f32);
+        let scaling = match kind.as_str() {
+            "linear" => vec![("type", "linear".into()), ("factor", (required(rope.factor, "factor")? as f32).into())],
+            "yarn" => yarn_keys(&rope, rope.factor.unwrap_or(f64::from(context) / f64::from(original)), original),
+            "llama3" => {
+                let factor = required(rope.factor, "factor")?;
+                let low = required(rope.low_freq_factor, "low_freq_factor")?;
+                let high = required(rope.high_freq_factor, "high_freq_factor")?;
+                let divisor = |pair: u32| {
+                    let wavelength = TAU * base.powf(f64::from(2 * pair) / f64::from(self.head_size()));
+                    let kept = ((f64::from(original) / wavelength - low) / (high - low)).clamp(0.0, 1.0);
+                    ((1.0 - kept) / factor + kept).recip() as f32
+                };
+                return Ok(Some((0..self.head_size() / 2).map(divisor).collect()));
+            }
+            _ => Vec::new(),
+        };
+        for (name, value) in scaling {
+            metadata.set(&self.key(&format!("rope.scaling.{name}")), value);
+        }
+        Ok(None)
+    }
+}
+
+fn yarn_keys(rope: &Rope, factor: f64, original: u32) -> Vec<(&'static str, crate::gguf::Value)> {
+    let usual = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
+    let magnitude = match (rope.attention_factor, rope.mscale, rope.mscale_all_dim) {
+        (Some(magnitude), ..) => magnitude,
+        (None, Some(over), Some(under)) if over != 0.0 && under != 0.0 => usual(over) / usual(under),
+        _ => usual(1.0) * rope.attn_factor.unwrap_or(1.0),
+    };
+    // `yarn_attn_factor` has two readings, so the magnitude is stated as `attn_factor`, which always multiplies.
+    let multiplier = Some((magnitude / usual(1.0)) as f32).filter(|&multiplier| multiplier != 1.0);
+    let keys = [
+        ("type", Some("yarn".into())),
+        ("factor", Some((factor as f32).into())),
+        ("original_context_length", Some(original.into())),
+        ("attn_factor", multiplier.map(Into::into)),
+        ("yarn_beta_fast", rope.beta_fast.map(Into::into)),
+        ("yarn_beta_slow", rope.beta_slow.map(Into::into)),
+        ("yarn_ext_factor", rope.extrapolation_factor.map(Into::into)),
+        ("yarn_truncate", rope.truncate.map(Into::into)),
+        ("finetuned", rope.finetuned.map(Into::into)),
+    ];
+    keys.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
+}

@@ -1,0 +1,213 @@
+//! A checkpoint's tokenizer, chat template and generation settings as GGUF keys.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{Refusal, read_json, read_text};
+use crate::gguf::Metadata;
+use crate::tokenizer::{PreTokenizer, Stage, TokenType};
+
+/// `tokenizer.json`.
+#[derive(Deserialize)]
+struct Pipeline {
+    model: Bpe,
+    #[serde(default)]
+    added_tokens: Vec<AddedToken>,
+    #[serde(default)]
+    normalizer: Value,
+    #[serde(default)]
+    pre_tokenizer: Value,
+    #[serde(default)]
+    post_processor: Value,
+}
+
+#[derive(Deserialize)]
+struct Bpe {
+    vocab: HashMap<String, u32>,
+    merges: Vec<Merge>,
+    unk_token: Option<String>,
+    /// What tells SentencePiece from byte-level BPE.
+    #[serde(default)]
+    byte_fallback: bool,
+    #[serde(default)]
+    ignore_merges: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Merge {
+    Joined(String),
+    Pair([String; 2]),
+}
+
+#[derive(Deserialize)]
+struct AddedToken {
+    id: u32,
+    content: String,
+    #[serde(default)]
+    special: bool,
+}
+
+/// `size` is the number of rows in the embedding, which may be more than the tokenizer has tokens.
+pub(super) fn describe(folder: &Path, size: usize, metadata: &mut Metadata) -> Result<(), Refusal> {
+    let pipeline: Pipeline = read_json(folder, "tokenizer.json")?;
+    let (texts, types) = tokens(&pipeline, size)?;
+    let merges = pipeline.model.merges.iter().map(|merge| match merge {
+        Merge::Joined(pair) => pair.clone(),
+        Merge::Pair(pair) => pair.join(" "),
+    });
+    if pipeline.model.byte_fallback {
+        describe_sentence_piece(&pipeline, merges, size, metadata)?;
+    } else {
+        describe_byte_level(&pipeline, merges, metadata)?;
+    }
+
+    let settings: Value = read_json(folder, "tokenizer_config.json")?;
+    let generation: Value = read_json(folder, "generation_config.json")?;
+    let config: Value = read_json(folder, "config.json")?;
+    let names: Value = read_json(folder, "special_tokens_map.json")?;
+    let id_of = |text: &str| (0u32..).zip(&texts).find_map(|(id, candidate)| (candidate == text).then_some(id));
+    let ids = |value: &Value| -> Vec<u32> {
+        let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        values.iter().filter_map(Value::as_u64).filter(|&id| id < size as u64).map(|id| id as u32).collect()
+    };
+    for role in ["bos_token", "eos_token"] {
+        let text =
+            [&settings[role], &names[role]].into_iter().find_map(|token| token.as_str().or(token["content"].as_str()));
+        if let Some(id) = text.and_then(id_of).or(ids(&config[format!("{role}_id")]).first().copied()) {
+            metadata.set(&format!("tokenizer.ggml.{role}_id"), id);
+        }
+    }
+    if let Some(id) = pipeline.model.unk_token.as_deref().and_then(id_of) {
+        metadata.set("tokenizer.ggml.unknown_token_id", id);
+    }
+    metadata.set(
+        "tokenizer.candor.end_token_ids",
+        [ids(&generation["eos_token_id"]), ids(&config["eos_token_id"])].concat(),
+    );
+    let starts_with_token =
+        steps(&pipeline.post_processor).iter().any(|step| step["single"][0]["SpecialToken"].is_object());
+    metadata.set("tokenizer.ggml.add_bos_token", settings["add_bos_token"].as_bool().unwrap_or(starts_with_token));
+    metadata.set("tokenizer.ggml.tokens", texts).set("tokenizer.ggml.token_type", types);
+
+    describe_templates(read_text(folder, "chat_template.jinja")?, &settings["chat_template"], metadata);
+    describe_sampling(&generation, metadata);
+    Ok(())
+}
+
+fn tokens(pipeline: &Pipeline, size: usize) -> Result<(Vec<String>, Vec<i32>), Refusal> {
+    let model = &pipeline.model;
+    let is_byte = |text: &str| model.byte_fallback && text.len() == 6 && text.starts_with("<0x") && text.ends_with('>');
+    let learnt = model
+        .vocab
+        .iter()
+        .map(|(text, &id)| (id, text, if is_byte(text) { TokenType::Byte } else { TokenType::Normal }));
+    let added = pipeline.added_tokens.iter().map(|token| {
+        (token.id, &token.content, if token.special { TokenType::Control } else { TokenType::UserDefined })
+    });
+    let mut tokens: Vec<_> = (0..size).map(|id| (format!("[PAD{id}]"), TokenType::Unused as i32)).collect();
+    for (id, text, kind) in learnt.chain(added) {
+        let slot = tokens.get_mut(id as usize);
+        *slot.ok_or_else(|| format!("its tokenizer has the id {id}, but its embedding only {size} rows"))? =
+            (text.clone(), kind as i32);
+    }
+    Ok(tokens.into_iter().unzip())
+}
+
+/// The steps of one part of the pipeline, with sequences flattened.
+fn steps(part: &Value) -> Vec<&Value> {
+    match ["normalizers", "pretokenizers", "processors"].into_iter().find_map(|key| part[key].as_array()) {
+        Some(sequence) => sequence.iter().flat_map(steps).collect(),
+        None if part.is_null() => Vec::new(),
+        None => vec![part],
+    }
+}
+
+fn unknown(part: &str, step: &Value) -> Refusal {
+    format!("the {part} in its tokenizer.json is not one that candor has: {step}").into()
+}
+
+fn describe_byte_level(
+    pipeline: &Pipeline,
+    merges: impl Iterator<Item = String>,
+    metadata: &mut Metadata,
+) -> Result<(), Refusal> {
+    let normalizers = steps(&pipeline.normalizer);
+    if let Some(step) = normalizers.iter().find(|step| step["type"] != "NFC") {
+        return Err(unknown("normalizer", step));
+    }
+    let mut stages = Vec::new();
+    for step in steps(&pipeline.pre_tokenizer) {
+        match (step["type"].as_str(), step["pattern"]["Regex"].as_str()) {
+            (Some("ByteLevel"), _) if step["add_prefix_space"] != true => {
+                stages.extend((step["use_regex"] != false).then_some(PreTokenizer::BYTE_LEVEL));
+            }
+            (Some("Digits"), _) if step["individual_digits"] == true => stages.push(Stage::Isolate(r"\p{N}")),
+            (Some("Split"), Some(pattern)) if step["behavior"] == "Isolated" => stages.push(Stage::Isolate(pattern)),
+            _ => return Err(unknown("pre-tokenizer", step)),
+        }
+    }
+    let pre = PreTokenizer::all().find(|pre| pre.stages == stages && pre.whole_words == pipeline.model.ignore_merges);
+    let pre = pre.ok_or_else(|| unknown("pre-tokenizer", &pipeline.pre_tokenizer))?;
+    metadata.set("tokenizer.ggml.model", "gpt2").set("tokenizer.ggml.pre", pre.names[0]);
+    metadata.set("tokenizer.ggml.normalizer.nfc", !normalizers.is_empty());
+    metadata.set("tokenizer.ggml.merges", merges.collect::<Vec<_>>());
+    Ok(())
+}
+
+fn describe_sentence_piece(
+    pipeline: &Pipeline,
+    merges: impl Iterator<Item = String>,
+    size: usize,
+    metadata: &mut Metadata,
+) -> Result<(), Refusal> {
+    let mut space_prefix = false;
+    for step in [steps(&pipeline.normalizer), steps(&pipeline.pre_tokenizer)].concat() {
+        match step["type"].as_str() {
+            Some("Replace") if step["content"] == "▁" => {}
+            Some("Prepend") if step["prepend"] == "▁" => space_prefix = true,
+            Some("Metaspace") => space_prefix |= step["prepend_scheme"] != "never" && step["add_prefix_space"] != false,
+            _ => return Err(unknown("step", step)),
+        }
+    }
+    // The merges were listed from the scores, best first, so the first merge that makes a token gives its rank.
+    let mut scores = vec![-1e9f32; size];
+    for (rank, merge) in merges.enumerate() {
+        if let Some(&id) = pipeline.model.vocab.get(&merge.replacen(' ', "", 1)) {
+            scores[id as usize] = scores[id as usize].max(-(rank as f32));
+        }
+    }
+    metadata.set("tokenizer.ggml.model", "llama").set("tokenizer.ggml.scores", scores);
+    metadata.set("tokenizer.ggml.add_space_prefix", space_prefix);
+    Ok(())
+}
+
+/// `chat_template.jinja` wins over the setting, which is one template or a list of named ones.
+fn describe_templates(file: Option<String>, setting: &Value, metadata: &mut Metadata) {
+    const KEY: &str = "tokenizer.chat_template";
+    if let Some(template) = file.as_deref().or(setting.as_str()) {
+        metadata.set(KEY, template);
+        return;
+    }
+    for entry in setting.as_array().into_iter().flatten() {
+        if let (Some(name), Some(template)) = (entry["name"].as_str(), entry["template"].as_str()) {
+            metadata.set(&if name == "default" { KEY.to_owned() } else { format!("{KEY}.{name}") }, template);
+        }
+    }
+}
+
+fn describe_sampling(generation: &Value, metadata: &mut Metadata) {
+    for (from, to) in
+        [("temperature", "temp"), ("top_p", "top_p"), ("min_p", "min_p"), ("repetition_penalty", "penalty_repeat")]
+    {
+        if let Some(value) = generation[from].as_f64() {
+            metadata.set(&format!("general.sampling.{to}"), value as f32);
+        }
+    }
+    if let Some(top_k) = generation["top_k"].as_i64().and_then(|top_k| i32::try_from(top_k).ok()) {
+        metadata.set("general.sampling.top_k", top_k);
+    }
+}
