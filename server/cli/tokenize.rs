@@ -1,0 +1,28 @@
+//! `candor tokenize`: how many tokens a text takes, from the model's header alone.
+
+use std::error::Error;
+use std::io::{self, Write};
+
+use candor_models::gguf::Header;
+use candor_models::source;
+use candor_models::tokenizer::Tokenizer;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// A GGUF file (a vocabulary alone will do), a folder, or hf:ORG/REPO[:QUANT]
+    #[arg(short, long)]
+    model: String,
+    /// Print the token ids, as {"tokens": [...]}, instead of their count
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn run(args: Args) -> Result<(), Box<dyn Error>> {
+    let header = Header::open(&source::resolve(&args.model)?.path)?;
+    let tokenizer = Tokenizer::new(&header.metadata)?;
+    let text =
+        io::read_to_string(io::stdin()).map_err(|error| format!("standard input must be UTF-8 text: {error}"))?;
+    let tokens = tokenizer.encode(&text, false);
+    let report = if args.json { serde_json::json!({"tokens": tokens}).to_string() } else { tokens.len().to_string() };
+    Ok(writeln!(io::stdout(), "{report}")?)
+}
