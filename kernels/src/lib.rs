@@ -1,1 +1,23 @@
-//! Kernels.
+//! The arithmetic of a decoder.
+//!
+//! A model is described with [`Matrix`] and [`Vector`] views of its file, gathered into [`Linear`],
+//! [`Attention`] and [`FeedForward`]. A [`Backend`] applies those to a batch of [`Chunk`]s. [`cpu`] makes the
+//! fast back end, for one [`Tier`] of vector instructions; [`Reference`] is the slow one that it is tested against.
+
+mod backend;
+mod batch;
+pub mod cpu;
+mod format;
+mod layers;
+mod reference;
+mod routing;
+mod weights;
+
+pub use backend::{Allocation, Backend, Buffer, DeviceError, Input, Layout, Output};
+pub use batch::{Chunk, KvType, Limits, PAGE_TOKENS, PageId};
+pub use cpu::{Tier, default_threads};
+pub use format::Format;
+pub use layers::{Activation, Attention, Experts, FeedForward, Gated, Linear, Norm, Pairing, Rope, Temperature};
+pub use reference::Reference;
+pub use routing::{Groups, Routing, Scoring};
+pub use weights::{Matrix, Vector};

@@ -1,0 +1,89 @@
+//! What one step of the decoder works on: runs of tokens, and the cache pages behind them.
+
+use std::fmt;
+use std::ops::Range;
+use std::str::FromStr;
+
+/// The tokens in one page of the cache.
+pub const PAGE_TOKENS: usize = 32;
+
+/// A page in the pool of one cache group.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PageId(pub u32);
+
+/// How cached keys and values are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KvType {
+    F16,
+    /// Bytes, with an `f16` scale for each 32 values of a token.
+    Q8_0,
+}
+
+impl KvType {
+    pub(crate) const fn tile_bytes(self) -> usize {
+        PAGE_TOKENS
+            * match self {
+                KvType::F16 => 64,
+                KvType::Q8_0 => 34,
+            }
+    }
+}
+
+impl fmt::Display for KvType {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(match self {
+            KvType::F16 => "f16",
+            KvType::Q8_0 => "q8_0",
+        })
+    }
+}
+
+impl FromStr for KvType {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<KvType, String> {
+        let known = [KvType::F16, KvType::Q8_0].into_iter().find(|kv| kv.to_string().eq_ignore_ascii_case(name));
+        known.ok_or_else(|| "the cache types are f16 and q8_0".to_owned())
+    }
+}
+
+/// The most that one step may hold. It sizes a back end's scratch memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    pub batch_tokens: usize,
+    /// Rows of logits that are read at once.
+    pub logit_rows: usize,
+    pub sequences: usize,
+}
+
+/// Consecutive tokens of one sequence. A batch is a list of these, and its rows are their tokens in order.
+#[derive(Clone, Copy, Debug)]
+pub struct Chunk<'a> {
+    pub tokens: &'a [u32],
+    /// The position of the first token.
+    pub start: usize,
+    /// One table for each cache group. Entries that lie wholly before a group's window are never read.
+    pub pages: &'a [Vec<PageId>],
+    /// How many of the last tokens need logits.
+    pub outputs: usize,
+}
+
+impl<'a> Chunk<'a> {
+    pub fn positions(&self) -> Range<usize> {
+        self.start..self.start + self.tokens.len()
+    }
+
+    /// The part that needs logits.
+    pub fn output_part(&self) -> Chunk<'a> {
+        let skipped = self.tokens.len() - self.outputs;
+        Chunk { tokens: &self.tokens[skipped..], start: self.start + skipped, ..*self }
+    }
+}
+
+/// Each chunk with the batch's rows that it takes.
+pub(crate) fn rows_of<'b, 'a>(chunks: &'b [Chunk<'a>]) -> impl Iterator<Item = (&'b Chunk<'a>, Range<usize>)> {
+    chunks.iter().scan(0, |next, chunk| {
+        *next += chunk.tokens.len();
+        Some((chunk, *next - chunk.tokens.len()..*next))
+    })
+}

@@ -1,0 +1,112 @@
+//! One layer's keys and values.
+//!
+//! A page holds, for each head, tiles of 32 tokens by 32 dimensions: first the keys', then the values'. A tile is 32
+//! lines of 32 elements, laid out so that attention multiplies a line by one broadcast number: a key tile has a line
+//! for each dimension, a value tile a line for each token. A `q8_0` tile ends with a scale for each token. Latent
+//! attention keeps value tiles only, and transposes them for use as keys.
+
+use half::f16;
+
+use crate::cpu::region::Region;
+use crate::cpu::rowwise::quantize;
+use crate::cpu::simd::Simd;
+use crate::{Attention, DeviceError, KvType, PAGE_TOKENS, PageId};
+
+pub(super) const TILE: usize = 32;
+const _: () = assert!(PAGE_TOKENS == TILE);
+/// Where a `q8_0` tile's scales are.
+pub(super) const SCALES: usize = TILE * TILE;
+
+pub(crate) struct Cache {
+    pub attention: Attention,
+    pub(super) kv: KvType,
+    bytes: Region<u8>,
+}
+
+impl Cache {
+    pub fn new(attention: &Attention, kv: KvType, pages: usize) -> Result<Cache, DeviceError> {
+        Ok(Cache { attention: attention.clone(), kv, bytes: Region::new(pages * attention.page_bytes(kv))? })
+    }
+
+    pub fn copy_page(&mut self, from: PageId, to: PageId) {
+        let size = self.attention.page_bytes(self.kv);
+        self.bytes.copy_within(from.0 as usize * size..(from.0 as usize + 1) * size, to.0 as usize * size);
+    }
+
+    /// The first of a head's tiles in a page.
+    pub(super) fn head(&self, page: PageId, head: usize) -> *mut u8 {
+        let size = self.attention.tiles_per_head() * self.kv.tile_bytes();
+        let start = (page.0 as usize * self.attention.kv_heads + head) * size;
+        self.bytes.at(start..start + size)
+    }
+
+    /// Writes one token's values, which are whole tiles wide, to the tiles from `first_tile` on: as a line of each, or
+    /// `as_keys` across their lines. What is stored is finite, so a masked-out token can never spoil a sum.
+    ///
+    /// # Safety
+    /// Nothing else reads or writes this token's place in the head meanwhile.
+    #[inline(always)]
+    pub(super) unsafe fn write<S: Simd>(&self, s: S, at: Place, first_tile: usize, values: &mut [f32], as_keys: bool) {
+        assert!(at.slot < TILE && first_tile + values.len() / TILE <= self.attention.tiles_per_head());
+        for values in values.chunks_exact_mut(S::LANES) {
+            s.set(values, s.min(s.max(s.get(values), s.splat(f16::MIN.into())), s.splat(f16::MAX.into())));
+        }
+        let (first, stride) = if as_keys { (at.slot, TILE) } else { (at.slot * TILE, 1) };
+        let head = self.head(at.page, at.head);
+        for (tile, values) in values.as_chunks::<TILE>().0.iter().enumerate() {
+            // SAFETY: the tile is the head's, and every element written below is this token's in that tile.
+            unsafe {
+                let tile = head.add((first_tile + tile) * self.kv.tile_bytes());
+                if self.kv == KvType::F16 {
+                    let mut halves = [0u16; TILE];
+                    for lane in (0..TILE).step_by(S::LANES) {
+                        s.store_f16(halves.as_mut_ptr().add(lane), s.get(&values[lane..]));
+                    }
+                    for (index, half) in halves.into_iter().enumerate() {
+                        tile.cast::<u16>().add(first + index * stride).write(half);
+                    }
+                } else {
+                    let (steps, step) = quantize(values, 127.0);
+                    for (index, steps) in steps.into_iter().enumerate() {
+                        tile.add(first + index * stride).write(steps as u8);
+                    }
+                    tile.add(SCALES).cast::<f16>().add(at.slot).write(f16::from_f32(step));
+                }
+            }
+        }
+    }
+
+    /// A latent page's tiles, as key tiles.
+    #[inline(always)]
+    pub(super) fn transpose(&self, page: PageId, out: &mut [u8]) {
+        let size = self.kv.tile_bytes();
+        // SAFETY: `head` has checked this range, and nothing writes to a cache while it is attended to.
+        let tiles = unsafe { std::slice::from_raw_parts(self.head(page, 0), self.attention.tiles_per_head() * size) };
+        for (tile, out) in tiles.chunks_exact(size).zip(out.chunks_exact_mut(size)) {
+            if self.kv == KvType::F16 {
+                transpose::<u16>(bytemuck::cast_slice(tile), bytemuck::cast_slice_mut(out));
+            } else {
+                transpose(tile, out);
+                out[SCALES..].copy_from_slice(&tile[SCALES..]);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn transpose<T: Copy>(tile: &[T], out: &mut [T]) {
+    let (tile, out) = (&tile[..TILE * TILE], &mut out[..TILE * TILE]);
+    for line in 0..TILE {
+        for index in 0..TILE {
+            out[line * TILE + index] = tile[index * TILE + line];
+        }
+    }
+}
+
+/// Where one head of one token is kept.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    pub page: PageId,
+    pub head: usize,
+    pub slot: usize,
+}

@@ -1,0 +1,88 @@
+//! Products with F32, F16 and BF16 weights, which are converted as they are loaded.
+
+use super::{Product, TILE_ROWS};
+use crate::Format;
+use crate::cpu::simd::{Simd, with_const};
+
+/// Four rows by three tokens leave AVX2 a register for each token and one for weights.
+const ROWS: usize = 4;
+const TOKENS: usize = 3;
+/// With these columns at a time, a tile's activations stay in the first-level cache.
+const COLS: usize = 2048;
+
+pub(super) fn multiply<S: Simd, const TYPE_ID: u32>(s: S, product: Product, out: &mut [f32]) {
+    out.fill(0.0);
+    let most = TOKENS.min(S::TILE_TOKENS);
+    for first in (0..product.x.cols).step_by(COLS) {
+        let cols = first..product.x.cols.min(first + COLS);
+        for (tokens, out) in product.tokens.chunks(most).zip(out.chunks_mut(most * TILE_ROWS)) {
+            with_const!(T = tokens.len(), in [1, 2, 3] up to S::TILE_TOKENS => {
+                add_columns::<S, TYPE_ID, T>(s, Product { tokens, ..product }, cols.clone(), out)
+            });
+        }
+    }
+}
+
+#[inline(never)]
+fn add_columns<S: Simd, const TYPE_ID: u32, const T: usize>(
+    s: S,
+    product: Product,
+    cols: std::ops::Range<usize>,
+    out: &mut [f32],
+) {
+    let format = [Format::F32, Format::F16, Format::BF16].into_iter().find(|format| *format as u32 == TYPE_ID);
+    let size = if TYPE_ID == Format::F32 as u32 { 4 } else { 2 };
+    let tokens = product.activations::<T>().map(|row| row.cast::<f32>());
+    let whole = cols.end - cols.len() % S::LANES;
+    s.enter(inlined!(|| {
+        for first in (0..product.rows).step_by(ROWS) {
+            // Past the last row, that row is read again and the result dropped.
+            let mut rows = [product.weights; ROWS];
+            for (r, row) in rows.iter_mut().enumerate() {
+                *row = &product.weights[(first + r).min(product.rows - 1) * product.row_bytes..][..product.row_bytes];
+            }
+            let (mut sums, mut inputs) = ([[s.splat(0.0); T]; ROWS], [s.splat(0.0); T]);
+            let mut ahead = rows[0].as_ptr().wrapping_add(ROWS * (product.row_bytes + cols.start * size));
+            for col in (cols.start..whole).step_by(S::LANES) {
+                for _ in 0..ROWS * S::LANES * size / 64 {
+                    s.prefetch(ahead);
+                    ahead = ahead.wrapping_add(64);
+                }
+                for (input, token) in inputs.iter_mut().zip(tokens) {
+                    // SAFETY: a whole vector starts at this column, in rows of activations and of weights alike.
+                    *input = unsafe { s.load(token.add(col)) };
+                }
+                for (sums, row) in sums.iter_mut().zip(rows) {
+                    // SAFETY: as above.
+                    let weights = unsafe {
+                        let at = row.as_ptr().add(col * size);
+                        match TYPE_ID {
+                            id if id == Format::F32 as u32 => s.load(at.cast()),
+                            id if id == Format::F16 as u32 => s.load_f16(at.cast()),
+                            _ => s.load_bf16(at.cast()),
+                        }
+                    };
+                    for (sum, input) in sums.iter_mut().zip(inputs) {
+                        *sum = s.mul_add(weights, input, *sum);
+                    }
+                }
+            }
+            // A tile's width is a multiple of `ROWS`, so there is room for the dropped results too.
+            for (r, sums) in sums.into_iter().enumerate() {
+                for (t, sum) in sums.into_iter().enumerate() {
+                    out[t * TILE_ROWS + first + r] += s.sum(sum);
+                }
+            }
+        }
+    }));
+    let (Some(format), mut weight) = (format, [0.0]) else { unreachable!() };
+    for col in whole..cols.end {
+        for (row, bytes) in product.weights.chunks(product.row_bytes).enumerate() {
+            format.decode(&bytes[col * size..][..size], &mut weight);
+            for (t, token) in tokens.iter().enumerate() {
+                // SAFETY: the column is inside the token's row.
+                out[t * TILE_ROWS + row] += weight[0] * unsafe { token.add(col).read() };
+            }
+        }
+    }
+}

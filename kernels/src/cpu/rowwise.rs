@@ -1,0 +1,96 @@
+//! Arithmetic on one row of activations. Call these inside [`Simd::enter`], where the plain loops are vectorized too.
+
+use std::f32::consts::LOG2_E;
+
+use super::simd::Simd;
+use crate::{Activation, Norm, Pairing, Rope};
+
+#[inline(always)]
+pub(super) fn normalize<S: Simd>(s: S, row: &mut [f32], norm: Option<&Norm>) {
+    let Some(Norm { weight, epsilon }) = norm else { return };
+    let row = &mut row[..weight.len()];
+    let (mut even, mut odd) = (s.splat(0.0), s.splat(0.0));
+    let mut pairs = row.chunks_exact(2 * S::LANES);
+    for pair in &mut pairs {
+        let (a, b) = (s.get(pair), s.get(&pair[S::LANES..]));
+        (even, odd) = (s.mul_add(a, a, even), s.mul_add(b, b, odd));
+    }
+    let squares = s.sum(s.add(even, odd)) + pairs.remainder().iter().map(|value| value * value).sum::<f32>();
+    let scale = 1.0 / (squares / row.len() as f32 + epsilon).sqrt();
+    for (value, weight) in row.iter_mut().zip(weight.iter()) {
+        *value *= scale * weight;
+    }
+}
+
+/// `sum += weight · row`.
+#[inline(always)]
+pub(super) fn add_scaled(sum: &mut [f32], weight: f32, row: &[f32]) {
+    for (sum, value) in sum.iter_mut().zip(row) {
+        *sum += weight * value;
+    }
+}
+
+#[inline(always)]
+pub(super) fn scale(row: &mut [f32], factor: f32) {
+    for value in row {
+        *value *= factor;
+    }
+}
+
+/// `turns` holds each pair's cosine, and then each pair's sine.
+#[inline(always)]
+pub(super) fn rotate(head: &mut [f32], rope: &Rope, turns: &[f32]) {
+    let (head, (cos, sin)) = (&mut head[rope.first..][..turns.len()], turns.split_at(turns.len() / 2));
+    match rope.pairing {
+        Pairing::Adjacent => {
+            for ([a, b], (cos, sin)) in head.as_chunks_mut().0.iter_mut().zip(cos.iter().zip(sin)) {
+                (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
+            }
+        }
+        Pairing::Halves => {
+            let (first, second) = head.split_at_mut(cos.len());
+            for ((a, b), (cos, sin)) in first.iter_mut().zip(second).zip(cos.iter().zip(sin)) {
+                (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
+            }
+        }
+    }
+}
+
+/// Combines `ups` into `gates`. Both hold whole vectors.
+#[inline(always)]
+pub(super) fn activate<S: Simd>(s: S, activation: Activation, gates: &mut [f32], ups: &[f32]) {
+    for (gates, ups) in gates.chunks_exact_mut(S::LANES).zip(ups.chunks_exact(S::LANES)) {
+        let (mut gate, mut up) = (s.get(gates), s.get(ups));
+        // Each activation is `up · gate · sigmoid(slope · gate)`.
+        let slope = match activation {
+            Activation::Silu => s.splat(1.0),
+            Activation::Gelu => s.mul_add(s.mul(gate, gate), s.splat(1.595_769 * 0.044_715), s.splat(1.595_769)),
+            Activation::ClampedSilu => {
+                gate = s.min(s.splat(7.0), gate);
+                up = s.add(s.max(s.splat(-7.0), s.min(s.splat(7.0), up)), s.splat(1.0));
+                s.splat(1.702)
+            }
+        };
+        let decay = s.exp2(s.mul(gate, s.mul(slope, s.splat(-LOG2_E))));
+        s.set(gates, s.div(s.mul(gate, up), s.add(s.splat(1.0), decay)));
+    }
+}
+
+/// Rounds 32 values to multiples of a step, which is returned, so that the largest is ±`top` steps.
+#[inline(always)]
+pub(super) fn quantize(values: &[f32; 32], top: f32) -> ([i32; 32], f32) {
+    // Compared as integers, magnitudes keep their order and a NaN wins, so that it reaches the step.
+    let mut peak = 0;
+    for value in values {
+        peak = peak.max(value.to_bits() as i32 & i32::MAX);
+    }
+    let step = f32::from_bits(peak as u32) / top;
+    let per_step = if step > 1e-30 { 1.0 / step } else { 0.0 };
+    // Adding this leaves the nearest integer in a float's lowest bits.
+    const SHIFTER: f32 = 12_582_912.0;
+    let mut steps = [0; 32];
+    for (steps, value) in steps.iter_mut().zip(values) {
+        *steps = ((value * per_step + SHIFTER).to_bits() as i32).wrapping_sub(SHIFTER.to_bits() as i32);
+    }
+    (steps, step)
+}

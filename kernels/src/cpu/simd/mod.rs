@@ -1,0 +1,150 @@
+//! The vector instructions that kernels are written in. Each tier supplies them in one short file.
+//!
+//! A value of a [`Simd`] type exists only if the CPU has its instructions, which makes its methods safe to call.
+//! They become single instructions only inside [`Simd::enter`], so every function between that and them is
+//! `#[inline(always)]`, closures included.
+
+#[cfg(target_arch = "x86_64")]
+pub(super) mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub(super) mod avx512;
+pub(super) mod portable;
+
+pub(super) trait Simd: Copy + Send + Sync + 'static {
+    /// The 32-bit lanes in a vector: 8 or 16.
+    const LANES: usize;
+    /// Whether [`Simd::dot_bytes`] sums into whole lanes, and so cannot overflow.
+    const WIDE_BYTE_SUMS: bool;
+    /// The most tokens that a product's tile takes at once.
+    const TILE_TOKENS: usize = 6;
+
+    type F: Copy;
+    type I: Copy;
+
+    /// Runs `kernel` as a function of its own, compiled for these instructions.
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: f32) -> Self::F;
+    fn add(self, a: Self::F, b: Self::F) -> Self::F;
+    fn sub(self, a: Self::F, b: Self::F) -> Self::F;
+    fn mul(self, a: Self::F, b: Self::F) -> Self::F;
+    fn div(self, a: Self::F, b: Self::F) -> Self::F;
+    /// `a · b + c`.
+    fn mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
+    /// `c - a · b`.
+    fn mul_sub_from(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
+    /// `b` where either is NaN.
+    fn max(self, a: Self::F, b: Self::F) -> Self::F;
+    /// `b` where either is NaN.
+    fn min(self, a: Self::F, b: Self::F) -> Self::F;
+    fn sum(self, a: Self::F) -> f32;
+    fn greatest(self, a: Self::F) -> f32;
+
+    fn splat_int(self, value: u32) -> Self::I;
+    fn add_int(self, a: Self::I, b: Self::I) -> Self::I;
+    fn mul_int(self, a: Self::I, b: Self::I) -> Self::I;
+    fn and(self, a: Self::I, b: Self::I) -> Self::I;
+    fn or(self, a: Self::I, b: Self::I) -> Self::I;
+    fn xor(self, a: Self::I, b: Self::I) -> Self::I;
+    fn shl(self, a: Self::I, bits: usize) -> Self::I;
+    fn shr(self, a: Self::I, bits: usize) -> Self::I;
+    fn shr_signed(self, a: Self::I, bits: usize) -> Self::I;
+    /// Replaces each byte, which is below 16, with that entry of `table`.
+    fn look_up(self, table: [u8; 16], a: Self::I) -> Self::I;
+    /// Moves the low byte of each 16-bit word to its high byte, and clears the low one.
+    fn raise_low_bytes(self, a: Self::I) -> Self::I;
+
+    fn int_to_float(self, a: Self::I) -> Self::F;
+    /// Reads the low 16 bits of each lane as an `f16`.
+    fn half_to_float(self, a: Self::I) -> Self::F;
+    fn bits_to_float(self, a: Self::I) -> Self::F;
+    fn float_to_bits(self, a: Self::F) -> Self::I;
+
+    /// Adds the four products of each lane's `unsigned` and `signed` bytes to `sums`. Without `WIDE_BYTE_SUMS`, a
+    /// lane holds two 16-bit sums, which the caller must keep from overflowing.
+    fn dot_bytes(self, sums: Option<Self::I>, unsigned: Self::I, signed: Self::I) -> Self::I;
+    /// Turns what `dot_bytes` gave into one 32-bit sum a lane.
+    fn widen(self, sums: Self::I) -> Self::I;
+    /// Adds the two products of each lane's signed 16-bit words to `sums`.
+    fn dot_words(self, sums: Option<Self::I>, a: Self::I, b: Self::I) -> Self::I;
+
+    /// A hint; `at` may point anywhere.
+    fn prefetch(self, at: *const u8);
+
+    /// # Safety
+    /// Here and below: the pointer is valid for `LANES` values. It need not be aligned.
+    unsafe fn load(self, at: *const f32) -> Self::F;
+    unsafe fn load_f16(self, at: *const u16) -> Self::F;
+    unsafe fn load_bf16(self, at: *const u16) -> Self::F;
+    unsafe fn load_i8(self, at: *const i8) -> Self::F;
+    unsafe fn store(self, at: *mut f32, a: Self::F);
+    unsafe fn store_f16(self, at: *mut u16, a: Self::F);
+
+    /// Transposes 16 bytes of each of `LANES` rows: lane `r` of vector `j` is bytes `4j..4j + 4` of row `r`.
+    ///
+    /// # Safety
+    /// `at + r · stride` is valid for 16 bytes, for every lane `r`.
+    unsafe fn columns(self, at: *const u8, stride: usize) -> [Self::I; 4];
+
+    /// `2^x`, with `x` taken to be within ±60 so that no product with it is denormal. The error is under 3e-7.
+    #[inline(always)]
+    fn exp2(self, x: Self::F) -> Self::F {
+        // Adding this leaves the nearest integer in a float's lowest bits.
+        let shifter = self.splat(12_582_912.0);
+        let x = self.min(self.splat(60.0), self.max(self.splat(-60.0), x));
+        let shifted = self.add(x, shifter);
+        let rest = self.sub(x, self.sub(shifted, shifter));
+        let mut power = self.splat(1.327_647_2e-3);
+        for coefficient in [9.675_541e-3, 5.550_713_3e-2, 0.240_221_2, 0.693_146_97, 1.000_000_1] {
+            power = self.mul_add(power, rest, self.splat(coefficient));
+        }
+        self.bits_to_float(self.add_int(self.float_to_bits(power), self.shl(self.float_to_bits(shifted), 23)))
+    }
+
+    /// The first `LANES` values.
+    #[inline(always)]
+    fn get(self, values: &[f32]) -> Self::F {
+        // SAFETY: the slice is checked to be long enough.
+        unsafe { self.load(values[..Self::LANES].as_ptr()) }
+    }
+
+    #[inline(always)]
+    fn set(self, values: &mut [f32], a: Self::F) {
+        // SAFETY: the slice is checked to be long enough.
+        unsafe { self.store(values[..Self::LANES].as_mut_ptr(), a) }
+    }
+}
+
+/// Defines methods of [`Simd`] whose bodies are intrinsics.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:ident: $kind:ty),*) $(-> $result:ty)? $body:block)*
+     $(unsafe fn $access:ident($($operand:ident: $sort:ty),*) $(-> $loaded:ty)? $code:block)*) => {
+        $(#[inline(always)]
+        fn $name(self, $($argument: $kind),*) $(-> $result)? {
+            // SAFETY: `self` exists, so the CPU has these instructions.
+            unsafe { $body }
+        })*
+        $(#[inline(always)]
+        unsafe fn $access(self, $($operand: $sort),*) $(-> $loaded)? {
+            // SAFETY: as above, and the caller vouches for the pointer.
+            unsafe { $code }
+        })*
+    };
+}
+#[cfg(target_arch = "x86_64")]
+use intrinsics;
+
+/// Runs `$body` with the constant `$name` equal to `$value`, which is one of the listed numbers.
+macro_rules! with_const {
+    ($name:ident = $value:expr, in [$($choice:literal),*] up to $most:expr => $body:expr) => {
+        match $value {
+            $($choice if const { $choice <= $most } => {
+                const $name: usize = $choice;
+                $body
+            })*
+            _ => unreachable!(),
+        }
+    };
+}
+pub(super) use with_const;

@@ -1,0 +1,121 @@
+//! Choosing a token's experts from the router's logits.
+
+use crate::Vector;
+
+/// How logits become scores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scoring {
+    Softmax,
+    Sigmoid,
+}
+
+/// Experts are split into `count` equal groups, and only the `used` best groups are chosen from.
+#[derive(Clone, Copy, Debug)]
+pub struct Groups {
+    pub count: usize,
+    pub used: usize,
+    /// A group is rated by the sum of this many of its best experts: one or two.
+    pub rated_by: usize,
+}
+
+#[derive(Clone)]
+pub struct Routing {
+    pub used: usize,
+    pub scoring: Scoring,
+    /// Added to the scores for choosing experts, but not for weighting them.
+    pub bias: Option<Vector>,
+    pub groups: Option<Groups>,
+    /// Whether the chosen experts' weights are made to sum to one, before `scale`.
+    pub normalize: bool,
+    pub scale: f32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct Choice {
+    pub expert: u32,
+    pub weight: f32,
+}
+
+impl Routing {
+    /// Fills `chosen` with distinct experts, whatever the logits hold. `work` has room for two values per expert.
+    pub(crate) fn choose(&self, logits: &[f32], work: &mut [f32], chosen: &mut [Choice]) {
+        let (scores, ranks) = work[..2 * logits.len()].split_at_mut(logits.len());
+        let peak = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        for (score, logit) in scores.iter_mut().zip(logits) {
+            *score = match self.scoring {
+                Scoring::Softmax => (logit - peak).exp(),
+                Scoring::Sigmoid => 1.0 / (1.0 + (-logit).exp()),
+            };
+        }
+        let total: f32 = if self.scoring == Scoring::Softmax { scores.iter().sum() } else { 1.0 };
+        for (expert, (score, rank)) in scores.iter_mut().zip(ranks.iter_mut()).enumerate() {
+            *score /= total;
+            // `max` also replaces a NaN, which leaves minus infinity to mean "out of the running".
+            *rank = (*score + self.bias.as_ref().map_or(0.0, |bias| bias[expert])).max(-1e30);
+        }
+        if let Some(groups) = self.groups {
+            groups.exclude_worst(ranks);
+        }
+        for choice in chosen.iter_mut() {
+            let best = (0..ranks.len()).fold(0, |best, expert| if ranks[expert] > ranks[best] { expert } else { best });
+            ranks[best] = f32::NEG_INFINITY;
+            *choice = Choice { expert: best as u32, weight: scores[best] };
+        }
+        let total = if self.normalize { chosen.iter().map(|choice| choice.weight).sum::<f32>() + 1e-20 } else { 1.0 };
+        chosen.iter_mut().for_each(|choice| choice.weight *= self.scale / total);
+    }
+}
+
+impl Groups {
+    fn exclude_worst(self, ranks: &mut [f32]) {
+        let rating = |group: &[f32]| {
+            let start = [f32::NEG_INFINITY; 2];
+            let best =
+                group.iter().fold(start, |[first, second], &rank| [first.max(rank), second.max(first.min(rank))]);
+            best[..self.rated_by].iter().sum::<f32>()
+        };
+        let size = ranks.len() / self.count;
+        for _ in self.used..self.count {
+            let running = ranks.chunks_mut(size).filter(|group| group[0] > f32::NEG_INFINITY);
+            if let Some(worst) = running.min_by(|a, b| rating(a).total_cmp(&rating(b))) {
+                worst.fill(f32::NEG_INFINITY);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn plain(scoring: Scoring) -> Routing {
+        Routing { used: 2, scoring, bias: None, groups: None, normalize: true, scale: 1.0 }
+    }
+
+    fn choose(routing: &Routing, logits: &[f32]) -> [Choice; 2] {
+        let mut chosen = [Choice::default(); 2];
+        routing.choose(logits, &mut vec![0.0; 2 * logits.len()], &mut chosen);
+        chosen
+    }
+
+    #[test]
+    fn the_bias_chooses_but_does_not_weigh() {
+        let routing = Routing { bias: Some(vec![0.0, 0.0, 9.0].into()), scale: 2.0, ..plain(Scoring::Sigmoid) };
+        let chosen = choose(&routing, &[0.0, -1.0, 0.0]);
+        assert_eq!(chosen, [Choice { expert: 2, weight: 1.0 }, Choice { expert: 0, weight: 1.0 }]);
+    }
+
+    #[test]
+    fn a_group_is_rated_by_its_best_one_or_two() {
+        for (rated_by, expected) in [(1, [0, 1]), (2, [3, 2])] {
+            let routing = Routing { groups: Some(Groups { count: 2, used: 1, rated_by }), ..plain(Scoring::Sigmoid) };
+            assert_eq!(choose(&routing, &[3.0, -3.0, 1.0, 2.0]).map(|choice| choice.expert), expected);
+        }
+    }
+
+    #[test]
+    fn broken_logits_still_give_distinct_experts() {
+        assert_eq!(choose(&plain(Scoring::Softmax), &[f32::NAN; 4]).map(|choice| choice.expert), [0, 1]);
+    }
+}
