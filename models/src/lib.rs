@@ -1,7 +1,24 @@
-//! Models.
+//! From a model's name to its logits.
+//!
+//! [`source`] turns a name into a file, which [`gguf`] maps. From that file come a [`tokenizer::Tokenizer`] and a
+//! [`Spec`], which describes every layer and what it costs without touching a weight. [`Model`] is a spec with its
+//! layers placed on devices.
 
+mod arch;
+mod decoder;
+mod error;
 pub mod gguf;
+mod keys;
+mod model;
+mod rope;
 pub mod source;
+mod spec;
 pub mod tokenizer;
+
+pub use arch::architectures;
+pub use error::ModelError;
+pub use model::{Device, Model, Setup};
+pub use rope::{RopeOverrides, RopeReport, RopeScaling, explain_rope};
+pub use spec::{CacheGroup, Spec};
 
 pub type Token = u32;

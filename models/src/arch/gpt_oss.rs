@@ -1,0 +1,25 @@
+//! gpt-oss: sliding and full layers in turn, attention sinks, biases everywhere, and experts with clamped gates.
+
+use candor_kernels::{Activation, Pairing, Scoring};
+
+use super::{Architecture, Sliding};
+use crate::error::Result;
+use crate::rope::{RopeScaling, Rules};
+use crate::spec::{Block, Layer};
+
+const ROPE: Rules =
+    Rules { round_ramp: false, implied: |_| Ok(Some((RopeScaling::Yarn, None))), ..Rules::paired(Pairing::Halves) };
+
+pub(super) const GPT_OSS: Architecture = Architecture {
+    other_name: Some("gptoss"),
+    sliding: Sliding::BeforeLastOf(2),
+    ..Architecture::new("gpt-oss", ROPE, layer)
+};
+
+fn layer(block: &mut Block) -> Result<Layer> {
+    let mut mixing = block.grouped_attention()?;
+    mixing.attention.sinks = Some(block.vector("attn_sinks", mixing.attention.heads)?);
+    // A softmax over the chosen experts is a softmax over all of them, normalized again.
+    let feed_forward = block.experts(Activation::ClampedSilu, Scoring::Softmax, true)?;
+    block.layer(mixing, feed_forward)
+}

@@ -1,0 +1,130 @@
+//! An architecture's own keys, by their usual names: without the prefix, and whichever way the file spells them.
+
+use crate::error::{Result, refuse};
+use crate::gguf::Metadata;
+
+/// Usual names, each with another spelling: the legacy one, or the one in Ollama's blobs.
+const SPELLINGS: &[(&str, &str)] = &[
+    ("attention.temperature_scale", "rope.scaling_beta"),
+    ("rope.dimension_count_swa", "rope.swa.dimension_count"),
+    ("rope.freq_base", "rope.global.freq_base"),
+    ("rope.freq_base_swa", "rope.local.freq_base"),
+    ("rope.freq_base_swa", "rope.swa.freq_base"),
+    ("rope.scaling.factor", "rope.scale_linear"),
+    ("rope.scaling.yarn_beta_fast", "rope.scaling.beta_fast"),
+    ("rope.scaling.yarn_beta_slow", "rope.scaling.beta_slow"),
+    ("rope.scaling.yarn_ext_factor", "rope.scaling.extrapolation_factor"),
+    ("rope.scaling.yarn_log_multiplier", "rope.scaling.mscale_all_dim"),
+];
+
+#[derive(Clone, Copy)]
+pub(crate) struct Keys<'a> {
+    pub metadata: &'a Metadata,
+    pub architecture: &'a str,
+}
+
+impl<'a> Keys<'a> {
+    pub fn new(metadata: &'a Metadata) -> Result<Keys<'a>> {
+        match metadata.string("general.architecture")? {
+            Some(architecture) => Ok(Keys { metadata, architecture }),
+            None => {
+                refuse!("general.architecture is missing, so this is not a whole model; convert or download it again")
+            }
+        }
+    }
+
+    /// The usual name for a key that is spelled `name`.
+    pub fn usual(name: &str) -> &str {
+        SPELLINGS.iter().find(|(_, other)| *other == name).map_or(name, |(usual, _)| usual)
+    }
+
+    /// The names of this architecture's keys, as spelled.
+    pub fn names(self) -> impl Iterator<Item = &'a str> {
+        self.metadata.keys().filter_map(move |key| key.strip_prefix(self.architecture)?.strip_prefix('.'))
+    }
+
+    /// The whole key under which the file has `name`, or would have it.
+    pub fn key(self, name: &str) -> String {
+        let whole = |name: &str| format!("{}.{name}", self.architecture);
+        let others = SPELLINGS.iter().filter(|(usual, _)| *usual == name).map(|(_, other)| *other);
+        let mut keys = [name].into_iter().chain(others).map(whole);
+        keys.find(|key| self.metadata.get(key).is_some()).unwrap_or_else(|| whole(name))
+    }
+
+    pub fn has(self, name: &str) -> bool {
+        self.metadata.get(&self.key(name)).is_some()
+    }
+
+    pub fn flag(self, name: &str) -> Result<Option<bool>> {
+        Ok(self.metadata.boolean(&self.key(name))?)
+    }
+
+    pub fn text(self, name: &str) -> Result<Option<&'a str>> {
+        Ok(self.metadata.string(&self.key(name))?)
+    }
+
+    /// A finite number that is not negative.
+    pub fn number(self, name: &str) -> Result<Option<f64>> {
+        let key = self.key(name);
+        match self.metadata.float(&key)? {
+            Some(value) if !(value.is_finite() && value >= 0.0) => {
+                refuse!(
+                    "{key} is {value}, but must be a finite number that is not negative; the file needs converting again"
+                )
+            }
+            value => Ok(value),
+        }
+    }
+
+    /// A number for which converters write zero when they mean "unset".
+    pub fn positive(self, name: &str) -> Result<Option<f64>> {
+        Ok(self.number(name)?.filter(|value| *value > 0.0))
+    }
+
+    /// A count, where zero means "unset".
+    pub fn count(self, name: &str) -> Result<Option<usize>> {
+        let key = self.key(name);
+        checked_count(&key, self.metadata.integer(&key)?)
+    }
+
+    /// A count that the file gives once, or as an array with an entry for each layer.
+    pub fn layer_count(self, name: &str, layer: usize) -> Result<Option<usize>> {
+        match self.layer_entry(name, layer)? {
+            Some(entry) => checked_count(&self.key(name), Some(entry)),
+            None => self.count(name),
+        }
+    }
+
+    /// A layer's entry, if `name` is an array.
+    pub fn layer_entry(self, name: &str, layer: usize) -> Result<Option<u64>> {
+        let key = self.key(name);
+        if !self.metadata.get(&key).is_some_and(|value| value.is_array()) {
+            return Ok(None);
+        }
+        match self.metadata.integers(&key)?.unwrap_or_default().get(layer) {
+            Some(entry) => Ok(Some(*entry)),
+            None => refuse!("{key} has no entry for layer {layer}; the file needs converting again"),
+        }
+    }
+
+    pub fn required<T>(self, name: &str, value: Option<T>) -> Result<T> {
+        match value {
+            Some(value) => Ok(value),
+            None => refuse!("{} is missing or zero; the file needs converting again", self.key(name)),
+        }
+    }
+
+    pub fn required_count(self, name: &str) -> Result<usize> {
+        self.required(name, self.count(name)?)
+    }
+}
+
+/// Counts are kept to 31 bits, so that the product of two cannot overflow.
+fn checked_count(key: &str, value: Option<u64>) -> Result<Option<usize>> {
+    match value {
+        Some(value) if value > i32::MAX as u64 => {
+            refuse!("{key} is {value}, which no model has; the file needs converting again")
+        }
+        value => Ok(value.filter(|value| *value > 0).map(|value| value as usize)),
+    }
+}

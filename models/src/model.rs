@@ -1,0 +1,114 @@
+//! A loaded model: its spec, with the layers placed on devices in runs.
+
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use candor_kernels::{Allocation, Backend, Chunk, Input, KvType, Limits, PageId, Reference, Tier};
+
+use crate::decoder::{self, STREAM};
+use crate::error::{Result, refuse};
+use crate::spec::{Mixer, Spec};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Device {
+    Cpu {
+        threads: usize,
+        tier: Tier,
+    },
+    /// The slow back end that the others are tested against.
+    Reference,
+}
+
+#[derive(Clone, Debug)]
+pub struct Setup {
+    pub device: Device,
+    pub kv: KvType,
+    pub limits: Limits,
+    /// The pages of each cache group. Memory is committed as pages are first written.
+    pub pages: Vec<usize>,
+}
+
+/// Consecutive layers on one device.
+struct Run {
+    backend: Box<dyn Backend>,
+    layers: Range<usize>,
+}
+
+pub struct Model {
+    spec: Spec,
+    runs: Vec<Run>,
+}
+
+impl Model {
+    pub fn load(spec: Spec, setup: &Setup) -> Result<Model> {
+        Model::load_split(spec, setup, &[])
+    }
+
+    /// Places the first layers on other devices, so many on each, and the rest on the setup's own.
+    pub fn load_split(spec: Spec, setup: &Setup, leading: &[(Device, usize)]) -> Result<Model> {
+        assert_eq!(setup.pages.len(), spec.windows.len(), "one pool for each cache group");
+        let placed: usize = leading.iter().map(|(_, layers)| layers).sum();
+        assert!(placed < spec.layers.len(), "the last device has the last layer");
+        let mut runs: Vec<Run> = Vec::new();
+        for &(device, count) in leading.iter().chain([&(setup.device, spec.layers.len() - placed)]) {
+            let start = runs.last().map_or(0, |run| run.layers.end);
+            let layout = &decoder::layout(&spec, &spec.layers[start..start + count]);
+            let allocation = Allocation { layout, limits: setup.limits, kv: setup.kv, pages: &setup.pages };
+            let backend = match device {
+                Device::Cpu { threads, tier } => candor_kernels::cpu::backend(tier, threads, allocation)?,
+                Device::Reference => Box::new(Reference::new(layout)),
+            };
+            runs.push(Run { backend, layers: start..start + count });
+        }
+        for layer in &spec.layers {
+            if let Mixer::Latent { key_up, .. } = &layer.mixing.mixer {
+                LazyLock::force(key_up);
+            }
+        }
+        Ok(Model { spec, runs })
+    }
+
+    /// Runs a batch, which leaves its keys and values in the chunks' pages.
+    pub fn forward(&mut self, chunks: &[Chunk]) -> Result<()> {
+        let spec = &self.spec;
+        if let Some(token) = chunks.iter().flat_map(|chunk| chunk.tokens).find(|token| **token as usize >= spec.vocab())
+        {
+            refuse!("token {token} is outside the model's {} embeddings", spec.vocab());
+        }
+        let narrows = chunks.iter().any(|chunk| chunk.outputs < chunk.tokens.len());
+        let mut previous: Option<&mut Box<dyn Backend>> = None;
+        for Run { backend, layers } in &mut self.runs {
+            backend.begin(chunks);
+            match previous {
+                None => backend.embed(chunks, &spec.embedding, spec.embedding_scale, STREAM),
+                Some(previous) => backend.write(STREAM, spec.embedding.cols(), previous.read(STREAM)?),
+            }
+            for (cache, index) in layers.clone().enumerate() {
+                if narrows && index + 1 == spec.layers.len() {
+                    let outputs: Vec<_> =
+                        chunks.iter().filter(|chunk| chunk.outputs > 0).map(Chunk::output_part).collect();
+                    decoder::last_layer(backend.as_mut(), chunks, &outputs, cache, &spec.layers[index]);
+                } else {
+                    decoder::whole_layer(backend.as_mut(), chunks, cache, &spec.layers[index]);
+                }
+            }
+            previous = Some(backend);
+        }
+        Ok(())
+    }
+
+    /// A row of logits for each of these outputs of the last batch, numbered across its chunks.
+    pub fn logits(&mut self, outputs: Range<usize>) -> Result<&mut [f32]> {
+        let (spec, last) = (&self.spec, self.runs.len() - 1);
+        let logits = self.runs[last].backend.logits(Input(STREAM, Some(&spec.output_norm)), outputs, &spec.output)?;
+        if let Some(cap) = spec.logit_cap {
+            logits.iter_mut().for_each(|logit| *logit = cap * (*logit / cap).tanh());
+        }
+        Ok(logits)
+    }
+
+    pub fn copy_page(&mut self, group: usize, from: PageId, to: PageId) -> Result<()> {
+        self.runs.iter_mut().for_each(|run| run.backend.copy_page(group, from, to));
+        Ok(())
+    }
+}

@@ -1,0 +1,175 @@
+//! A model as data: what each layer computes, with views of its weights. Reading it touches no weights, so a plan
+//! can be made from it before anything is loaded.
+
+mod block;
+mod layer;
+mod tensors;
+
+use candor_kernels::{KvType, Limits, Linear, Matrix, Norm};
+
+use crate::error::{ModelError, Result, refuse};
+use crate::gguf::Gguf;
+use crate::keys::Keys;
+use crate::rope::{Positions, RopeOverrides, RopeReport};
+use crate::{arch, decoder};
+pub(crate) use block::Block;
+pub(crate) use layer::{Layer, Mixer, Mixing};
+pub(crate) use tensors::ANY;
+use tensors::Tensors;
+
+/// Layers that see equally far back, and so share a page table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CacheGroup {
+    pub window: Option<usize>,
+    /// What one page takes, over all the group's layers.
+    pub page_bytes: u64,
+}
+
+pub struct Spec {
+    architecture: &'static str,
+    trained_context: usize,
+    rope: Vec<RopeReport>,
+    warnings: Vec<String>,
+    weights_bytes: u64,
+    /// The window of each cache group.
+    pub(crate) windows: Vec<Option<usize>>,
+    pub(crate) embedding: Matrix,
+    pub(crate) embedding_scale: f32,
+    pub(crate) layers: Vec<Layer>,
+    pub(crate) output_norm: Norm,
+    pub(crate) output: Linear,
+    /// Logits are squashed to within this, by a hyperbolic tangent.
+    pub(crate) logit_cap: Option<f32>,
+}
+
+impl Spec {
+    pub fn read(file: &Gguf, rope: &RopeOverrides) -> Result<Spec> {
+        Spec::read_unnamed(file, rope)
+            .map_err(|error| ModelError::Refused(format!("{}: {error}", file.path().display())))
+    }
+
+    fn read_unnamed(file: &Gguf, flags: &RopeOverrides) -> Result<Spec> {
+        let keys = Keys::new(file.metadata())?;
+        let architecture = arch::find(keys.architecture)?;
+        if keys.flag("attention.causal")? == Some(false) {
+            refuse!(
+                "{} is false: this is an embedding model, and candor only generates text",
+                keys.key("attention.causal")
+            );
+        }
+        let mut tensors = Tensors::new(file.tensors());
+        let divisors = tensors.optional_vector("rope_freqs.weight", 1, ANY)?;
+        let mut positions = Positions::read(keys, architecture.rope, flags, divisors)?;
+
+        let width = keys.required_count("embedding_length")?;
+        let predictors = keys.count("nextn_predict_layers")?.unwrap_or(0);
+        let count = keys.required_count("block_count")?.checked_sub(predictors).filter(|count| *count > 0);
+        let count = keys.required("block_count", count)?;
+        let name = "attention.layer_norm_rms_epsilon";
+        let epsilon = keys.required(name, keys.number(name)?.or(architecture.epsilon))? as f32;
+
+        let embedding = tensors.matrix("token_embd.weight", [1, ANY, width])?;
+        let mut layers = Vec::new();
+        for index in 0..count {
+            let sliding_window = architecture.sliding_window(keys, index)?;
+            let (tensors, positions) = (&mut tensors, &mut positions);
+            let mut block = Block { index, layers: count, width, epsilon, sliding_window, keys, tensors, positions };
+            layers.push((architecture.layer)(&mut block)?);
+        }
+        let output_norm = Norm { weight: tensors.vector("output_norm.weight", 1, width)?, epsilon };
+        let output = match tensors.has("output.weight") {
+            true => tensors.linear("output", [1, embedding.rows(), width])?,
+            false => embedding.clone().into(),
+        };
+
+        let trained_context = positions.trained_context();
+        let (rope, mut warnings) = positions.into_reports();
+        let windows = assign_groups(&mut layers);
+        if keys.count("attention.sliding_window")?.is_some_and(|window| window < trained_context) && windows == [None] {
+            let key = keys.key("attention.sliding_window");
+            warnings
+                .push(format!("{key} is set, but the file does not say which layers slide; all see the whole window"));
+        }
+        skip_known_unused(&mut tensors, count..count + predictors);
+        tensors.check_all_read(architecture.name)?;
+        Ok(Spec {
+            architecture: architecture.name,
+            trained_context,
+            rope,
+            warnings,
+            weights_bytes: tensors.bytes,
+            windows,
+            embedding,
+            embedding_scale: if architecture.scales_embedding { (width as f32).sqrt() } else { 1.0 },
+            layers,
+            output_norm,
+            output,
+            logit_cap: keys.positive("final_logit_softcapping")?.map(|cap| cap as f32),
+        })
+    }
+
+    pub fn architecture(&self) -> &str {
+        self.architecture
+    }
+
+    /// The logits in a row. Token ids are below this.
+    pub fn vocab(&self) -> usize {
+        self.embedding.rows()
+    }
+
+    pub fn layer_count(&self) -> usize {
+        self.layers.len()
+    }
+
+    /// The file's window, or the one that the RoPE flags make of it.
+    pub fn trained_context(&self) -> usize {
+        self.trained_context
+    }
+
+    pub fn rope(&self) -> &[RopeReport] {
+        &self.rope
+    }
+
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    pub fn weights_bytes(&self) -> u64 {
+        self.weights_bytes
+    }
+
+    /// All that running on the CPU takes besides weights and cache. It does not depend on the window.
+    pub fn scratch_bytes(&self, limits: Limits, threads: usize) -> u64 {
+        candor_kernels::cpu::scratch_bytes(&decoder::layout(self, &self.layers), limits, threads) as u64
+    }
+
+    pub fn cache_groups(&self, kv: KvType) -> Result<Vec<CacheGroup>> {
+        let mut groups: Vec<_> = self.windows.iter().map(|&window| CacheGroup { window, page_bytes: 0 }).collect();
+        for attention in self.layers.iter().map(|layer| &layer.mixing.attention) {
+            groups[attention.group].page_bytes += attention.page_bytes(kv) as u64;
+        }
+        Ok(groups)
+    }
+}
+
+/// Gives each layer its cache group, and returns the groups' windows. Layers that see everything come first.
+fn assign_groups(layers: &mut [Layer]) -> Vec<Option<usize>> {
+    let mut windows: Vec<_> = layers.iter().map(|layer| layer.mixing.attention.window).collect();
+    windows.sort();
+    windows.dedup();
+    for attention in layers.iter_mut().map(|layer| &mut layer.mixing.attention) {
+        attention.group = windows.partition_point(|window| *window < attention.window);
+    }
+    windows
+}
+
+fn skip_known_unused(tensors: &mut Tensors, prediction_layers: std::ops::Range<usize>) {
+    let layer_of = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse::<usize>().ok();
+    let predictors = tensors.skip(|name| layer_of(name).is_some_and(|layer| prediction_layers.contains(&layer)));
+    let towers = tensors.skip(|name| ["v.", "mm.", "a."].iter().any(|prefix| name.starts_with(prefix)));
+    for (count, what) in [(predictors, "multi-token prediction"), (towers, "images or audio")] {
+        if count > 0 {
+            tracing::info!("skipping {count} tensors for {what}, which text generation does not use");
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! Hands out a file's tensors by name and shape, and notices those that nobody asked for.
+
+use std::collections::BTreeMap;
+
+use candor_kernels::{Format, Linear, Matrix, Vector};
+
+use crate::error::{Result, refuse};
+use crate::gguf::{Tensor, type_name};
+
+/// The ends of usual names, each with the spelling in Ollama's blobs.
+const SPELLINGS: &[(&str, &str)] = &[
+    ("attn_gate.weight", "attn_g.weight"),
+    ("attn_output.weight", "attn_out.weight"),
+    ("attn_output.bias", "attn_out.bias"),
+    ("attn_sinks.weight", "attn_sinks"),
+];
+
+/// In a shape: whatever size the tensor has there.
+pub(crate) const ANY: usize = 0;
+
+pub(crate) struct Tensors<'a> {
+    unread: BTreeMap<&'a str, &'a Tensor>,
+    /// The memory that the tensors taken so far will occupy.
+    pub bytes: u64,
+}
+
+impl<'a> Tensors<'a> {
+    pub fn new(tensors: &'a [Tensor]) -> Tensors<'a> {
+        Tensors { unread: tensors.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect(), bytes: 0 }
+    }
+
+    fn find(&self, name: &str) -> Option<&'a Tensor> {
+        let others =
+            SPELLINGS.iter().filter_map(|(usual, other)| Some(format!("{}{other}", name.strip_suffix(usual)?)));
+        [name.to_owned()].into_iter().chain(others).find_map(|name| self.unread.get(name.as_str()).copied())
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.find(name).is_some()
+    }
+
+    /// `shape` is parts, rows and columns.
+    fn take(&mut self, name: &str, shape: [usize; 3]) -> Result<(&'a Tensor, Format, [usize; 3])> {
+        let Some(tensor) = self.find(name) else {
+            refuse!("tensor {name} is missing; the file is not a whole model, or is a variant that candor does not run")
+        };
+        let Some(format) = Format::from_type_id(tensor.type_id) else {
+            let known: Vec<String> = Format::ALL.iter().map(|format| format!("{format:?}")).collect();
+            refuse!(
+                "tensor {name} has type {}, which candor does not run; choose a file made of {} (Q4_K_M and Q8_0 files are)",
+                type_name(tensor.type_id),
+                known.join(", ")
+            )
+        };
+        let found = [2, 1, 0].map(|axis| tensor.dims.get(axis).copied().unwrap_or(1));
+        let agrees = found.iter().zip(shape).all(|(found, wanted)| *found > 0 && (wanted == ANY || wanted == *found));
+        let whole =
+            found[2].is_multiple_of(format.block_weights()) && tensor.dims.iter().skip(3).all(|size| *size == 1);
+        if !(agrees && whole) {
+            let wanted = shape.iter().rev().map(|size| if *size == ANY { "any".to_owned() } else { size.to_string() });
+            refuse!(
+                "tensor {name} has shape {:?}, but the file's keys call for [{}]; the file needs converting again",
+                tensor.dims,
+                wanted
+                    .take(tensor.dims.len().max(if shape[0] > 1 { 3 } else { 1 + usize::from(shape[1] != 1) }))
+                    .collect::<Vec<_>>()
+                    .join(", ")
+            );
+        }
+        self.unread.remove(tensor.name.as_str());
+        self.bytes += tensor.data.len() as u64;
+        Ok((tensor, format, found))
+    }
+
+    pub fn matrix(&mut self, name: &str, shape: [usize; 3]) -> Result<Matrix> {
+        let (tensor, format, shape) = self.take(name, shape)?;
+        Ok(Matrix::new(format, shape, tensor.data.clone()))
+    }
+
+    /// `runs` vectors of `len` values, one after another.
+    pub fn vector(&mut self, name: &str, runs: usize, len: usize) -> Result<Vector> {
+        let (tensor, format, _) = self.take(name, [1, runs, len])?;
+        let vector = Vector::new(format, tensor.data.clone());
+        self.bytes += if format == Format::F32 { 0 } else { size_of_val(&*vector) as u64 };
+        Ok(vector)
+    }
+
+    pub fn optional_vector(&mut self, name: &str, runs: usize, len: usize) -> Result<Option<Vector>> {
+        self.has(name).then(|| self.vector(name, runs, len)).transpose()
+    }
+
+    /// `stem.weight`, with `stem.bias` if the file has it.
+    pub fn linear(&mut self, stem: &str, shape: [usize; 3]) -> Result<Linear> {
+        let weight = self.matrix(&format!("{stem}.weight"), shape)?;
+        let bias = self.optional_vector(&format!("{stem}.bias"), weight.parts(), weight.rows())?;
+        Ok(Linear { weight, bias })
+    }
+
+    /// Sets aside the tensors that `unused` picks, and counts them.
+    pub fn skip(&mut self, unused: impl Fn(&str) -> bool) -> usize {
+        let before = self.unread.len();
+        self.unread.retain(|name, _| !unused(name));
+        before - self.unread.len()
+    }
+
+    /// A tensor that nothing uses means that the model computes something that candor would leave out.
+    pub fn check_all_read(&self, architecture: &str) -> Result<()> {
+        let Some(name) = self.unread.keys().next() else { return Ok(()) };
+        refuse!(
+            "tensor {name} has no place in candor's {architecture} ({} such in all), so the results would be wrong; \
+             this variant is not supported",
+            self.unread.len()
+        )
+    }
+}
