@@ -86,12 +86,11 @@ pub(super) fn in_repository(files: &[String], wanted: Option<&str>) -> Result<Ch
 fn gguf_models(files: &[String]) -> Vec<&str> {
     let is_model = |file: &&str| {
         let name = file.rsplit('/').next().unwrap_or(file).to_lowercase();
-        let is_companion = name.contains("mmproj") || name.starts_with(['.']) || name.starts_with("mtp-");
+        let is_companion = name.contains("mmproj") || name.starts_with('.') || name.starts_with("mtp-");
         file.ends_with(".gguf") && !is_companion && !name.ends_with("imatrix.gguf") && !name.starts_with("imatrix")
     };
     let mut by_stem = BTreeMap::new();
     for file in files.iter().map(String::as_str).filter(is_model) {
-        // A model published both whole and split is taken as split.
         by_stem.entry(stem(file)).and_modify(|kept| *kept = file.min(*kept)).or_insert(file);
     }
     by_stem.into_values().collect()

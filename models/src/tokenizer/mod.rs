@@ -19,7 +19,7 @@ use crate::gguf::{GgufError, Metadata, Value};
 use encoder::{Encoder, Output};
 use special::{Fragment, Specials};
 pub(crate) use splitter::{PreTokenizer, Stage};
-pub(crate) use vocabulary::TokenType;
+pub(crate) use vocabulary::{END_IDS, TokenType};
 use vocabulary::{Scheme, Vocabulary};
 
 #[derive(Debug, thiserror::Error)]

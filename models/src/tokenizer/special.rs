@@ -44,8 +44,7 @@ impl Specials {
         for (token, &kind) in (0..).zip(&vocabulary.types).filter(|(_, kind)| kind.is_special()) {
             let Ok(text) = str::from_utf8(vocabulary.spelling(token)) else { continue };
             let eats_whitespace = is_phi3 && !matches!(text, "<unk>" | "<s>" | "<|endoftext|>");
-            let is_marker =
-                kind != TokenType::UserDefined || vocabulary.bos == Some(token) || marks_turn(text, template);
+            let is_marker = kind != TokenType::UserDefined || marks_turn(text, template);
             let special = Special { text: text.to_owned(), token, eats_whitespace };
             if is_marker { markers.push(special) } else { content.push(special) }
         }

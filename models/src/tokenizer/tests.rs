@@ -143,6 +143,11 @@ fn end_tokens_are_found_by_id_and_by_spelling() {
 
 #[test]
 fn markers_are_disguised_and_content_tags_are_not() {
+    let mistyped =
+        Tokenizer::new(&byte_level("gpt-2", &[], &[("<|channel|>", Normal), ("<|a|>Ġ<|b|>", Normal)])).unwrap();
+    assert_eq!(mistyped.encode("<|channel|>", true), [256]);
+    assert_eq!(mistyped.decode(&[256, 257], false), "<|channel|><|a|> <|b|>");
+
     let tokenizer = chat();
     for token in 258..tokenizer.len() as Token {
         let text = tokenizer.decode(&[token], true);

@@ -8,6 +8,8 @@ use crate::gguf::Metadata;
 
 pub(super) const TOKENS: &str = "tokenizer.ggml.tokens";
 const TYPES: &str = "tokenizer.ggml.token_type";
+/// candor's own key, for a converted checkpoint's whole list of end tokens.
+pub(crate) const END_IDS: &str = "tokenizer.candor.end_token_ids";
 
 /// SentencePiece's stand-in for a space.
 pub(super) const SPACE_MARK: char = '▁';
@@ -132,10 +134,15 @@ impl Vocabulary {
         let adds_bos = bos.is_some() && metadata.boolean("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_adds_bos);
 
         let mut ends: Vec<Token> = [eos, id("eot")?, id("eom")?].into_iter().flatten().collect();
-        for end in metadata.integers("tokenizer.candor.end_token_ids")?.unwrap_or_default() {
-            ends.push(in_range("tokenizer.candor.end_token_ids", end, texts.len())?);
+        for end in metadata.integers(END_IDS)?.unwrap_or_default() {
+            ends.push(in_range(END_IDS, end, texts.len())?);
         }
         let ends = settle_ends(ends, &texts, &mut types);
+        for &token in ends.iter().chain(&bos) {
+            if str::from_utf8(texts[token as usize]).is_ok_and(is_tag) {
+                types[token as usize] = TokenType::Control;
+            }
+        }
 
         let (mut spellings, mut bounds) = (Vec::new(), vec![0]);
         for (text, &kind) in texts.iter().zip(&types) {
@@ -169,9 +176,12 @@ fn read_types(metadata: &Metadata, texts: &[&[u8]]) -> Result<Vec<TokenType>, To
     if ids.len() < texts.len() {
         return Err(TokenizerError::Damaged(format!("{TYPES} has {} entries for {} tokens", ids.len(), texts.len())));
     }
-    let is_mistyped_control = |text: &[u8]| {
-        (text.starts_with(b"<|") && text.ends_with(b"|>") && text.iter().any(u8::is_ascii_alphabetic))
-            || matches!(text, b"<start_of_turn>" | b"<end_of_turn>")
+    // Some converters left the chat format's tokens typed as normal, where no merge would ever reach them.
+    let is_mistyped_marker = |text: &[u8]| match text {
+        [b'<', b'|', name @ .., b'|', b'>'] => {
+            !name.is_empty() && name.iter().all(|&byte| byte.is_ascii_alphanumeric() || byte == b'_')
+        }
+        _ => matches!(text, b"<start_of_turn>" | b"<end_of_turn>"),
     };
     let classify = |(text, id): (&&[u8], u64)| match id {
         2 => TokenType::Unknown,
@@ -179,7 +189,7 @@ fn read_types(metadata: &Metadata, texts: &[&[u8]]) -> Result<Vec<TokenType>, To
         4 => TokenType::UserDefined,
         5 => TokenType::Unused,
         6 => TokenType::Byte,
-        _ if is_mistyped_control(text) => TokenType::Control,
+        _ if is_mistyped_marker(text) => TokenType::UserDefined,
         _ => TokenType::Normal,
     };
     Ok(texts.iter().zip(ids).map(classify).collect())
@@ -201,7 +211,7 @@ fn in_range(key: &str, id: u64, count: usize) -> Result<Token, TokenizerError> {
     Ok(id as Token)
 }
 
-/// Adds the end tokens known by their spelling to those that the file names, and makes them control tokens.
+/// Adds the end tokens known by their spelling to those that the file names.
 fn settle_ends(mut ends: Vec<Token>, texts: &[&[u8]], types: &mut [TokenType]) -> Vec<Token> {
     let specials: Vec<_> = (0..).zip(texts).filter(|&(token, _)| types[token as usize].is_special()).collect();
     let find = |name: &str| specials.iter().find(|(_, text)| **text == name.as_bytes()).map(|&(token, _)| token);
@@ -210,11 +220,6 @@ fn settle_ends(mut ends: Vec<Token>, texts: &[&[u8]], types: &mut [TokenType]) -
         for token in HARMONY_STRUCTURE.into_iter().filter_map(find) {
             types[token as usize] = TokenType::UserDefined;
             ends.retain(|&end| end != token);
-        }
-    }
-    for &end in &ends {
-        if str::from_utf8(texts[end as usize]).is_ok_and(is_tag) {
-            types[end as usize] = TokenType::Control;
         }
     }
     ends.sort_unstable();

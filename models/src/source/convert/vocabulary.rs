@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::{Refusal, read_json, read_text};
 use crate::gguf::Metadata;
-use crate::tokenizer::{PreTokenizer, Stage, TokenType};
+use crate::tokenizer::{END_IDS, PreTokenizer, Stage, TokenType};
 
 /// `tokenizer.json`.
 #[derive(Deserialize)]
@@ -74,20 +74,18 @@ pub(super) fn describe(folder: &Path, size: usize, metadata: &mut Metadata) -> R
         let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
         values.iter().filter_map(Value::as_u64).filter(|&id| id < size as u64).map(|id| id as u32).collect()
     };
-    for role in ["bos_token", "eos_token"] {
+    for (role, key) in [("bos_token", "bos"), ("eos_token", "eos"), ("unk_token", "unknown"), ("pad_token", "padding")]
+    {
         let text =
             [&settings[role], &names[role]].into_iter().find_map(|token| token.as_str().or(token["content"].as_str()));
         if let Some(id) = text.and_then(id_of).or(ids(&config[format!("{role}_id")]).first().copied()) {
-            metadata.set(&format!("tokenizer.ggml.{role}_id"), id);
+            metadata.set(&format!("tokenizer.ggml.{key}_token_id"), id);
         }
     }
     if let Some(id) = pipeline.model.unk_token.as_deref().and_then(id_of) {
         metadata.set("tokenizer.ggml.unknown_token_id", id);
     }
-    metadata.set(
-        "tokenizer.candor.end_token_ids",
-        [ids(&generation["eos_token_id"]), ids(&config["eos_token_id"])].concat(),
-    );
+    metadata.set(END_IDS, [ids(&generation["eos_token_id"]), ids(&config["eos_token_id"])].concat());
     let starts_with_token =
         steps(&pipeline.post_processor).iter().any(|step| step["single"][0]["SpecialToken"].is_object());
     metadata.set("tokenizer.ggml.add_bos_token", settings["add_bos_token"].as_bool().unwrap_or(starts_with_token));
