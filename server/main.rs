@@ -1,1 +1,5 @@
-fn main() {}
+//! The `candor` binary.
+
+fn main() -> std::process::ExitCode {
+    candor::run()
+}
