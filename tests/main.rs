@@ -1,7 +1,7 @@
 //! End-to-end tests, through the built binary.
 
-mod harness;
 mod convert;
+mod harness;
 mod hub;
 mod inspect;
 mod tokenize;
