@@ -115,7 +115,7 @@ impl<S: Simd> Cpu<S> {
                     .compute(s, results, panel);
             }
             let columns = tile_rows(&gate.weight, tile);
-            s.enter(inlined!(|| {
+            vectorized!(s, {
                 for (slot, (gates, ups)) in slots.zip(gates.chunks_mut(TILE_ROWS).zip(ups.chunks_mut(TILE_ROWS))) {
                     add_bias(gates, gate, part, tile);
                     add_bias(ups, up, part, tile);
@@ -123,7 +123,7 @@ impl<S: Simd> Cpu<S> {
                     // SAFETY: each tile of each slot belongs to one task.
                     unsafe { hidden.write(slot, columns.start, &gates[..columns.len()]) };
                 }
-            }))
+            })
         });
 
         // One task adds up all of a token's experts for its tile, in a fixed order.
@@ -134,14 +134,14 @@ impl<S: Simd> Cpu<S> {
             for (part, slots) in (0..shares).map(|share| assignment.share(share, &rows)) {
                 let results =
                     Product::new(&down.weight, part, tile, hidden, &counting[slots.clone()]).compute(s, results, panel);
-                s.enter(inlined!(|| {
+                vectorized!(s, {
                     for (slot, results) in slots.zip(results.chunks_mut(TILE_ROWS)) {
                         add_bias(results, down, part, tile);
                         // SAFETY: each tile of each run of rows belongs to one task.
                         let sum = unsafe { out.part(assignment.tokens[slot] as usize, tile_rows(&down.weight, tile)) };
                         add_scaled(sum, assignment.weights[slot], results);
                     }
-                }))
+                })
             }
         });
     }

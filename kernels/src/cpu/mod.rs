@@ -1,11 +1,21 @@
 //! The CPU back end. Weights are read where the file maps them, and all other memory is set aside at the start.
 
+/// Runs `$body` compiled for the vector instructions of `$s`.
+macro_rules! vectorized {
+    ($s:expr, $body:expr) => {
+        $s.enter(
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+
 /// A closure that is compiled into its caller, and so with the caller's vector instructions.
 macro_rules! inlined {
-    ($closure:expr) => {
+    ($($closure:tt)*) => {
         std::convert::identity(
             #[inline(always)]
-            $closure,
+            $($closure)*
         )
     };
 }
@@ -14,7 +24,7 @@ macro_rules! inlined {
 macro_rules! unrolled {
     ($index:ident in [$($value:literal),*] $body:block) => {
         $({
-            let $index: usize = $value;
+            const $index: usize = $value;
             $body
         })*
     };
@@ -22,6 +32,7 @@ macro_rules! unrolled {
 
 mod attention;
 mod batch;
+pub mod ceiling;
 mod feed_forward;
 mod pool;
 mod product;
@@ -194,7 +205,7 @@ impl<S: Simd> Backend for Cpu<S> {
         self.buffers[out.buffer().0].width = self.buffers[x.0].width;
         let (s, rows, x, sums) = (self.s, self.batch.rows(), &self.buffers[x.0], &self.buffers[out.buffer().0]);
         self.pool.run(rows.div_ceil(ROWS_PER_TASK), |task, workspace| {
-            s.enter(inlined!(|| {
+            vectorized!(s, {
                 for row in task_rows(rows, task) {
                     let values = &mut workspace.row[..x.width];
                     values.copy_from_slice(x.row(row));
@@ -206,7 +217,7 @@ impl<S: Simd> Backend for Cpu<S> {
                         Output::Add(_) => rowwise::add_scaled(sum, 1.0, values),
                     }
                 }
-            }))
+            })
         });
     }
 

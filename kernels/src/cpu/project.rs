@@ -55,7 +55,7 @@ impl<S: Simd> Cpu<S> {
         self.inputs.0.iter_mut().for_each(|staged| staged.cols = x.width);
         let inputs = &self.inputs;
         self.pool.run(rows.len().div_ceil(ROWS_PER_TASK), |task, workspace| {
-            s.enter(inlined!(|| {
+            vectorized!(s, {
                 for row in task_rows(rows.len(), task) {
                     let values = &mut workspace.row[..x.width];
                     values.copy_from_slice(x.row(rows.start + row));
@@ -65,7 +65,7 @@ impl<S: Simd> Cpu<S> {
                         unsafe { staged.write(row, 0, values) };
                     }
                 }
-            }))
+            })
         });
     }
 
@@ -87,7 +87,7 @@ impl<S: Simd> Cpu<S> {
             let x = inputs.for_weights::<S>(&linear.weight);
             let results =
                 Product::new(&linear.weight, 0, tile, x, &counting[tokens.clone()]).compute(s, results, panel);
-            s.enter(inlined!(|| {
+            vectorized!(s, {
                 for (row, results) in tokens.zip(results.chunks_mut(TILE_ROWS)) {
                     add_bias(results, linear, 0, tile);
                     // SAFETY: each tile of each run of rows belongs to one task.
@@ -97,7 +97,7 @@ impl<S: Simd> Cpu<S> {
                         Output::Add(_) => add_scaled(part, 1.0, results),
                     }
                 }
-            }))
+            })
         });
     }
 
@@ -113,14 +113,14 @@ impl<S: Simd> Cpu<S> {
         self.pool.run(heads, |head, Workspace { results, panel, .. }| {
             // SAFETY: a task has its head's staged rows and its head's part of the output to itself.
             let out_part = |row, start, end| unsafe { out.part(row, head * head_out + start..head * head_out + end) };
-            s.enter(inlined!(|| {
+            vectorized!(s, {
                 for row in 0..rows {
                     let (lead, rest) = x.row(row)[head * head_in..][..head_in].split_at(cols);
                     // SAFETY: as above.
                     unsafe { staged.write(head * rows + row, 0, lead) };
                     out_part(row, stack.rows(), head_out).copy_from_slice(rest);
                 }
-            }));
+            });
             for tile in 0..tile_count(stack) {
                 let product = Product::new(stack, head, tile, staged, &counting[head * rows..][..rows]);
                 let Range { start, end } = tile_rows(stack, tile);

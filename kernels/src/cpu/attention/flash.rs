@@ -91,7 +91,7 @@ impl Flash<'_> {
                 let next = cache.head(self.table[(page + BLOCK_PAGES).min(self.pages.end - 1)], self.head).cast_const();
                 (keys[index], values[index]) = if attention.latent {
                     let out = &mut transposed[index * key_bytes..][..key_bytes];
-                    s.enter(inlined!(|| cache.transpose(self.table[page], out)));
+                    vectorized!(s, cache.transpose(self.table[page], out));
                     ((out.as_ptr(), next), (here, here))
                 } else {
                     ((here, here.wrapping_add(key_bytes)), (here.wrapping_add(key_bytes), next))
@@ -112,7 +112,7 @@ impl Flash<'_> {
                     let tiles = Tiles { starts: keys, run: key_width / TILE, offset: 0 };
                     product::<S, BYTES, true>(s, queries, key_width, tiles, &mut scores[index * TILE..], BLOCK_TOKENS);
                 }
-                s.enter(inlined!(|| {
+                vectorized!(s, {
                     for (row, &position) in positions.iter().enumerate() {
                         let scores = &mut scores[row * BLOCK_TOKENS..][..seen.len() * TILE];
                         let index = |position: usize| position.saturating_sub(first * TILE).min(seen.len() * TILE);
@@ -120,7 +120,7 @@ impl Flash<'_> {
                         scores[index(position + 1)..].fill(f32::NEG_INFINITY);
                         weigh(s, scores, &mut softmax[rows.start + row], &mut sums[row * value_width..][..value_width]);
                     }
-                }));
+                });
                 for tile in 0..value_width / TILE {
                     let tiles = Tiles { starts: &values[seen.clone()], run: 1, offset: tile * cache.kv.tile_bytes() };
                     let weights = &scores[..rows.len() * BLOCK_TOKENS];
@@ -174,7 +174,7 @@ fn product_of<S: Simd, const BYTES: bool, const KEYS: bool, const M: usize>(
     out: &mut [f32],
     out_width: usize,
 ) {
-    s.enter(inlined!(move || {
+    vectorized!(s, {
         let tile_bytes = if BYTES { KvType::Q8_0 } else { KvType::F16 }.tile_bytes();
         // Few queries take a whole line at once, to have enough independent sums.
         let vectors = if M <= 2 { TILE / S::LANES } else { 2 };
@@ -228,5 +228,5 @@ fn product_of<S: Simd, const BYTES: bool, const KEYS: bool, const M: usize>(
                 }
             }
         }
-    }))
+    })
 }

@@ -155,7 +155,7 @@ impl<S: Simd> Cpu<S> {
             let (head, first) = (task / runs, task % runs * PAGE_TOKENS);
             let key = &mut scratch.queries[..attention.key_dim.next_multiple_of(TILE)];
             let value = &mut scratch.sums[..attention.value_dim.next_multiple_of(TILE)];
-            s.enter(inlined!(|| {
+            vectorized!(s, {
                 for row in first..batch.rows().min(first + PAGE_TOKENS) {
                     let (chunk, position) = batch.place(row);
                     let page = chunks[chunk].pages[attention.group][position / PAGE_TOKENS];
@@ -172,7 +172,7 @@ impl<S: Simd> Cpu<S> {
                         }
                     }
                 }
-            }))
+            })
         });
     }
 
@@ -198,7 +198,7 @@ impl<S: Simd> Cpu<S> {
             let (kv_head, span) = (task / parts.spans.len(), &parts.spans[task % parts.spans.len()]);
             let (count, mut positions) = (span.queries.len(), [0; TASK_QUERIES]);
             let queries = &mut scratch.queries[..count * key_width];
-            s.enter(inlined!(|| {
+            vectorized!(s, {
                 for (index, (row, head)) in span.rows_and_heads(attention, kv_head).enumerate() {
                     let query = &mut queries[index * key_width..][..key_width];
                     positions[index] = batch.place(row).1;
@@ -207,7 +207,7 @@ impl<S: Simd> Cpu<S> {
                     rotate(query, &attention.rope, turns.row(row));
                     scale(query, attention.scale_at(positions[index]) * LOG2_E);
                 }
-            }));
+            });
             let (table, pages) = (&chunks[span.chunk].pages[attention.group], span.pages.clone());
             let flash = Flash { cache, head: kv_head, table, pages, positions: &positions[..count], queries };
             // SAFETY: each part of each head is one task's.
@@ -255,7 +255,7 @@ impl Finish<'_> {
     unsafe fn write<S: Simd>(&self, s: S, span: &Span, kv_head: usize, softmax: &[Softmax], sums: &[f32]) {
         let (dim, sums) = (self.attention.value_dim, sums.chunks(sums.len() / softmax.len()));
         let softplus = |x: f32| x.max(0.0) + (-x.abs()).exp().ln_1p();
-        s.enter(inlined!(|| {
+        vectorized!(s, {
             for ((row, head), (softmax, sum)) in
                 span.rows_and_heads(self.attention, kv_head).zip(softmax.iter().zip(sums))
             {
@@ -273,6 +273,6 @@ impl Finish<'_> {
                     None => {}
                 }
             }
-        }))
+        })
     }
 }

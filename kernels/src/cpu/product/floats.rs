@@ -34,7 +34,7 @@ fn add_columns<S: Simd, const TYPE_ID: u32, const T: usize>(
     let size = if TYPE_ID == Format::F32 as u32 { 4 } else { 2 };
     let tokens = product.activations::<T>().map(|row| row.cast::<f32>());
     let whole = cols.end - cols.len() % S::LANES;
-    s.enter(inlined!(|| {
+    vectorized!(s, {
         for first in (0..product.rows).step_by(ROWS) {
             // Past the last row, that row is read again and the result dropped.
             let mut rows = [product.weights; ROWS];
@@ -74,7 +74,7 @@ fn add_columns<S: Simd, const TYPE_ID: u32, const T: usize>(
                 }
             }
         }
-    }));
+    });
     let (Some(format), mut weight) = (format, [0.0]) else { unreachable!() };
     for col in whole..cols.end {
         for (row, bytes) in product.weights.chunks(product.row_bytes).enumerate() {

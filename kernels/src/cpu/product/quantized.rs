@@ -48,10 +48,11 @@ impl<S: Simd, C: Codes> Group<S, C> {
     /// Vector `index` of the codes that are multiplied, from the unpacker's.
     #[inline(always)]
     fn operand(s: S, codes: &impl Fn(usize) -> S::I, index: usize) -> S::I {
-        match (Self::WORDS, index % 2) {
-            (false, _) => codes(index),
-            (true, 0) => s.raise_low_bytes(codes(index / 2)),
-            (true, _) => s.and(codes(index / 2), s.splat_int(0xff00_ff00)),
+        if const { Self::WORDS } {
+            let bytes = codes(index / 2);
+            if index.is_multiple_of(2) { s.raise_low_bytes(bytes) } else { s.and(bytes, s.splat_int(0xff00_ff00)) }
+        } else {
+            codes(index)
         }
     }
 
@@ -88,29 +89,28 @@ impl<S: Simd, C: Codes> Group<S, C> {
                 }
             }
         });
-        unrolled!(step in [0, 1, 2, 3, 4, 5, 6, 7] {
+        unrolled!(STEP in [0, 1, 2, 3, 4, 5, 6, 7] {
             if const { Self::WORDS } {
-                multiply(&mut narrow, 2 * step, step == 0);
-                multiply(&mut narrow, 2 * step + 1, false);
+                multiply(&mut narrow, 2 * STEP, STEP == 0);
+                multiply(&mut narrow, 2 * STEP + 1, false);
             } else {
-                multiply(&mut narrow, step, step.is_multiple_of(Self::WIDENED_EVERY));
+                multiply(&mut narrow, STEP, STEP.is_multiple_of(Self::WIDENED_EVERY));
             }
-            if (step + 1).is_multiple_of(Self::WIDENED_EVERY) {
+            if const { (STEP + 1).is_multiple_of(Self::WIDENED_EVERY) } {
                 for t in 0..T {
                     for r in 0..R {
                         let sum = if Self::WORDS { narrow[t][r] } else { s.widen(narrow[t][r]) };
-                        let first = step % Self::SCALED_EVERY < Self::WIDENED_EVERY;
+                        let first = STEP % Self::SCALED_EVERY < Self::WIDENED_EVERY;
                         wide[t][r] = if first { sum } else { s.add_int(wide[t][r], sum) };
-                        if (step + 1).is_multiple_of(Self::SCALED_EVERY) {
+                        if const { (STEP + 1).is_multiple_of(Self::SCALED_EVERY) } {
                             let number = inlined!(|at: usize| s.splat(f32::from_bits(read(t, at))));
-                            let half = step / Self::SCALED_EVERY;
-                            let mut sum = s.mul(s.int_to_float(wide[t][r]), factor(r, 2 * half));
-                            if !Self::WORDS {
-                                let steps = number(offset_of!(Bytes, sums) + 4 * if C::HALVES { half } else { 2 });
-                                sum = s.mul_sub_from(factor(r, 2 * half + 1), steps, sum);
+                            let half = STEP / Self::SCALED_EVERY;
+                            if const { !Self::WORDS } {
+                                let total = number(offset_of!(Bytes, sums) + 4 * if C::HALVES { half } else { 2 });
+                                sums[t][r] = s.mul_sub_from(factor(r, 2 * half + 1), total, sums[t][r]);
                             }
                             let unit = number(if Self::WORDS { offset_of!(Words, step) } else { offset_of!(Bytes, step) });
-                            sums[t][r] = s.mul_add(sum, unit, sums[t][r]);
+                            sums[t][r] = s.mul_add(s.int_to_float(wide[t][r]), s.mul(factor(r, 2 * half), unit), sums[t][r]);
                         }
                     }
                 }
@@ -153,9 +153,9 @@ impl<S: Simd, C: Codes> Sink<S> for Packer<S, C> {
         let s = self.s;
         // SAFETY: the panel has room for every group of `PANEL_COLS` columns, and is aligned.
         let write = inlined!(|index: usize, vector: S::I| unsafe { self.next.add(index).write(vector) });
-        unrolled!(index in [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15] {
-            if index < Group::<S, C>::CODES {
-                write(index, Group::<S, C>::operand(s, &codes, index));
+        unrolled!(INDEX in [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15] {
+            if const { INDEX < Group::<S, C>::CODES } {
+                write(INDEX, Group::<S, C>::operand(s, &codes, INDEX));
             }
         });
         for index in 0..Group::<S, C>::FACTORS {
@@ -185,7 +185,7 @@ pub(super) fn multiply<S: Simd, U: Unpack>(s: S, product: Product, out: &mut [f3
 #[inline(never)]
 fn direct<S: Simd, U: Unpack, const T: usize>(s: S, product: Product, mut row: usize, out: &mut [f32]) {
     let (tokens, block_bytes) = (product.activations::<T>(), U::FORMAT.block_bytes());
-    s.enter(inlined!(|| {
+    vectorized!(s, {
         while row < product.rows {
             // Rows that do not fill a vector are done one at a time, with the same row in every lane.
             let (stride, rows) = if row + S::LANES <= product.rows { (product.row_bytes, S::LANES) } else { (0, 1) };
@@ -212,7 +212,7 @@ fn direct<S: Simd, U: Unpack, const T: usize>(s: S, product: Product, mut row: u
             }
             row += rows;
         }
-    }))
+    })
 }
 
 const PREFETCH_MARGIN: usize = 1024;
@@ -227,7 +227,7 @@ fn through_panel<S: Simd, U: Unpack>(s: S, product: Product, rows: usize, out: &
     for first_col in (0..product.x.cols).step_by(PANEL_COLS) {
         let cols = PANEL_COLS.min(product.x.cols - first_col);
         let panel = Panel::<S> { start: panel, rows, groups: cols / 32, first_group: first_col / 32 };
-        s.enter(inlined!(|| {
+        vectorized!(s, {
             for vector in 0..rows / S::LANES {
                 let start =
                     product.weights[vector * S::LANES * product.row_bytes + format.bytes_for(first_col)..].as_ptr();
@@ -242,7 +242,7 @@ fn through_panel<S: Simd, U: Unpack>(s: S, product: Product, rows: usize, out: &
                     );
                 }
             }
-        }));
+        });
         // Tiles are made equal, as a last one with very few tokens would be slow.
         let (count, tiles) = (product.tokens.len(), product.tokens.len().div_ceil(S::TILE_TOKENS));
         for tile in 0..tiles {
@@ -280,7 +280,7 @@ impl<S: Simd> Panel<S> {
         ahead: &mut std::ops::Range<*const u8>,
     ) {
         let vectors = Group::<S, C>::VECTORS;
-        s.enter(inlined!(|| {
+        vectorized!(s, {
             for tile in 0..self.rows / (TILE_VECTORS * S::LANES) {
                 let place = inlined!(|t: usize, r: usize| t * TILE_ROWS + (tile * TILE_VECTORS + r) * S::LANES);
                 let mut sums = [[s.splat(0.0); TILE_VECTORS]; T];
@@ -311,6 +311,6 @@ impl<S: Simd> Panel<S> {
                     }
                 }
             }
-        }))
+        })
     }
 }

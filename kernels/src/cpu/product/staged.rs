@@ -20,7 +20,7 @@ pub(crate) enum Form {
 pub(super) struct Bytes {
     pub steps: [i8; 32],
     pub step: f32,
-    /// The sums of the first sixteen steps, of the last sixteen, and of all, for the weights' minimums.
+    /// The sums of the first sixteen values, of the last sixteen, and of all, for the weights' minimums.
     pub sums: [f32; 3],
 }
 
@@ -92,7 +92,8 @@ impl Staged {
                     for (out, steps) in out.steps.iter_mut().zip(steps) {
                         *out = steps as i8;
                     }
-                    (out.step, out.sums) = (step, [first as f32, second as f32, first as f32 + second as f32]);
+                    (out.step, out.sums) =
+                        (step, [first as f32 * step, second as f32 * step, (first as f32 + second as f32) * step]);
                 }
             }
             Form::Words => {

@@ -223,22 +223,26 @@ unpackers! {
 
     Q4_K, FourBits, |_s, block, sink| {
         let factors = block.six_bit_factors();
-        unrolled!(run in [0, 1, 2, 3] {
+        for run in 0..4 {
             let codes = block.thirty_two(16 + 32 * run);
-            sink.group(factors(2 * run), inlined!(|j| block.bits(codes[j], 0, 4, 0)));
-            sink.group(factors(2 * run + 1), inlined!(|j| block.bits(codes[j], 4, 4, 0)));
-        });
+            unrolled!(NIBBLE in [0, 1] {
+                sink.group(factors(2 * run + NIBBLE), inlined!(|j| block.bits(codes[j], 4 * NIBBLE, 4, 0)));
+            });
+        }
     }
 
     Q5_K, FiveBits, |s, block, sink| {
-        let (factors, high) = (block.six_bit_factors(), block.thirty_two(16));
-        unrolled!(run in [0, 1, 2, 3] {
+        let (factors, mut high) = (block.six_bit_factors(), block.thirty_two(16));
+        for run in 0..4 {
             let low = block.thirty_two(48 + 32 * run);
-            unrolled!(nibble in [0, 1] {
-                let g = 2 * run + nibble;
-                sink.group(factors(g), inlined!(|j| s.or(block.bits(low[j], 4 * nibble, 4, 0), block.bits(high[j], g, 1, 4))));
+            unrolled!(NIBBLE in [0, 1] {
+                let codes = inlined!(|j: usize| s.or(block.bits(low[j], 4 * NIBBLE, 4, 0), block.bits(high[j], NIBBLE, 1, 4)));
+                sink.group(factors(2 * run + NIBBLE), codes);
             });
-        });
+            for high in &mut high {
+                *high = s.shr(*high, 2);
+            }
+        }
     }
 
     Q6_K, SixBitHalves, |s, block, sink| {
@@ -250,9 +254,9 @@ unpackers! {
                 let scale = s.shr_signed(s.shl(scales[2 * run + half / 4], 24 - half % 4 * 8), 24);
                 block.centred(s.mul(unit, s.int_to_float(scale)), 32.0)
             });
-            unrolled!(g in [0, 1, 2, 3] {
-                let codes = inlined!(|j: usize| s.or(block.bits(low[g % 2][j], g / 2 * 4, 4, 0), block.bits(high[j], 2 * g, 2, 4)));
-                sink.group([factors(2 * g), factors(2 * g + 1)], codes);
+            unrolled!(G in [0, 1, 2, 3] {
+                let codes = inlined!(|j: usize| s.or(block.bits(low[G % 2][j], G / 2 * 4, 4, 0), block.bits(high[j], 2 * G, 2, 4)));
+                sink.group([factors(2 * G), factors(2 * G + 1)], codes);
             });
         }
     }

@@ -18,8 +18,8 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
     /// The most tokens that a product's tile takes at once.
     const TILE_TOKENS: usize = 6;
 
-    type F: Copy;
-    type I: Copy;
+    type F: Copy + Sync;
+    type I: Copy + Sync;
 
     /// Runs `kernel` as a function of its own, compiled for these instructions.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;

@@ -1,0 +1,180 @@
+//! The operations that are made of matrix products.
+
+use candor_kernels::{
+    Activation, Experts, FeedForward, Format, Gated, Input, Linear, Matrix, Output, Routing, Scoring,
+};
+
+use super::*;
+
+/// Rounding activations to bytes costs a 250th of their size on average; the worst of many results is further off.
+const ROUNDED: f32 = 0.03;
+const EXACT: f32 = 1e-4;
+
+fn linear(noise: &mut Noise, format: Format, shape: [usize; 3]) -> Linear {
+    Linear { weight: noise.matrix(format, shape), bias: Some(noise.values(shape[0] * shape[1]).into()) }
+}
+
+/// Activations that no tier's rounding changes, as each is zero or the largest of its block.
+fn unroundable(noise: &mut Noise, count: usize) -> Vec<f32> {
+    let sizes = noise.values(count.div_ceil(32));
+    (0..count).map(|index| noise.value().round().clamp(-1.0, 1.0) * sizes[index / 32]).collect()
+}
+
+fn project(backend: &mut dyn Backend, linear: &Linear, x: &[f32]) -> Vec<f32> {
+    begin(backend, linear.weight.cols(), x);
+    backend.project(Input(X, None), &[(linear, Output::Set(OUT))]);
+    read(backend, OUT)
+}
+
+#[test]
+fn every_format_at_every_size_of_tile() {
+    let mut noise = Noise(2);
+    for &format in Format::ALL {
+        // Wider than a panel and no multiple of it; rows for whole tiles, a lone vector and a remainder.
+        let linear = linear(&mut noise, format, [1, 64 + 48 + 3, 2048 + format.block_weights().max(19)]);
+        for tokens in [1, 2, 3, 4, 5, 7, 17] {
+            let x = unroundable(&mut noise, tokens * linear.weight.cols());
+            compare(&format!("{format:?} x {tokens}"), &layout(), KvType::F16, EXACT, |backend| {
+                project(backend, &linear, &x)
+            });
+        }
+    }
+}
+
+#[test]
+fn the_largest_codes_do_not_overflow() {
+    for &format in Format::ALL.iter().filter(|format| format.block_weights() > 1) {
+        // Bytes of 0xff would make the units NaN, so the two kinds of block differ only where the units are.
+        let (a, b) = (Noise(1).blocks(format, 256, 0.0), Noise(2).blocks(format, 256, 0.0));
+        let is_unit = |at: usize| {
+            let at = at % format.block_bytes();
+            let zero = |bytes: &[u8]| {
+                bytes
+                    .chunks(format.block_bytes())
+                    .all(|block| block[at & !1] == 0 && block.get(at | 1).is_some_and(|high| high & 127 == 0))
+            };
+            if format == Format::MXFP4 { at == 0 } else { zero(&a) && zero(&b) }
+        };
+        for code in [0xff, 0x80, 0x77, 0x00] {
+            let unit = if format == Format::MXFP4 { 127 } else { 0x3c };
+            let row: Vec<u8> = (0..a.len()).map(|at| if is_unit(at) { unit } else { code }).collect();
+            let linear = Linear {
+                weight: Matrix::new(format, [1, 32, 256], row.repeat(32).into()),
+                bias: Some(vec![1.0; 32].into()),
+            };
+            for tokens in [2, 6] {
+                let x: Vec<f32> =
+                    (0..tokens * 256).map(|index| if index / 256 % 2 == 0 { 1.0 } else { -1.0 }).collect();
+                compare(&format!("{format:?} of {code:#x}"), &layout(), KvType::F16, 1e-3, |backend| {
+                    project(backend, &linear, &x)
+                });
+            }
+        }
+    }
+}
+
+#[test]
+fn a_tokens_result_does_not_depend_on_its_batch() {
+    let mut noise = Noise(3);
+    for (name, &format) in Tier::available().flat_map(|name| Format::ALL.iter().map(move |format| (name, format))) {
+        let (linear, x) = (linear(&mut noise, format, [1, 70, 1280]), noise.values(9 * 1280));
+        let mut backend = tier(name, 2, &layout(), KvType::F16);
+        let alone: Vec<f32> = x.chunks(1280).flat_map(|row| project(backend.as_mut(), &linear, row)).collect();
+        assert!(project(backend.as_mut(), &linear, &x) == alone, "{format:?}, {name}");
+    }
+}
+
+#[test]
+fn several_projections_share_a_normalized_input() {
+    let mut noise = Noise(4);
+    let [a, b, c] = [(Format::Q4_K, 256), (Format::Q8_0, 100), (Format::BF16, 3)]
+        .map(|(format, rows)| linear(&mut noise, format, [1, rows, 256]));
+    let (norm, x) = (norm(&mut noise, 256), noise.values(200 * 256));
+    compare("project", &layout(), KvType::F16, ROUNDED, |backend| {
+        begin(backend, 256, &x);
+        backend.project(Input(X, Some(&norm)), &[(&a, Output::Add(X)), (&b, Output::Set(Y)), (&c, Output::Set(Z))]);
+        [X, Y, Z].map(|buffer| read(backend, buffer)).concat()
+    });
+}
+
+#[test]
+fn each_head_has_its_own_projection() {
+    let mut noise = Noise(5);
+    for (format, tokens, rest) in [(Format::Q5_0, 1, 16), (Format::Q8_0, 11, 0), (Format::F16, 11, 32)] {
+        let stack = noise.matrix(format, [1, 3 * 100, 64]).split(3).slice(20..100);
+        let x = noise.values(tokens * 3 * (64 + rest));
+        compare("project_heads", &layout(), KvType::F16, ROUNDED, |backend| {
+            begin(backend, 3 * (64 + rest), &x);
+            backend.project_heads(X, &stack, OUT);
+            read(backend, OUT)
+        });
+    }
+}
+
+fn gated(noise: &mut Noise, formats: [Format; 3], [parts, hidden]: [usize; 2], activation: Activation) -> Gated {
+    let [gate, up] = [formats[0], formats[1]].map(|format| linear(noise, format, [parts, hidden, 256]));
+    Gated { gate, up, down: linear(noise, formats[2], [parts, 256, hidden]), activation }
+}
+
+#[test]
+fn every_activation_over_a_wide_range() {
+    let mut noise = Noise(6);
+    for activation in [Activation::Silu, Activation::Gelu, Activation::ClampedSilu] {
+        for size in [1.0, 6.0, 300.0] {
+            let network =
+                FeedForward { dense: Some(gated(&mut noise, [Format::F32; 3], [1, 172], activation)), experts: None };
+            let x: Vec<f32> = noise.values(3 * 256).iter().map(|value| size * value).collect();
+            compare(&format!("{activation:?}"), &layout(), KvType::F16, 3.0 * EXACT, |backend| {
+                begin(backend, 256, &x);
+                backend.feed_forward(Input(X, None), &network, Output::Set(OUT));
+                read(backend, OUT)
+            });
+        }
+    }
+}
+
+#[test]
+fn experts_with_and_without_a_shared_one() {
+    let mut noise = Noise(7);
+    for (tokens, shared, formats) in [
+        (1, true, [Format::Q4_K, Format::Q6_K, Format::Q8_0]),
+        (4, false, [Format::MXFP4; 3]),
+        (150, true, [Format::IQ4_XS, Format::F16, Format::Q5_1]),
+    ] {
+        let routing =
+            Routing { used: 3, scoring: Scoring::Softmax, bias: None, groups: None, normalize: true, scale: 2.5 };
+        let networks = gated(&mut noise, formats, [12, 96], Activation::Silu);
+        let network = FeedForward {
+            dense: shared.then(|| gated(&mut noise, formats, [1, 160], Activation::Silu)),
+            experts: Some(Experts { router: linear(&mut noise, Format::F32, [1, 12, 256]), routing, networks }),
+        };
+        let (norm, x) = (norm(&mut noise, 256), noise.values(tokens * 256));
+        compare("experts", &layout(), KvType::F16, 3.0 * ROUNDED, |backend| {
+            begin(backend, 256, &x);
+            backend.feed_forward(Input(X, Some(&norm)), &network, Output::Add(X));
+            read(backend, X)
+        });
+    }
+}
+
+#[test]
+fn from_tokens_to_the_logits_of_those_that_are_kept() {
+    let mut noise = Noise(8);
+    let (table, head) = (noise.matrix(Format::Q6_K, [1, 50, 256]), linear(&mut noise, Format::F16, [1, 250, 256]));
+    let norm = norm(&mut noise, 256);
+    let chunks = [(&[7, 49, 0][..], 1), (&[3, 3], 0), (&[9, 1, 2, 5, 8], 4)].map(|(tokens, outputs)| Chunk {
+        tokens,
+        start: 40,
+        pages: &[],
+        outputs,
+    });
+    compare("logits", &layout(), KvType::F16, EXACT, |backend| {
+        backend.begin(&chunks);
+        backend.embed(&chunks, &table, 16.0, X);
+        backend.norm(X, &norm, Output::Set(Y));
+        backend.norm(Y, &norm, Output::Add(X));
+        backend.keep_outputs(&chunks, X);
+        backend.begin(&chunks.map(|chunk| chunk.output_part()));
+        [0..2, 2..5].map(|rows| backend.logits(Input(X, Some(&norm)), rows, &head).unwrap().to_vec()).concat()
+    });
+}
