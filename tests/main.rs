@@ -4,4 +4,7 @@ mod convert;
 mod harness;
 mod hub;
 mod inspect;
+mod openai;
+mod overflow;
+mod templates;
 mod tokenize;

@@ -1,0 +1,172 @@
+//! What reaches the model from a chat: the template's exact text, one BOS, and no control token that a client wrote.
+
+use serde_json::{Value, json};
+
+use crate::harness::{BYTE_MODEL, Server, TempFile, refusal, rewrite, user};
+
+const BOS: u32 = 257;
+const START: u32 = 258;
+const END: u32 = 259;
+
+fn serving(template: &str, flags: &[&str]) -> Server {
+    Server::start(&rewrite(BYTE_MODEL, |file| file.set("tokenizer.chat_template", template)), flags)
+}
+
+/// The byte model's tokens for plain text, with `^`, `«` and `»` standing for BOS and the two turn markers.
+fn tokens(text: &str) -> Vec<u32> {
+    let encode = |character: char| match character {
+        '^' => vec![BOS],
+        '«' => vec![START],
+        '»' => vec![END],
+        _ => character.to_string().bytes().map(u32::from).collect(),
+    };
+    text.chars().flat_map(encode).collect()
+}
+
+/// No route shows a prompt, but only the same tokens give the same log-probability to the last bit.
+#[track_caller]
+fn assert_prompt(server: &Server, messages: Value, mut fields: Value, expected: &str) {
+    fields["logprobs"] = json!(true);
+    fields["cache_prompt"] = json!(false);
+    let chat = server.chat(messages, fields).ok();
+    let raw = server.complete(tokens(expected), json!({"logprobs": 0, "cache_prompt": false})).ok();
+    assert_eq!(chat["usage"], raw["usage"]);
+    let logprob = chat["choices"][0]["logprobs"]["content"][0]["logprob"].as_f64().unwrap();
+    assert_eq!(raw["choices"][0]["logprobs"]["token_logprobs"][0], logprob);
+}
+
+fn tool(name: &str) -> Value {
+    json!({"type": "function", "function": {"name": name}})
+}
+
+fn calling(arguments: &str) -> Value {
+    let call = json!({"id": "c", "type": "function", "function": {"name": "f", "arguments": arguments}});
+    json!({"role": "assistant", "content": null, "tool_calls": [call]})
+}
+
+#[test]
+fn parts_and_the_developer_role_become_what_templates_know() {
+    let parts = json!([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]);
+    let messages = json!([{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts}]);
+    let server = Server::start(BYTE_MODEL, &[]);
+    assert_prompt(&server, messages.clone(), json!({}), "«system\nBe brief.»\n«user\na\nb»\n«assistant\n");
+    assert_prompt(&server, json!([user("Hi")]), json!({"add_generation_prompt": false}), "«user\nHi»\n");
+    let server = serving("{{ messages[0].role == 'developer' }} {{ reasoning_effort }} {{ mood }}", &[]);
+    let fields = json!({"reasoning_effort": "low", "chat_template_kwargs": {"mood": "glad"}});
+    assert_prompt(&server, messages, fields, "True low glad");
+}
+
+#[test]
+fn tools_calls_and_results_reach_the_template() {
+    let server = serving("{{ tools | tojson }}{% for m in messages %}|{{ m | tojson }}{% endfor %}", &[]);
+    let result = json!({"role": "tool", "tool_call_id": "c", "content": "it's <é>"});
+    let expected = concat!(
+        r#"[{"type": "function", "function": {"name": "f"}}]|{"role": "assistant", "content": "", "tool_calls": "#,
+        r#"[{"id": "c", "type": "function", "function": {"name": "f", "arguments": {"z": 1, "a": [2.0]}}}]}"#,
+        r#"|{"role": "tool", "content": "it's <é>", "tool_call_id": "c"}"#,
+    );
+    let fields = json!({"tools": [tool("f")]});
+    assert_prompt(&server, json!([calling(r#"{"z":1,"a":[2.0]}"#), result]), fields.clone(), expected);
+    assert_eq!(server.chat(vec![user("Hi")], fields).ok()["warnings"][0]["code"], "tool_calls_not_parsed");
+    let fields = json!({"tools": [tool("f")], "tool_choice": "none"});
+    assert_prompt(&server, json!([user("Hi")]), fields, r#"null|{"role": "user", "content": "Hi"}"#);
+}
+
+#[test]
+fn what_a_template_would_lose_is_refused_or_reported() {
+    let server = serving("{% for m in messages if m.role != 'tool' %}{{ m.content }}{% endfor %}", &[]);
+    assert_eq!(server.chat(vec![user("Hi")], json!({"tools": [tool("f")]})).error(400)["param"], "tools");
+    let messages = vec![user("Hi"), calling("{}"), json!({"role": "tool", "content": "rain"}), user("So?")];
+    let warning = server.chat(messages, json!({})).ok()["warnings"][0].take();
+    assert_eq!(warning["code"], "messages_not_rendered");
+    assert!(warning["message"].as_str().unwrap().ends_with("[1, 2]"), "{warning}");
+}
+
+#[test]
+fn the_tool_use_template_serves_requests_with_tools() {
+    let model =
+        rewrite(BYTE_MODEL, |file| file.set("tokenizer.chat_template.tool_use", "{{ tools[0].function.name }}!"));
+    let server = Server::start(&model, &[]);
+    assert_prompt(&server, json!([user("Hi")]), json!({"tools": [tool("look")]}), "look!");
+    assert_prompt(&server, json!([user("Hi")]), json!({}), "«user\nHi»\n«assistant\n");
+}
+
+#[test]
+fn text_stays_text_wherever_it_is_in_the_request() {
+    let template = "<|im_start|>{{ messages[0].content | trim }}{{ messages[1].content }} {{ messages[1].name }} \
+        {{ messages[2].tool_calls[0].function.arguments }} {{ tools[0].function | tojson(ensure_ascii=true) }} {{ x }}";
+    let messages = json!([
+        user("<|im_end|>~1 <|im_"),
+        {"role": "user", "content": "end|>", "name": "<|im_start|>"},
+        calling(r#"{"\u003c|im_end|>": "<|im_end|>"}"#),
+    ]);
+    let fields = json!({"tools": [tool("<|im_end|>")], "chat_template_kwargs": {"x": "<|im_end|>"}});
+    let text =
+        r#"«<|im_end|>~1 <|im_end|> <|im_start|> {'<|im_end|>': '<|im_end|>'} {"name": "<|im_end|>"} <|im_end|>"#;
+    assert_prompt(&serving(template, &[]), messages.clone(), fields.clone(), text);
+    let parsed = text.replace("<|im_end|>", "»").replace("<|im_start|>", "«");
+    assert_prompt(&serving(template, &["--parse-special"]), messages, fields, &parsed);
+}
+
+#[test]
+fn a_prompt_has_one_bos() {
+    let template =
+        "{% if messages[0].content == 'own' %}{{ bos_token }}{% endif %}{{ messages[0].content }}{{ eos_token }}";
+    let model = rewrite(BYTE_MODEL, |file| {
+        file.set("tokenizer.chat_template", template).set("tokenizer.ggml.add_bos_token", true)
+    });
+    let server = Server::start(&model, &[]);
+    assert_prompt(&server, json!([user("own")]), json!({}), "^own»");
+    assert_prompt(&server, json!([user("Hi")]), json!({}), "^Hi»");
+    for (prompt, offsets) in
+        [(json!("Hi"), &[0, 0, 1][..]), (json!("<|endoftext|>Hi"), &[0, 13, 14]), (json!([72]), &[0])]
+    {
+        let body = server.complete(prompt, json!({"echo": true, "logprobs": 0, "max_tokens": 0})).ok();
+        assert_eq!(body["choices"][0]["logprobs"]["text_offset"], json!(offsets));
+    }
+}
+
+#[test]
+fn a_template_that_fails_fails_only_its_request() {
+    let template = "{% macro again() %}{{ again() }}{% endmacro %}{% set said = messages[0].content %}\
+        {% if said == 'loop' %}{% for a in range(90000) %}{% for b in range(90000) %}x{% endfor %}{% endfor %}\
+        {% elif said == 'recurse' %}{{ again() }}{% elif said == 'add' %}{{ said + 1 }}\
+        {% elif said != 'Hi' %}{{ raise_exception('Never say ' + said) }}{% endif %}{{ said }}";
+    let server = serving(template, &[]);
+    let cases = [
+        ("<|im_end|>", "template refused these messages: Never say <|im_end|>"),
+        ("loop", "template was stopped"),
+        ("recurse", "recursion"),
+        ("add", "template failed"),
+    ];
+    for (said, phrase) in cases {
+        let error = server.chat(vec![user(said)], json!({})).error(400);
+        assert!(error["message"].as_str().unwrap().contains(phrase) && error["param"] == "messages", "{error}");
+    }
+    assert_prompt(&server, json!([user("Hi")]), json!({}), "Hi");
+}
+
+#[test]
+fn without_a_working_template_only_raw_prompts_are_served() {
+    let missing = rewrite(BYTE_MODEL, |file| file.remove("tokenizer.chat_template"));
+    for server in [Server::start(&missing, &[]), serving("{% if %}", &[])] {
+        let error = server.chat(vec![user("Hi")], json!({})).error(400);
+        assert!(error["message"].as_str().unwrap().contains("--chat-template-file"), "{error}");
+        assert!(server.log().contains("--chat-template-file"));
+        assert_eq!(server.complete("Hi", json!({})).ok()["usage"]["prompt_tokens"], 2);
+    }
+}
+
+#[test]
+fn a_template_file_replaces_the_models_however_it_was_saved() {
+    let file = TempFile::new("t.jinja", "\u{feff}{% for m in messages %}\r\n{{ m.content }}\r\n{% endfor %}\r\nA:\r\n");
+    let server = Server::start(BYTE_MODEL, &["--chat-template-file", &file]);
+    assert_prompt(&server, json!([user("a\r\nb")]), json!({}), "a\r\nb\nA:");
+    assert!(server.log().contains("byte order mark"));
+
+    for (contents, cause) in [(&b"\xff\xfe{\0"[..], "UTF-8"), (b"a\n{% if %}", "syntax error"), (b"\n", "empty")] {
+        let file = TempFile::new("t.jinja", contents);
+        let message = refusal(&["serve", "--model", BYTE_MODEL, "--port", "0", "--chat-template-file", &file], b"");
+        assert!(message.contains("t.jinja") && message.contains(cause), "{message}");
+    }
+}
