@@ -171,6 +171,7 @@ fn a_refusal_names_its_field() {
     let chat = [
         ("messages", json!({"messages": null})),
         ("messages", json!({"messages": []})),
+        ("messages", json!({"messages": vec![user(""); 100_001]})),
         ("messages[0]", json!({"messages": ["Hi"]})),
         ("messages[0].role", json!({"messages": [{"role": "wizard", "content": "Hi"}]})),
         ("messages[0].content", json!({"messages": [{"role": "user", "content": 7}]})),

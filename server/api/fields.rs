@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use axum::body::Body;
 use futures_util::StreamExt;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
@@ -16,6 +16,8 @@ use super::error::ApiError;
 /// Some clients take any 413 for an overflow, so the limit stays far above a full window.
 const MIN_BODY_BYTES: usize = 32 << 20;
 const BODY_BYTES_PER_TOKEN: usize = 64;
+/// Messages, tools or prompts. Each takes far more memory than its few bytes in a body.
+const MAX_ITEMS: usize = 100_000;
 /// A parser's complaint quotes the value, which may be huge.
 const MAX_COMPLAINT_CHARS: usize = 300;
 
@@ -62,6 +64,15 @@ impl<'a> Fields<'a> {
 
     pub(super) fn require<T: DeserializeOwned>(&self, name: &str) -> Result<T, ApiError> {
         self.get(name)?.ok_or_else(|| ApiError::field(name, "is required"))
+    }
+
+    /// A list, counted before any of it is built. One that is absent is empty.
+    pub(super) fn list<T: DeserializeOwned>(&self, name: &str) -> Result<Vec<T>, ApiError> {
+        match self.get::<Vec<IgnoredAny>>(name)?.unwrap_or_default().len() {
+            0 => Ok(Vec::new()),
+            1..=MAX_ITEMS => self.require(name),
+            _ => Err(ApiError::field(name, format!("may have {MAX_ITEMS} items at most"))),
+        }
     }
 
     /// Refuses each named field unless it has one of the values, written as JSON, at which it changes nothing.

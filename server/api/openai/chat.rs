@@ -106,7 +106,7 @@ impl Route for Chat {
         if let Some(name) = RESERVED.into_iter().find(|name| variables.contains_key(*name)) {
             return Err(ApiError::field(format!("chat_template_kwargs.{name}"), "belongs at the top of the request"));
         }
-        let messages = fields.require::<Vec<_>>("messages")?.into_iter().enumerate();
+        let messages = fields.list("messages")?.into_iter().enumerate();
         let conversation = Conversation {
             messages: messages.map(|(index, wire)| message(index, wire)).collect::<Result<_, _>>()?,
             tools: tools(fields)?,
@@ -132,7 +132,7 @@ impl Route for Chat {
 }
 
 fn tools(fields: &Fields) -> Result<Vec<Value>, ApiError> {
-    let tools: Vec<Value> = fields.get("tools")?.unwrap_or_default();
+    let tools: Vec<Value> = fields.list("tools")?;
     if let Some(index) = tools.iter().position(|tool| !tool["function"]["name"].is_string()) {
         return Err(ApiError::field(format!("tools[{index}]"), "must be a function tool, with `function.name`"));
     }

@@ -56,8 +56,8 @@ fn prompts(fields: &Fields) -> Result<Vec<RawPrompt>, ApiError> {
     let first_item = fields.raw(NAME).and_then(|text| text.strip_prefix('[')?.trim_start().chars().next());
     Ok(match first_item {
         None => vec![RawPrompt::Text(fields.require(NAME)?)],
-        Some('"') => fields.require::<Vec<_>>(NAME)?.into_iter().map(RawPrompt::Text).collect(),
-        Some('[') => fields.require::<Vec<_>>(NAME)?.into_iter().map(RawPrompt::Tokens).collect(),
+        Some('"') => fields.list(NAME)?.into_iter().map(RawPrompt::Text).collect(),
+        Some('[') => fields.list(NAME)?.into_iter().map(RawPrompt::Tokens).collect(),
         Some(_) => vec![RawPrompt::Tokens(fields.require(NAME)?)],
     })
 }
