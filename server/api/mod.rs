@@ -66,6 +66,8 @@ pub(crate) struct Served {
     pub(crate) plan: Plan,
     pub(crate) engine: Engine,
     pub(crate) tokenizer: Arc<Tokenizer>,
+    /// How many token ids the model takes. Some files' tokenizers have more.
+    pub(crate) vocabulary: usize,
     pub(crate) metadata: Metadata,
     /// What a request gets for each setting that it leaves out.
     pub(crate) sampling: Sampling,
@@ -83,7 +85,7 @@ impl Service {
     /// Admits a request and hands it to the engine. Every refusal happens here, before any reply has begun.
     /// It renders and tokenizes, so call it through [`off_thread`].
     fn start(&self, request: Request) -> Result<Reply, ApiError> {
-        request.validate(self.model.tokenizer.len())?;
+        request.validate(self.model.vocabulary)?;
         let (prompts, report) = prompt::prepare(self, request.input, &request.options)?;
         Ok(Reply::submit(&self.model, prompts, report, &request.options))
     }

@@ -100,6 +100,9 @@ fn admit(model: &Served, counted: Counted, field: &'static str, advice: &'static
     let plan = &model.plan;
     match counted {
         Ok(tokens) if tokens.is_empty() => Err(ApiError::field(field, "must give the model at least one token")),
+        Ok(tokens) if let Some(&token) = tokens.iter().find(|&&token| token as usize >= model.vocabulary) => {
+            Err(ApiError::field(field, format!("contains token {token}, which the model has no embedding for")))
+        }
         Ok(tokens) if tokens.len() < plan.window => Ok(tokens),
         _ => {
             tracing::warn!(prompt_tokens = length(&counted), window = plan.window, "refused a prompt that is too long");

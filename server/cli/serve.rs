@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::thread;
 
 use candor_models::Model;
+use candor_models::source::Resolved;
 use candor_models::tokenizer::Tokenizer;
 
 use super::model::{self, Planned};
@@ -33,18 +34,15 @@ pub(super) fn run(args: Args) -> Result<(), Box<dyn Error>> {
     let metadata = file.metadata().clone();
     let sampling = args.sampling.resolve(&metadata)?;
 
-    let logits = spec.vocab();
+    let embeddings = spec.vocab();
     let (tokenizer, model) = thread::scope(|scope| {
         let model = scope.spawn(|| Model::load(spec, &setup));
         (Tokenizer::new(&metadata), model.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     });
     let (tokenizer, model) = (Arc::new(tokenizer?), model?);
-    if tokenizer.len() > logits {
-        let (path, tokens) = (source.path.display(), tokenizer.len());
-        return Err(format!("{path} has {tokens} tokens but embeddings for only {logits}; convert it again").into());
-    }
     let engine = Engine::start(model, tokenizer.clone(), &plan.layout, setup.limits)?;
-    api::serve(args.api, Served { name: source.name, path: source.path, plan, engine, tokenizer, metadata, sampling })
+    let (Resolved { name, path }, vocabulary) = (source, tokenizer.len().min(embeddings));
+    api::serve(args.api, Served { name, path, plan, engine, tokenizer, vocabulary, metadata, sampling })
 }
 
 fn log_decision(plan: &Plan) {

@@ -48,7 +48,7 @@ impl Default for Sampling {
 /// One completion to generate.
 #[derive(Clone, Debug)]
 pub(crate) struct Job {
-    /// Not empty, shorter than `window`, and all in the vocabulary.
+    /// Not empty, shorter than `window`, and all with an embedding in the model.
     pub prompt: Vec<Token>,
     /// The most tokens that prompt and reply may have together; at most the plan's window.
     pub window: usize,

@@ -10,6 +10,14 @@ pub(super) fn size(bytes: u64) -> String {
     format!("{:.2}", ByteSize(bytes).display().iec())
 }
 
+/// Enough of a list of layers to show its pattern.
+fn layer_list(layers: &[usize]) -> String {
+    const SHOWN: usize = 4;
+    let shown: Vec<String> = layers.iter().take(SHOWN).map(usize::to_string).collect();
+    let rest = if layers.len() > SHOWN { format!(" and {} more", layers.len() - SHOWN) } else { String::new() };
+    format!("layers {}{rest}", shown.join(", "))
+}
+
 impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(match self {
@@ -53,7 +61,11 @@ impl fmt::Display for Plan {
         if self.paged_bytes > 0 {
             row("disk", format_args!("{:>11}  weights, read as they are used, which is slow", size(self.paged_bytes)))?;
         }
-        self.rope.iter().try_for_each(|rope| row("rope", format_args!("{rope}")))?;
+        for rope in &self.rope {
+            let layers = if self.rope.len() == 1 { "all layers".to_owned() } else { layer_list(&rope.layers) };
+            row("rope", format_args!("{layers}: {rope}"))?;
+            rope.notes.iter().try_for_each(|note| row("", format_args!("{note}")))?;
+        }
         self.remedies.iter().try_for_each(|remedy| row("remedy", format_args!("{remedy}")))
     }
 }
