@@ -1,10 +1,12 @@
 //! End-to-end tests, through the built binary.
 
 mod convert;
+mod engine;
 mod harness;
 mod hub;
 mod inspect;
 mod openai;
 mod overflow;
+mod plan;
 mod templates;
 mod tokenize;
