@@ -1,5 +1,6 @@
 //! End-to-end tests, through the built binary.
 
+mod bench;
 mod convert;
 mod engine;
 mod harness;

@@ -1,5 +1,6 @@
 //! The command line: one file for each subcommand, and one for each group of flags that `serve` and `plan` share.
 
+mod bench;
 mod inspect;
 mod model;
 mod plan;
@@ -32,6 +33,8 @@ enum Command {
     Inspect(inspect::Args),
     /// Count the tokens of standard input
     Tokenize(tokenize::Args),
+    /// Measure prefill and decode speed at chosen depths
+    Bench(bench::Args),
 }
 
 /// Runs the command that the process's arguments name. A refusal is one message on standard error.
@@ -43,6 +46,7 @@ pub fn run() -> ExitCode {
         Command::Plan(args) => plan::run(args),
         Command::Inspect(args) => inspect::run(args),
         Command::Tokenize(args) => tokenize::run(args),
+        Command::Bench(args) => bench::run(args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

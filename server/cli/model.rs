@@ -194,11 +194,11 @@ impl Args {
     }
 }
 
-fn from_one_to(most: u64) -> RangedU64ValueParser<usize> {
+pub(super) fn from_one_to(most: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=most)
 }
 
-fn tokens(text: &str) -> Result<usize, &'static str> {
+pub(super) fn tokens(text: &str) -> Result<usize, &'static str> {
     let (digits, unit) = text.strip_suffix(['k', 'K']).map_or((text, 1), |digits| (digits, 1024));
     let count = digits.parse::<usize>().ok().and_then(|count| count.checked_mul(unit));
     count.ok_or("expected a number of tokens, such as 8192 or 32k")

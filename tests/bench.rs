@@ -1,0 +1,32 @@
+//! `candor bench` measures what it is asked to, or says why it cannot.
+
+use serde_json::Value;
+
+use crate::harness::{BYTE_MODEL, candor, fixture, refusal};
+
+/// The work, depth and streams of each line.
+fn measured(model: &str, flags: &[&str]) -> Vec<String> {
+    let usual = ["bench", "--model", model, "--json", "--threads", "1", "--rounds", "1", "--decode", "3"];
+    let output = candor(&[&usual, flags].concat(), b"");
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let lines = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>().map(Result::unwrap);
+    lines
+        .inspect(|line| assert!(line["tokens_per_second"].as_f64().unwrap() > 0.0))
+        .map(|line| format!("{} {} {}", line["work"].as_str().unwrap(), line["depth"], line["streams"]))
+        .collect()
+}
+
+#[test]
+fn every_depth_is_measured_alone_and_in_streams() {
+    let flags = ["--depths", "1500,7", "--parallel", "40", "--kv-type", "q8_0", "--ctx", "4k"];
+    assert_eq!(
+        measured(&fixture("gpt-oss.gguf"), &flags),
+        ["prefill 7 1", "decode 7 1", "decode 7 40", "prefill 1500 1", "decode 1500 1", "decode 1500 40"]
+    );
+}
+
+#[test]
+fn a_depth_past_the_window_is_refused_if_asked_for() {
+    assert_eq!(measured(BYTE_MODEL, &["--parallel", "1"]), ["prefill 0 1", "decode 0 1"]);
+    assert!(refusal(&["bench", "--model", BYTE_MODEL, "--depths", "4k"], b"").contains("room for 4096"));
+}
