@@ -177,6 +177,7 @@ fn a_refusal_names_its_field() {
         ("messages[0].content", json!({"messages": [{"role": "user", "content": 7}]})),
         ("messages[0].content[1]", json!({"messages": [{"role": "user", "content": image}]})),
         ("messages[0].images", json!({"messages": [{"role": "user", "content": "", "images": ["AA=="]}]})),
+        ("logit_bias", json!({"logit_bias": {"word": 1}})),
         ("tools[0]", json!({"tools": [{"type": "web_search"}]})),
         ("chat_template_kwargs.messages", json!({"chat_template_kwargs": {"messages": []}})),
         ("top_logprobs", json!({"logprobs": true, "top_logprobs": 101})),

@@ -27,8 +27,9 @@ fn the_error_is_the_one_that_clients_recognise() {
         });
         assert_eq!(reply.error(400), expected);
     }
-    for truncation in ["auto", "disabled"] {
-        let error = server.chat(vec![user(&"word ".repeat(400_000))], json!({"truncation": truncation})).error(400);
+    let huge = user(&"word ".repeat(400_000));
+    for (messages, truncation) in [(vec![huge.clone()], "auto"), (vec![huge, user("So?")], "disabled")] {
+        let error = server.chat(messages, json!({"truncation": truncation})).error(400);
         assert_eq!(error["n_prompt_tokens_is_lower_bound"], true);
         assert!((513..=2_000_019).contains(&error["n_prompt_tokens"].as_u64().unwrap()), "{error}");
     }

@@ -58,7 +58,10 @@ fn parts_and_the_developer_role_become_what_templates_know() {
 
 #[test]
 fn tools_calls_and_results_reach_the_template() {
-    let server = serving("{{ tools | tojson }}{% for m in messages %}|{{ m | tojson }}{% endfor %}", &[]);
+    let server = serving(
+        "{% set tools = tools | default([]) %}{{ tools | tojson }}{% for m in messages %}|{{ m | tojson }}{% endfor %}",
+        &[],
+    );
     let result = json!({"role": "tool", "tool_call_id": "c", "content": "it's <é>"});
     let expected = concat!(
         r#"[{"type": "function", "function": {"name": "f"}}]|{"role": "assistant", "content": "", "tool_calls": "#,
@@ -74,7 +77,8 @@ fn tools_calls_and_results_reach_the_template() {
 
 #[test]
 fn what_a_template_would_lose_is_refused_or_reported() {
-    let server = serving("{% for m in messages if m.role != 'tool' %}{{ m.content }}{% endfor %}", &[]);
+    let server =
+        serving("{% if tools %}{% endif %}{% for m in messages if m.role != 'tool' %}{{ m.content }}{% endfor %}", &[]);
     assert_eq!(server.chat(vec![user("Hi")], json!({"tools": [tool("f")]})).error(400)["param"], "tools");
     let messages = vec![user("Hi"), calling("{}"), json!({"role": "tool", "content": "rain"}), user("So?")];
     let warning = server.chat(messages, json!({})).ok()["warnings"][0].take();

@@ -58,7 +58,7 @@ impl<'a> Fields<'a> {
             // The position counts from the start of the field, so it would mislead.
             let complaint = error.inner().to_string();
             let complaint = complaint.rsplit_once(" at line ").map_or(&*complaint, |(complaint, _)| complaint);
-            ApiError::field(field.trim_end_matches('.'), format!("is not valid: {}", shorten(complaint)))
+            ApiError::field(field.trim_end_matches(['.', '?']), format!("is not valid: {}", shorten(complaint)))
         })
     }
 

@@ -5,13 +5,14 @@ use candor_models::tokenizer::AtLeast;
 
 use super::error::{ApiError, Overflow};
 use super::report::{Report, Warning};
-use super::request::{Input, OnOverflow, Options, RawPrompt};
+use super::request::{Input, OnOverflow, Options, RawPrompt, known};
 use super::{Served, Service};
-use crate::chat::{Conversation, Room, trim};
+use crate::chat::{Conversation, Role, Room, trim};
 
 /// An overflow is counted exactly up to this many windows, and at least this many tokens.
 const COUNTED_WINDOWS: usize = 4;
 const COUNTED_TOKENS: usize = 1 << 16;
+const HUGE_BYTES: usize = 1 << 20;
 
 const CHAT_ADVICE: &str = "Shorten the chat, or set truncation to auto to have its oldest messages dropped.";
 const TRIMMED_ADVICE: &str = "Trimming cannot help, because the messages that must stay do not fit.";
@@ -35,12 +36,21 @@ pub(super) fn prepare(service: &Service, input: Input, options: &Options) -> Res
 
 fn chat(service: &Service, chat: &Conversation, options: &Options) -> Result<(Vec<Prompt>, Report), ApiError> {
     let model = &service.model;
+    let may_trim = options.on_overflow.unwrap_or(service.on_overflow) == OnOverflow::Truncate;
+    let advice = if may_trim { TRIMMED_ADVICE } else { CHAT_ADVICE };
+    // Rendering copies a message several times, so a question that alone is many windows long is refused before that.
+    let question = chat.messages.iter().rfind(|message| message.role == Role::User).map(|user| user.content.trim());
+    if let Some(question) = question.filter(|question| question.len() > HUGE_BYTES)
+        && let counted @ Err(_) = encode(model, question, counting_limit(model))
+    {
+        return Err(overflow(model, &counted, "messages", advice));
+    }
+
     let draft = service.templates.draft(chat)?;
     let encode_without = |dropped: &[usize], limit| draft.render(dropped).map(|text| encode(model, &text, limit));
     let mut counted = encode_without(&[], counting_limit(model))?;
 
     let room = Room::new(model.plan.window, options.max_tokens);
-    let may_trim = options.on_overflow.unwrap_or(service.on_overflow) == OnOverflow::Truncate;
     let truncation = if may_trim && !room.holds(length(&counted)) {
         trim(&chat.messages, room, |dropped, limit| encode_without(dropped, limit).map(|counted| length(&counted)))?
     } else {
@@ -50,7 +60,7 @@ fn chat(service: &Service, chat: &Conversation, options: &Options) -> Result<(Ve
     if !dropped.is_empty() {
         counted = encode_without(dropped, model.plan.window)?;
     }
-    let tokens = admit(model, counted, "messages", if may_trim { TRIMMED_ADVICE } else { CHAT_ADVICE })?;
+    let tokens = admit(model, counted, "messages", advice)?;
 
     let skipped = draft.skipped(dropped);
     let mut report = Report::new(model.plan.window, tokens.len(), truncation);
@@ -97,24 +107,26 @@ fn length(counted: &Counted) -> usize {
 
 /// A prompt fits when it leaves room for one token.
 fn admit(model: &Served, counted: Counted, field: &'static str, advice: &'static str) -> Result<Vec<Token>, ApiError> {
-    let plan = &model.plan;
     match counted {
         Ok(tokens) if tokens.is_empty() => Err(ApiError::field(field, "must give the model at least one token")),
-        Ok(tokens) if let Some(&token) = tokens.iter().find(|&&token| token as usize >= model.vocabulary) => {
-            Err(ApiError::field(field, format!("contains token {token}, which the model has no embedding for")))
+        // Some files spell tokens that their model has no embedding for, and text can name them.
+        Ok(tokens) if tokens.len() < model.plan.window => {
+            known(field, tokens.iter().copied(), model.vocabulary).map(|()| tokens)
         }
-        Ok(tokens) if tokens.len() < plan.window => Ok(tokens),
-        _ => {
-            tracing::warn!(prompt_tokens = length(&counted), window = plan.window, "refused a prompt that is too long");
-            Err(ApiError::Overflow(Overflow {
-                field,
-                n_prompt_tokens: length(&counted),
-                n_ctx: plan.window,
-                n_ctx_train: plan.trained,
-                limited_by: plan.limited_by,
-                n_prompt_tokens_is_lower_bound: counted.is_err(),
-                advice,
-            }))
-        }
+        _ => Err(overflow(model, &counted, field, advice)),
     }
+}
+
+fn overflow(model: &Served, counted: &Counted, field: &'static str, advice: &'static str) -> ApiError {
+    let plan = &model.plan;
+    tracing::warn!(prompt_tokens = length(counted), window = plan.window, "refused a prompt that is too long");
+    ApiError::Overflow(Overflow {
+        field,
+        n_prompt_tokens: length(counted),
+        n_ctx: plan.window,
+        n_ctx_train: plan.trained,
+        limited_by: plan.limited_by,
+        n_prompt_tokens_is_lower_bound: counted.is_err(),
+        advice,
+    })
 }

@@ -66,11 +66,6 @@ impl Request {
                 check("prompt", !prompts.is_empty(), "must not be empty")?;
                 let most = MAX_CHOICES / samples;
                 check("prompt", prompts.len() <= most, format_args!("may hold {most} prompts when n is {samples}"))?;
-                for prompt in prompts {
-                    if let RawPrompt::Tokens(tokens) = prompt {
-                        known("prompt", tokens.iter().copied(), vocabulary)?;
-                    }
-                }
             }
         }
         within("temperature", sampling.temperature, 0.0, 100.0)?;
@@ -96,7 +91,7 @@ fn within<T: PartialOrd + Display>(field: &str, value: T, low: T, high: T) -> Re
     check(field, low <= value && value <= high, format_args!("must be from {low} to {high}, not {value}"))
 }
 
-fn known(field: &str, tokens: impl Iterator<Item = Token>, vocabulary: usize) -> Result<(), ApiError> {
+pub(super) fn known(field: &str, tokens: impl Iterator<Item = Token>, vocabulary: usize) -> Result<(), ApiError> {
     let highest = tokens.max().unwrap_or(0);
     let problem = format!("has the token id {highest}, but this model's ids are below {vocabulary}");
     check(field, (highest as usize) < vocabulary, problem)

@@ -51,8 +51,8 @@ pub(crate) struct Templates {
 
 struct Template {
     env: Environment<'static>,
-    variables: HashSet<String>,
     knows_developer: bool,
+    knows_effort: bool,
 }
 
 impl Templates {
@@ -88,21 +88,27 @@ impl Templates {
         let mut context = vec![("tools", Value::from(())), ("documents", Value::from(()))];
         context.extend(variables.iter().map(|(name, value)| (name.as_str(), converter.json(value))));
         context.push(("add_generation_prompt", Value::from(*add_generation_prompt)));
-        let tool_list = (!tools.is_empty()).then(|| tools.iter().map(|tool| converter.json(tool)).collect());
-        let effort = reasoning_effort.as_ref().map(|effort| converter.text(effort));
-        for (name, value) in [("tools", tool_list), ("reasoning_effort", effort)] {
-            match value {
-                Some(value) if template.variables.contains(name) => context.push((name, value)),
-                Some(_) => return Err(TemplateError::NoPlaceFor(name)),
-                None => {}
+        if let Some(effort) = reasoning_effort {
+            if !template.knows_effort {
+                return Err(TemplateError::NoPlaceFor("reasoning_effort"));
             }
+            context.push(("reasoning_effort", converter.text(effort)));
         }
+        let definitions: Value = tools.iter().map(|tool| converter.json(tool)).collect();
         let values = messages.iter().map(|message| converter.message(message)).collect();
 
         let mut env = template.env.clone();
         let items = (messages.len() + tools.len()) as u64;
         env.set_fuel(Some(BASE_FUEL + FUEL_PER_ITEM * items + FUEL_PER_BYTE * converter.bytes));
-        Ok(Draft { env, converter, context, messages, values })
+        let mut draft = Draft { env, converter, context, messages, values };
+        if !tools.is_empty() {
+            let without_tools = draft.render(&[]).ok();
+            draft.context.push(("tools", definitions));
+            if without_tools == Some(draft.render(&[])?) {
+                return Err(TemplateError::NoPlaceFor("tools"));
+            }
+        }
+        Ok(draft)
     }
 }
 
@@ -134,12 +140,11 @@ impl Template {
             return Err(format!("the chat template in {origin} is empty"));
         }
         let knows_developer = source.contains("'developer'") || source.contains("\"developer\"");
+        let knows_effort = source.contains("reasoning_effort");
         let mut env = env.clone();
-        let variables = env
-            .add_template_owned(NAME, source)
-            .and_then(|()| Ok(env.get_template(NAME)?.undeclared_variables(false)))
+        env.add_template_owned(NAME, source)
             .map_err(|error| format!("the chat template in {origin} does not compile: {error}"))?;
-        Ok(Template { env, variables, knows_developer })
+        Ok(Template { env, knows_developer, knows_effort })
     }
 }
 
@@ -197,6 +202,7 @@ impl Converter<'_> {
 pub(crate) struct Draft<'a> {
     env: Environment<'static>,
     converter: Converter<'a>,
+    /// The variables other than `messages`. A later one replaces an earlier one of its name.
     context: Vec<(&'a str, Value)>,
     messages: &'a [Message],
     values: Vec<Value>,
