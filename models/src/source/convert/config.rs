@@ -11,6 +11,8 @@ use super::{Refusal, read_json};
 use crate::gguf::Metadata;
 
 const ARCHITECTURES: [&str; 3] = ["llama", "qwen2", "qwen3"];
+const ROPE_KEYS: [&str; 3] = ["rope_theta", "rope_scaling", "rope_parameters"];
+const USUAL_BASE: f64 = 10_000.0;
 const USE_A_GGUF: &str = "use a GGUF of this model";
 
 #[derive(Deserialize)]
@@ -72,7 +74,16 @@ impl Config {
                 return Err(format!("config.json's {key} cannot be carried over; {USE_A_GGUF}").into());
             }
         }
-        Ok(serde_json::from_value(json).map_err(|error| format!("config.json: {error}"))?)
+        // A switch that is off, such as SmolLM's `rope_interleaved`, changes nothing.
+        let is_lost = |(key, value): &(&String, &Value)| {
+            key.to_lowercase().split('_').any(|word| word == "rope")
+                && !ROPE_KEYS.contains(&key.as_str())
+                && !matches!(value, Value::Null | Value::Bool(false))
+        };
+        if let Some((key, _)) = json.as_object().into_iter().flatten().find(is_lost) {
+            return Err(format!("config.json's {key} cannot be carried over; {USE_A_GGUF}").into());
+        }
+        Ok(serde_path_to_error::deserialize(json).map_err(|error| format!("config.json: {error}"))?)
     }
 
     pub(super) fn head_size(&self) -> u32 {
@@ -123,13 +134,19 @@ impl Config {
             return Err(format!("its RoPE type {kind:?} is not one of default, linear, yarn and llama3").into());
         }
         settings.retain(|key, _| key != "rope_type" && key != "type");
-        let rope: Rope =
-            serde_json::from_value(settings.into()).map_err(|error| format!("its RoPE settings: {error}"))?;
+        let rope: Rope = serde_path_to_error::deserialize(Value::from(settings))
+            .map_err(|error| format!("its RoPE settings: {error}"))?;
+        if kind == "default" && rope.factor.is_some_and(|factor| factor != 1.0) {
+            return Err("its RoPE settings have a factor but no type; add \"rope_type\": \"yarn\" or \"linear\"".into());
+        }
         if rope.partial_rotary_factor.is_some_and(|share| share != 1.0) {
             return Err(format!("its partial_rotary_factor cannot be carried over; {USE_A_GGUF}").into());
         }
 
-        let base = rope.rope_theta.or(self.rope_theta).unwrap_or(10_000.0);
+        let base = rope.rope_theta.or(self.rope_theta).unwrap_or_else(|| {
+            tracing::warn!("config.json has no rope_theta, so the RoPE base is transformers' default of {USUAL_BASE}");
+            USUAL_BASE
+        });
         let context = self.max_position_embeddings.get();
         let original =
             self.original_max_position_embeddings.or(rope.original_max_position_embeddings).unwrap_or(context);
