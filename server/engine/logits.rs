@@ -44,8 +44,20 @@ pub(super) fn max(logits: &[f32]) -> f32 {
 
 /// The sum of `exp((logit - max) * scale)`.
 pub(super) fn mass(logits: &[f32], max: f32, scale: f32) -> f32 {
+    sum(logits, |logit| exp((logit - max) * scale))
+}
+
+/// The sum of `exp(logit - max)` over the tokens that rank before this one.
+pub(super) fn mass_before(logits: &[f32], max: f32, (token, own): Candidate) -> f32 {
+    let above = |logits, floor: f32| sum(logits, |logit| exp(logit - max) * f32::from(logit > floor));
+    let (lower_ids, higher_ids) = logits.split_at(token as usize);
+    above(lower_ids, own.next_down()) + above(higher_ids, own)
+}
+
+#[inline(always)]
+fn sum(logits: &[f32], term: impl Fn(f32) -> f32) -> f32 {
     // Summing in blocks keeps the long tail from being rounded away against the few large terms.
-    let block = |block| fold_lanes(block, 0.0, |sum, logit| sum + exp((logit - max) * scale)).iter().sum::<f32>();
+    let block = |block| fold_lanes(block, 0.0, |sum, logit| sum + term(logit)).iter().sum::<f32>();
     logits.chunks(1024).map(|logits| f64::from(block(logits))).sum::<f64>() as f32
 }
 

@@ -8,8 +8,9 @@ use rand::{Rng, SeedableRng, rngs::StdRng};
 use super::job::Sampling;
 use super::logits::{self, Candidate, by_rank, exp};
 
-/// When nothing narrows the choice, a block of this many tokens is drawn first, and then a token in it.
 const BLOCK: usize = 1024;
+/// How many draws may miss the nucleus before it is listed.
+const TRIES: usize = 6;
 
 pub(super) struct Sampler {
     settings: Sampling,
@@ -100,20 +101,39 @@ impl Sampler {
     /// The tokens to draw from when top-k is off.
     fn unranked_candidates(&mut self, logits: &[f32], max: f32, scale: f32) -> Option<Vec<Candidate>> {
         let Sampling { top_p, min_p, .. } = self.settings;
-        let at_least = |ratio: f32| logits::above(logits, (max + ratio.min(1.0).ln()).next_down());
-        if top_p < 1.0 {
-            // Tokens below this share cannot add up to the mass that top-p leaves out.
-            let mass = logits::mass(logits, max, 1.0);
-            let mut candidates = at_least(min_p.max((1.0 - top_p) * mass / logits.len() as f32));
-            keep_nucleus(&mut candidates, max, top_p * mass);
-            Some(candidates)
-        } else if min_p > 0.0 {
-            Some(at_least(min_p))
-        } else {
-            let masses: Vec<f32> = logits.chunks(BLOCK).map(|block| logits::mass(block, max, scale)).collect();
-            let first = self.draw(&masses)? * BLOCK;
-            Some((first as Token..).zip(logits[first..].iter().copied()).take(BLOCK).collect())
+        if min_p > 0.0 {
+            let mut candidates = logits::above(logits, (max + min_p.min(1.0).ln()).next_down());
+            if top_p < 1.0 {
+                keep_nucleus(&mut candidates, max, top_p * logits::mass(logits, max, 1.0));
+            }
+            return Some(candidates);
         }
+        let masses: Vec<f32> = logits.chunks(BLOCK).map(|block| logits::mass(block, max, scale)).collect();
+        if top_p >= 1.0 {
+            return Some(vec![self.draw_any(logits, &masses, max, scale)?]);
+        }
+        // A flat distribution has a large nucleus, which is slow to list. A draw from all tokens that lands in it is a
+        // fair draw from it, and one that does not shows that it holds only likelier tokens.
+        let nucleus = top_p * if scale == 1.0 { masses.iter().sum() } else { logits::mass(logits, max, 1.0) };
+        let mut floor = f32::NEG_INFINITY;
+        for _ in 0..TRIES {
+            let drawn = self.draw_any(logits, &masses, max, scale)?;
+            if drawn.1 >= floor && logits::mass_before(logits, max, drawn) < nucleus {
+                return Some(vec![drawn]);
+            }
+            floor = floor.max(drawn.1);
+        }
+        let mut candidates = logits::above(logits, floor.next_down());
+        keep_nucleus(&mut candidates, max, nucleus);
+        Some(candidates)
+    }
+
+    /// Draws from all tokens: a block by its mass, and then a token in it.
+    fn draw_any(&mut self, logits: &[f32], masses: &[f32], max: f32, scale: f32) -> Option<Candidate> {
+        let first = self.draw(masses)? * BLOCK;
+        let weights: Vec<f32> = logits[first..].iter().take(BLOCK).map(|logit| exp((logit - max) * scale)).collect();
+        let token = first + self.draw(&weights)?;
+        Some((token as Token, logits[token]))
     }
 
     fn draw(&mut self, weights: &[f32]) -> Option<usize> {
@@ -177,6 +197,8 @@ mod tests {
             (Sampling { temperature: 0.5, ..unfiltered() }, [0.25, 0.0625, 0.0225, 0.01]),
             (Sampling { top_k: 2, ..unfiltered() }, [0.5, 0.25, 0.0, 0.0]),
             (Sampling { top_p: 0.8, ..unfiltered() }, [0.5, 0.25, 0.15, 0.0]),
+            (Sampling { top_p: 0.7, temperature: 2.0, ..unfiltered() }, [0.707, 0.5, 0.0, 0.0]),
+            (Sampling { top_p: 0.7, min_p: 0.1, ..unfiltered() }, [0.5, 0.25, 0.0, 0.0]),
             (Sampling { top_p: 0.0, ..unfiltered() }, [1.0, 0.0, 0.0, 0.0]),
             (Sampling { min_p: 0.25, ..unfiltered() }, [0.5, 0.25, 0.15, 0.0]),
             (Sampling { min_p: 1.0, ..unfiltered() }, [1.0, 0.0, 0.0, 0.0]),
@@ -206,6 +228,14 @@ mod tests {
             all.sort_by(by_rank);
             assert_eq!(kept, all[..(1..).find(|&count| weigh(&all[..count], 0.0) >= mass).unwrap()]);
         }
+    }
+
+    #[test]
+    fn the_nucleus_of_equal_tokens_is_the_first_ones() {
+        let mut drawn = draws(Sampling { top_p: 0.35, ..unfiltered() }, &[1.0; 10], 200);
+        drawn.sort_unstable();
+        drawn.dedup();
+        assert_eq!(drawn, [0, 1, 2, 3]);
     }
 
     #[test]
