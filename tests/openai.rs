@@ -111,6 +111,14 @@ fn logprobs_name_and_place_every_token() {
     assert_eq!(column(rows, "bytes"), json!([b"a\xf0", b"\x9f\x98\xb8b", b"cd"]));
     assert_eq!(rows[2]["top_logprobs"].as_array().unwrap().len(), 3);
     assert_eq!(rows[2]["top_logprobs"][0], json!({"token": "cd", "logprob": rows[2]["logprob"], "bytes": b"cd"}));
+
+    // OpenAI's client would count the log-probabilities of a choice's first event twice.
+    let events = server.chat(vec![user("Hi")], json!({"logprobs": true, "stream": true})).events();
+    let choices: Value = events.iter().map(|event| event["choices"][0].clone()).collect();
+    assert_eq!(choices[0]["delta"], json!({"role": "assistant", "content": ""}));
+    assert!(choices[0]["logprobs"].is_null());
+    assert_eq!(column(&choices[1]["logprobs"]["content"], "bytes"), json!([b"a\xf0"]));
+    assert_eq!(choices[1]["delta"], json!({"content": "a"}));
 }
 
 #[test]

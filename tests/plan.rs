@@ -5,7 +5,7 @@ use std::path::Path;
 use candor_models::gguf::Gguf;
 use serde_json::{Value, json};
 
-use crate::harness::{BYTE_MODEL, Server, TempFile, candor, candor_json, fixture, refusal, rewrite};
+use crate::harness::{BYTE_MODEL, Server, TempFile, candor, candor_json, fixture, refusal, rewrite, user};
 
 const MIB: u64 = 1 << 20;
 
@@ -83,19 +83,53 @@ fn what_cannot_be_honoured_is_refused_with_a_remedy() {
     }
 }
 
+/// The memory limit that leaves nothing free under these flags.
+#[cfg(target_os = "linux")]
+fn exact_limit(model: &str, flags: &[&str]) -> u64 {
+    let plan = plan(model, &[flags, &["--threads", "1", "--memory-limit", "1GiB"]].concat());
+    let uses = ["weights_bytes", "scratch_bytes", "reserve_bytes", "kv_bytes"];
+    uses.iter().map(|name| number(&plan["devices"][0][name])).sum()
+}
+
 #[cfg(target_os = "linux")]
 #[test]
 fn a_scored_full_window_runs_inside_the_memory_limit() {
     let model = vast();
-    let wanted = plan(&model, &["--ctx", "6000", "--parallel", "1", "--threads", "1", "--memory-limit", "1GiB"]);
-    let uses = ["weights_bytes", "scratch_bytes", "reserve_bytes", "kv_bytes"];
-    let limit: u64 = uses.iter().map(|name| number(&wanted["devices"][0][name])).sum();
+    let limit = exact_limit(&model, &["--ctx", "6000", "--parallel", "1"]);
     let server = Server::start(&model, &["--memory-limit", &limit.to_string()]);
     let window = number(&server.get("/v1/context").ok()["window"]);
     assert!((5000..=6000).contains(&window), "{window}");
 
     let prompt: Vec<u64> = (1..window).map(|n| n * 7 % 251).collect();
     server.complete(prompt, json!({"echo": true, "logprobs": 5})).ok();
+    assert_peak_within(&server, limit);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn large_requests_wait_or_are_refused_inside_the_memory_limit() {
+    let limit = exact_limit(BYTE_MODEL, &["--ctx", "512"]);
+    let server = Server::start(BYTE_MODEL, &["--ctx", "512", "--memory-limit", &limit.to_string()]);
+    let trimmed = || json!({"truncation": "auto"});
+    let scored = |samples| json!({"echo": true, "logprobs": 100, "n": samples});
+    let call = json!({"function": {"name": "f", "arguments": json!(vec![0; 100_000]).to_string()}});
+
+    server.chat(vec![user(&"word ".repeat(4_000_000))], trimmed()).error(413);
+    server.chat(vec![user(""); 20_000], trimmed()).error(413);
+    server.chat(vec![json!({"role": "assistant", "tool_calls": [call]})], trimmed()).error(413);
+    let error = server.complete(vec![65; 511], scored(128)).error(400);
+    assert!(error["message"].as_str().unwrap().contains("fewer"), "{error}");
+    std::thread::scope(|scope| {
+        for _ in 0..8 {
+            scope.spawn(|| server.chat(vec![user(&"a,b ".repeat(100)); 1200], trimmed()).ok());
+            scope.spawn(|| assert_eq!(server.complete(vec![65; 511], scored(2)).status, 200));
+        }
+    });
+    assert_peak_within(&server, limit);
+}
+
+#[cfg(target_os = "linux")]
+fn assert_peak_within(server: &Server, limit: u64) {
     let status = std::fs::read_to_string(format!("/proc/{}/status", server.process.id())).unwrap();
     let peak_kib: u64 = status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();
     assert!(peak_kib * 1024 <= limit, "{peak_kib} KiB of {limit} bytes");

@@ -15,8 +15,18 @@ use crate::plan::LimitedBy;
 pub(super) enum ApiError {
     #[error("the request's body must be a JSON object: {0}")]
     Body(String),
-    #[error("the request's body is over the limit of {0} bytes. Send less text")]
+    #[error(
+        "the request is over this server's limit of {0} bytes, in which each JSON value counts as several dozen. Send \
+         less, or give the server more memory"
+    )]
     TooLarge(usize),
+    #[error(
+        "the replies would take {needed} bytes, and this server has {limit} for them. Ask for fewer prompts, samples \
+         or log-probabilities at a time, or give the server more memory"
+    )]
+    ReplyTooLarge { needed: usize, limit: usize },
+    #[error("the request's body stopped arriving. Send it again")]
+    Stalled,
     #[error("`{field}` {problem}")]
     Field { field: String, problem: String },
     #[error(transparent)]
@@ -46,9 +56,12 @@ impl ApiError {
 
     pub(super) fn status(&self) -> StatusCode {
         match self {
-            ApiError::Body(_) | ApiError::Field { .. } | ApiError::Template(_) | ApiError::Overflow(_) => {
-                StatusCode::BAD_REQUEST
-            }
+            ApiError::Body(_)
+            | ApiError::Field { .. }
+            | ApiError::Template(_)
+            | ApiError::Overflow(_)
+            | ApiError::ReplyTooLarge { .. } => StatusCode::BAD_REQUEST,
+            ApiError::Stalled => StatusCode::REQUEST_TIMEOUT,
             ApiError::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
             ApiError::NoRoute(_) => StatusCode::NOT_FOUND,
             ApiError::WrongMethod(..) => StatusCode::METHOD_NOT_ALLOWED,

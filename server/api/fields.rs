@@ -3,53 +3,53 @@
 //! This way an error names its field, `null` means absent everywhere, and a field that nobody asks for is never built
 //! in memory.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 
-use axum::body::Body;
-use futures_util::StreamExt;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::error::ApiError;
 
-/// Some clients take any 413 for an overflow, so the limit stays far above a full window.
-const MIN_BODY_BYTES: usize = 32 << 20;
-const BODY_BYTES_PER_TOKEN: usize = 64;
-/// Messages, tools or prompts. Each takes far more memory than its few bytes in a body.
+/// Messages, tools or prompts.
 const MAX_ITEMS: usize = 100_000;
+/// Once built, a key or a value takes as much memory as this many bytes of text do.
+const VALUE_BYTES: usize = 32;
 /// A parser's complaint quotes the value, which may be huge.
 const MAX_COMPLAINT_CHARS: usize = 300;
 
-pub(super) async fn read_body(body: Body, window: usize) -> Result<Vec<u8>, ApiError> {
-    let limit = window.saturating_mul(BODY_BYTES_PER_TOKEN).max(MIN_BODY_BYTES);
-    let mut chunks = body.into_data_stream();
-    let mut bytes = Vec::new();
-    while let Some(chunk) = chunks.next().await {
-        let chunk = chunk.map_err(|error| ApiError::Body(error.to_string()))?;
-        if bytes.len() + chunk.len() > limit {
-            // A client that is cut off while it sends sees a broken connection instead of the answer.
-            tokio::spawn(chunks.take_while(|chunk| std::future::ready(chunk.is_ok())).count());
-            return Err(ApiError::TooLarge(limit));
-        }
-        bytes.extend_from_slice(&chunk);
-    }
-    Ok(bytes)
+pub(super) struct Fields<'a> {
+    fields: HashMap<String, Option<&'a RawValue>>,
+    /// The body's length and [`VALUE_BYTES`] for each value built so far, and the most that they may come to.
+    size: Cell<usize>,
+    limit: usize,
 }
 
-pub(super) struct Fields<'a>(HashMap<String, Option<&'a RawValue>>);
-
 impl<'a> Fields<'a> {
-    pub(super) fn parse(body: &'a [u8]) -> Result<Fields<'a>, ApiError> {
-        serde_json::from_slice(body).map(Fields).map_err(|error| ApiError::Body(shorten(&error.to_string())))
+    pub(super) fn parse(body: &'a [u8], limit: usize) -> Result<Fields<'a>, ApiError> {
+        let fields = serde_json::from_slice(body).map_err(|error| ApiError::Body(shorten(&error.to_string())))?;
+        Ok(Fields { fields, size: Cell::new(body.len()), limit })
+    }
+
+    /// Counts some JSON that is about to be built against the body's limit.
+    pub(super) fn charge(&self, json: &str) -> Result<(), ApiError> {
+        self.size.update(|size| size + separators(json) * VALUE_BYTES);
+        if self.size.get() <= self.limit { Ok(()) } else { Err(ApiError::TooLarge(self.limit)) }
     }
 
     /// The field as it was written, for one that may have several types.
     pub(super) fn raw(&self, name: &str) -> Option<&'a str> {
-        self.0.get(name)?.map(RawValue::get)
+        self.fields.get(name)?.map(RawValue::get)
     }
 
     pub(super) fn get<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, ApiError> {
+        self.charge(self.raw(name).unwrap_or_default())?;
+        self.get_compact(name)
+    }
+
+    /// As [`Self::get`], for a type that is hardly larger than its JSON, such as a list of token ids.
+    pub(super) fn get_compact<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, ApiError> {
         let Some(text) = self.raw(name) else { return Ok(None) };
         serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(text)).map_err(|error| {
             let path = error.path().to_string();
@@ -66,13 +66,18 @@ impl<'a> Fields<'a> {
         self.get(name)?.ok_or_else(|| ApiError::field(name, "is required"))
     }
 
-    /// A list, counted before any of it is built. One that is absent is empty.
-    pub(super) fn list<T: DeserializeOwned>(&self, name: &str) -> Result<Vec<T>, ApiError> {
-        match self.get::<Vec<IgnoredAny>>(name)?.unwrap_or_default().len() {
-            0 => Ok(Vec::new()),
-            1..=MAX_ITEMS => self.require(name),
+    /// Refuses a list that is too long, without building any of it.
+    pub(super) fn check_length(&self, name: &str) -> Result<(), ApiError> {
+        match self.get_compact::<Vec<IgnoredAny>>(name)?.unwrap_or_default().len() {
+            0..=MAX_ITEMS => Ok(()),
             _ => Err(ApiError::field(name, format!("may have {MAX_ITEMS} items at most"))),
         }
+    }
+
+    /// A list. One that is absent is empty.
+    pub(super) fn list<T: DeserializeOwned>(&self, name: &str) -> Result<Vec<T>, ApiError> {
+        self.check_length(name)?;
+        Ok(self.get(name)?.unwrap_or_default())
     }
 
     /// Refuses each named field unless it has one of the values, written as JSON, at which it changes nothing.
@@ -88,6 +93,25 @@ impl<'a> Fields<'a> {
     }
 }
 
+/// The punctuation outside strings, of which there is one before each key and value.
+fn separators(json: &str) -> usize {
+    let (mut bytes, mut quoted, mut count) = (json.bytes(), false, 0);
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => _ = bytes.next(),
+            b'"' => quoted = !quoted,
+            b'{' | b'[' | b',' | b':' if !quoted => count += 1,
+            _ => {}
+        }
+    }
+    count
+}
+
 fn shorten(complaint: &str) -> String {
     complaint.chars().take(MAX_COMPLAINT_CHARS).collect()
+}
+
+#[test]
+fn punctuation_in_strings_is_only_text() {
+    assert_eq!(separators(r#"{"a": [1, "\",{[:", "\\"], "b": 2}"#), 7);
 }

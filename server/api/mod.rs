@@ -4,6 +4,7 @@
 //! fits its prompts, and gives a [`reply::Reply`]: one stream of parts, which the dialect writes in its own shape.
 //! Dialects hold no policy, so what candor promises about the window is kept in `prompt` and `reply` alone.
 
+mod allowance;
 mod error;
 mod fields;
 mod offsets;
@@ -18,6 +19,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use axum::body::Body;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
@@ -28,15 +30,14 @@ use candor_models::gguf::Metadata;
 use candor_models::tokenizer::Tokenizer;
 use serde_json::json;
 
+use self::allowance::Allowance;
 use self::error::ApiError;
+use self::fields::Fields;
 use self::reply::Reply;
 use self::request::{OnOverflow, Request};
 use crate::chat::Templates;
 use crate::engine::{Engine, Sampling};
 use crate::plan::Plan;
-
-/// Threads that parse, render and tokenize. They compete with the model for cores, and each holds copies of a body.
-const PREPARING_THREADS: usize = 4;
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
@@ -48,7 +49,7 @@ pub(crate) struct Args {
     /// The port to listen on; 0 takes a free one and logs it
     #[arg(long, default_value_t = 8080)]
     port: u16,
-    /// What to do with a chat that is too long, unless its request says
+    /// Refuse a chat that is too long, or drop its oldest messages and say so. A request may choose for itself
     #[arg(long, value_enum, default_value = "error", value_name = "POLICY")]
     on_overflow: OnOverflow,
     /// A Jinja chat template to use in place of the model's own
@@ -78,16 +79,32 @@ struct Service {
     model: Served,
     templates: Templates,
     on_overflow: OnOverflow,
+    allowance: Allowance,
     started: jiff::Timestamp,
 }
 
 impl Service {
-    /// Admits a request and hands it to the engine. Every refusal happens here, before any reply has begun.
-    /// It renders and tokenizes, so call it through [`off_thread`].
-    fn start(&self, request: Request) -> Result<Reply, ApiError> {
-        request.validate(self.model.vocabulary)?;
-        let (prompts, report) = prompt::prepare(self, request.input, &request.options)?;
-        Ok(Reply::submit(&self.model, prompts, report, &request.options))
+    /// Admits the request that a dialect's `read` finds in a body, and hands it to the engine. Every refusal happens
+    /// here, before any reply has begun.
+    async fn start(
+        self: &Arc<Self>,
+        body: Body,
+        read: fn(&Fields, &Sampling) -> Result<Request, ApiError>,
+    ) -> Result<Reply, ApiError> {
+        let (body, body_share) = self.allowance.read(body).await?;
+        let service = Arc::clone(self);
+        let ((prompts, report), options, body_share) = off_thread(move || {
+            let request = read(&Fields::parse(&body, service.allowance.body_limit())?, &service.model.sampling)?;
+            drop(body);
+            request.validate(service.model.vocabulary)?;
+            Ok((prompt::prepare(&service, request.input, &request.options)?, request.options, body_share))
+        })
+        .await?;
+
+        let share = self.allowance.reply(&prompts, &options, self.model.plan.window).await?;
+        drop(body_share);
+        let service = Arc::clone(self);
+        off_thread(move || Ok(Reply::submit(&service.model, prompts, report, options, share))).await
     }
 }
 
@@ -102,7 +119,8 @@ async fn off_thread<T: Send + 'static>(
 pub(crate) fn serve(args: Args, model: Served) -> Result<(), Box<dyn Error>> {
     let Args { host, port, on_overflow, chat_template_file, parse_special } = args;
     let templates = Templates::load(&model.metadata, &model.tokenizer, chat_template_file.as_deref(), parse_special)?;
-    let service = Service { model, templates, on_overflow, started: jiff::Timestamp::now() };
+    let allowance = Allowance::new(model.plan.request_bytes);
+    let service = Service { model, templates, on_overflow, allowance, started: jiff::Timestamp::now() };
     let router = Router::new()
         .route("/health", get(health))
         .route("/v1/context", get(context))
@@ -116,9 +134,10 @@ pub(crate) fn serve(args: Args, model: Served) -> Result<(), Box<dyn Error>> {
     listener.set_nonblocking(true)?;
     let address: SocketAddr = listener.local_addr()?;
 
-    // One thread is plenty for HTTP, and the model's threads want every core.
+    // The model's threads want every core, so HTTP gets one thread and preparing prompts another. The allowance counts
+    // on that: the allocator keeps what each thread has freed.
     let mut runtime = tokio::runtime::Builder::new_current_thread();
-    runtime.enable_all().max_blocking_threads(PREPARING_THREADS).build()?.block_on(async {
+    runtime.enable_all().max_blocking_threads(1).build()?.block_on(async {
         let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|connection| {
             // Without this, a token can wait for the acknowledgement of the one before it.
             connection.set_nodelay(true).ok();

@@ -3,24 +3,9 @@
 use candor_models::Token;
 use candor_models::tokenizer::Tokenizer;
 
-/// Joins tokens' bytes into characters. A token that begins inside a character is placed at that character.
-#[derive(Default)]
-pub(super) struct Characters {
-    unfinished: Vec<u8>,
-}
+use crate::engine::Characters;
 
-impl Characters {
-    /// The characters that these bytes complete.
-    pub(super) fn push(&mut self, bytes: &[u8]) -> String {
-        self.unfinished.extend_from_slice(bytes);
-        let tail = self.unfinished.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
-        let may_go_on = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
-        let end = self.unfinished.len() - if may_go_on { tail.len() } else { 0 };
-        String::from_utf8_lossy(self.unfinished.drain(..end).as_slice()).into_owned()
-    }
-}
-
-/// The offset of each of a prompt's tokens in its text.
+/// The offset of each of a prompt's tokens in its text. One that begins inside a character is placed at it.
 pub(super) fn in_prompt(tokenizer: &Tokenizer, tokens: &[Token], text: &str) -> Vec<usize> {
     let is_added_bos = |index, token| {
         index == 0 && Some(token) == tokenizer.bos() && !text.as_bytes().starts_with(tokenizer.spelling(token))

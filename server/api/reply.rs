@@ -3,29 +3,31 @@
 use std::mem;
 use std::sync::Arc;
 
+use axum::body::Bytes;
 use candor_models::Token;
 use candor_models::tokenizer::Tokenizer;
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream, SelectAll};
 
 use super::Served;
+use super::allowance::Share;
 use super::error::ApiError;
-use super::offsets::{self, Characters};
+use super::offsets;
 use super::prompt::Prompt;
 use super::report::{Report, Warning};
 use super::request::Options;
-use crate::engine::{Event, Finish, Job, Scored, Stats};
+use crate::engine::{Characters, Event, Finish, Job, Scored, Stats};
 
 /// A request that the engine is working on. Dropping it cancels that work.
 pub(super) struct Reply {
     pub(super) report: Report,
     /// Complete once the last part has been taken.
     pub(super) usage: Usage,
+    pub(super) options: Options,
     choices: Vec<Choice>,
     events: SelectAll<BoxStream<'static, (usize, Event)>>,
     tokenizer: Arc<Tokenizer>,
-    samples: usize,
-    stream: bool,
+    share: Share,
 }
 
 /// A prompt counts once, however many replies it gets.
@@ -67,24 +69,40 @@ struct Choice {
 }
 
 impl Reply {
-    pub(super) fn submit(model: &Served, prompts: Vec<Prompt>, report: Report, options: &Options) -> Reply {
+    pub(super) fn submit(
+        model: &Served,
+        prompts: Vec<Prompt>,
+        report: Report,
+        options: Options,
+        share: Share,
+    ) -> Reply {
         let mut choices = Vec::new();
         let mut events = SelectAll::new();
         for prompt in &prompts {
             for sample in 0..options.samples {
                 let index = choices.len();
-                choices.push(Choice::new(index, prompt, options, &model.tokenizer));
-                let mut receiver = model.engine.submit(job(prompt, options, sample, model.plan.window));
+                choices.push(Choice::new(index, prompt, &options, &model.tokenizer));
+                let mut receiver = model.engine.submit(job(prompt, &options, sample, model.plan.window));
                 events.push(stream::poll_fn(move |cx| receiver.poll_recv(cx)).map(move |event| (index, event)).boxed());
             }
         }
         let usage = Usage { prompt_tokens: prompts.iter().map(|prompt| prompt.tokens.len()).sum(), ..Usage::default() };
         let tokenizer = Arc::clone(&model.tokenizer);
-        Reply { report, usage, choices, events, tokenizer, samples: options.samples, stream: options.stream }
+        Reply { report, usage, options, choices, events, tokenizer, share }
     }
 
-    pub(super) fn is_streamed(&self) -> bool {
-        self.stream
+    /// The body of a whole reply, which keeps its share of memory until the client has read it.
+    pub(super) fn into_body(self, json: Vec<u8>) -> Bytes {
+        struct Held {
+            json: Vec<u8>,
+            _share: Share,
+        }
+        impl AsRef<[u8]> for Held {
+            fn as_ref(&self) -> &[u8] {
+                &self.json
+            }
+        }
+        Bytes::from_owner(Held { json, _share: self.share })
     }
 
     /// The next part, or `None` when every choice has finished. Benchmarks time the first part, so none comes before
@@ -97,7 +115,7 @@ impl Reply {
                 Event::Token { token, text, scored } => {
                     choice.add(token, &text, scored, &self.tokenizer);
                     let part = &choice.part;
-                    if self.stream && (part.opens_choice || !part.text.is_empty() || !part.scores.is_empty()) {
+                    if self.options.stream && (part.opens_choice || !part.text.is_empty() || !part.scores.is_empty()) {
                         return Ok(Some(choice.take()));
                     }
                 }
@@ -133,7 +151,7 @@ impl Reply {
             "reply finished"
         );
         self.usage.completion_tokens += stats.completion_tokens;
-        if index.is_multiple_of(self.samples) {
+        if index.is_multiple_of(self.options.samples) {
             self.usage.cached_tokens += stats.cached_tokens;
         }
         if matches!(finish, Finish::Window) {
@@ -154,7 +172,7 @@ fn job(prompt: &Prompt, options: &Options, sample: usize, window: usize) -> Job 
         window,
         max_tokens: options.max_tokens.unwrap_or(window).min(window),
         sampling,
-        stop: options.stop.iter().filter(|stop| !stop.is_empty()).cloned().collect(),
+        stop: options.stop.clone(),
         ignore_eos: options.ignore_eos,
         logprobs: options.logprobs,
         score_prompt: prompt.echo.is_some() && options.logprobs.is_some(),

@@ -1,6 +1,7 @@
 //! The one request that every dialect produces, and the checks that it must pass.
 
 use std::fmt::Display;
+use std::ops::RangeInclusive;
 
 use candor_models::Token;
 
@@ -46,20 +47,20 @@ pub(super) struct Options {
     /// `None` takes the server's policy.
     pub(super) on_overflow: Option<OnOverflow>,
     pub(super) stream: bool,
+    /// Ends a stream with its usage.
+    pub(super) stream_usage: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub(super) enum OnOverflow {
-    /// Refuse it with HTTP 400
     Error,
-    /// Drop its oldest messages, and say so in the response
     Truncate,
 }
 
 impl Request {
     pub(super) fn validate(&self, vocabulary: usize) -> Result<(), ApiError> {
         let Options { samples, sampling, stop, logprobs, .. } = &self.options;
-        within("n", *samples, 1, MAX_SAMPLES)?;
+        within("n", *samples, 1..=MAX_SAMPLES)?;
         match &self.input {
             Input::Chat(chat) => check("messages", !chat.messages.is_empty(), "must have at least one message")?,
             Input::Raw(prompts) => {
@@ -68,16 +69,16 @@ impl Request {
                 check("prompt", prompts.len() <= most, format_args!("may hold {most} prompts when n is {samples}"))?;
             }
         }
-        within("temperature", sampling.temperature, 0.0, 100.0)?;
-        within("top_p", sampling.top_p, 0.0, 1.0)?;
-        within("min_p", sampling.min_p, 0.0, 1.0)?;
-        within("repeat_penalty", sampling.repeat_penalty, 0.01, 100.0)?;
-        within("presence_penalty", sampling.presence_penalty, -100.0, 100.0)?;
-        within("frequency_penalty", sampling.frequency_penalty, -100.0, 100.0)?;
+        within("temperature", sampling.temperature, Sampling::TEMPERATURE)?;
+        within("top_p", sampling.top_p, Sampling::PROBABILITY)?;
+        within("min_p", sampling.min_p, Sampling::PROBABILITY)?;
+        within("repeat_penalty", sampling.repeat_penalty, Sampling::FACTOR)?;
+        within("presence_penalty", sampling.presence_penalty, Sampling::PENALTY)?;
+        within("frequency_penalty", sampling.frequency_penalty, Sampling::PENALTY)?;
         known("logit_bias", sampling.logit_bias.iter().map(|&(token, _)| token), vocabulary)?;
         check("logit_bias", sampling.logit_bias.iter().all(|&(_, bias)| bias < f32::INFINITY), "must be finite")?;
         let field = if matches!(self.input, Input::Chat(_)) { "top_logprobs" } else { "logprobs" };
-        within(field, logprobs.unwrap_or(0), 0, MAX_ALTERNATIVES)?;
+        within(field, logprobs.unwrap_or(0), 0..=MAX_ALTERNATIVES)?;
         let few_stops = stop.len() <= MAX_STOPS && stop.iter().all(|stop| stop.len() <= MAX_STOP_BYTES);
         check("stop", few_stops, format_args!("may have {MAX_STOPS} strings of {MAX_STOP_BYTES} bytes each"))
     }
@@ -87,8 +88,9 @@ fn check(field: &str, holds: bool, problem: impl Display) -> Result<(), ApiError
     if holds { Ok(()) } else { Err(ApiError::field(field, problem.to_string())) }
 }
 
-fn within<T: PartialOrd + Display>(field: &str, value: T, low: T, high: T) -> Result<(), ApiError> {
-    check(field, low <= value && value <= high, format_args!("must be from {low} to {high}, not {value}"))
+fn within<T: PartialOrd + Display>(field: &str, value: T, valid: RangeInclusive<T>) -> Result<(), ApiError> {
+    let (low, high) = (valid.start(), valid.end());
+    check(field, valid.contains(&value), format_args!("must be from {low} to {high}, not {value}"))
 }
 
 pub(super) fn known(field: &str, tokens: impl Iterator<Item = Token>, vocabulary: usize) -> Result<(), ApiError> {

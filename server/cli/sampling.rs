@@ -58,7 +58,7 @@ impl Lookup<'_> {
         flag: Option<impl Into<f64>>,
         key: Option<&str>,
         default: f64,
-        valid: RangeInclusive<f64>,
+        valid: RangeInclusive<f32>,
     ) -> Result<f64, Box<dyn Error>> {
         let flag_name = format!("--{}", name.replace('_', "-"));
         let key = key.map(|key| format!("{PREFIX}{key}"));
@@ -72,7 +72,7 @@ impl Lookup<'_> {
         } else {
             (default, "", String::new())
         };
-        if !valid.contains(&value) {
+        if !valid.contains(&(value as f32)) {
             let (least, most) = valid.into_inner();
             return Err(format!("{origin} is {value}; pass {flag_name} with a value from {least} to {most}").into());
         }
@@ -90,18 +90,18 @@ impl Args {
             lookup.get(name, flag, key, default.into(), valid).map(|value| value as f32)
         };
         let mut sampling = Sampling {
-            temperature: real("temperature", self.temperature, Some("temp"), base.temperature, 0.0..=100.0)?,
-            top_p: real("top_p", self.top_p, Some("top_p"), base.top_p, 0.0..=1.0)?,
-            min_p: real("min_p", self.min_p, Some("min_p"), base.min_p, 0.0..=1.0)?,
-            repeat_penalty: real("repeat_penalty", self.repeat_penalty, Some("penalty_repeat"), 1.0, 0.01..=100.0)?,
-            presence_penalty: real("presence_penalty", self.presence_penalty, None, 0.0, -2.0..=2.0)?,
-            frequency_penalty: real("frequency_penalty", self.frequency_penalty, None, 0.0, -2.0..=2.0)?,
+            temperature: real("temperature", self.temperature, Some("temp"), base.temperature, Sampling::TEMPERATURE)?,
+            top_p: real("top_p", self.top_p, Some("top_p"), base.top_p, Sampling::PROBABILITY)?,
+            min_p: real("min_p", self.min_p, Some("min_p"), base.min_p, Sampling::PROBABILITY)?,
+            repeat_penalty: real("repeat_penalty", self.repeat_penalty, Some("penalty_repeat"), 1.0, Sampling::FACTOR)?,
+            presence_penalty: real("presence_penalty", self.presence_penalty, None, 0.0, Sampling::PENALTY)?,
+            frequency_penalty: real("frequency_penalty", self.frequency_penalty, None, 0.0, Sampling::PENALTY)?,
             seed: self.seed.and_then(|seed| seed.try_into().ok()),
             ..base
         };
         // -1 means "all tokens" for both.
         let mut count = |name, flag: Option<i32>, key, default: usize| {
-            let value = lookup.get(name, flag, Some(key), default as f64, -1.0..=f64::from(i32::MAX));
+            let value = lookup.get(name, flag, Some(key), default as f64, -1.0..=i32::MAX as f32);
             value.map(|value| (value >= 0.0).then_some(value as usize))
         };
         sampling.top_k = count("top_k", self.top_k, "top_k", sampling.top_k)?.unwrap_or(0);
@@ -132,6 +132,12 @@ mod tests {
             Args { top_k: Some(5), ..Args::default() }.resolve(&file).unwrap(),
             Sampling { temperature: 0.6, top_k: 5, repeat_last_n: usize::MAX, ..Sampling::default() }
         );
+    }
+
+    #[test]
+    fn a_flag_takes_what_a_request_does() {
+        let flags = Args { presence_penalty: Some(50.0), repeat_penalty: Some(0.01), ..Args::default() };
+        assert_eq!(flags.resolve(&Metadata::default()).unwrap().presence_penalty, 50.0);
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! What the engine is asked and what it answers: one validated job in, one stream of events out.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use candor_models::Token;
@@ -25,6 +26,14 @@ pub(crate) struct Sampling {
     pub seed: Option<u64>,
     /// Negative infinity bans a token.
     pub logit_bias: Vec<(Token, f32)>,
+}
+
+/// The values that a request, a flag or a file may give.
+impl Sampling {
+    pub(crate) const TEMPERATURE: RangeInclusive<f32> = 0.0..=100.0;
+    pub(crate) const PROBABILITY: RangeInclusive<f32> = 0.0..=1.0;
+    pub(crate) const FACTOR: RangeInclusive<f32> = 0.01..=100.0;
+    pub(crate) const PENALTY: RangeInclusive<f32> = -100.0..=100.0;
 }
 
 impl Default for Sampling {
@@ -63,7 +72,7 @@ pub(crate) struct Job {
     pub score_prompt: bool,
     /// Whether the job reads from and adds to the prefix cache.
     pub use_cache: bool,
-    /// If false, the `Token` events all come at the end, so that the receiver's thread is not woken for each.
+    /// If false, `Token` events come many at a time, so that the receiver's thread is not woken for each.
     pub stream: bool,
 }
 

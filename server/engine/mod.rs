@@ -32,6 +32,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 pub(crate) use job::{Event, Finish, Job, Sampling, Scored, Stats};
 pub(crate) use layout::Layout;
 use reply::Vocabulary;
+pub(crate) use text::Characters;
 use worker::{Forward, Submission, Worker};
 
 /// A handle to the engine thread, which ends when the last handle is dropped.

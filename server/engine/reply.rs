@@ -12,6 +12,9 @@ use super::sampler::Sampler;
 use super::scheduler::Sequence;
 use super::text::TextStream;
 
+/// The tokens that a reply which is not streamed sends at a time.
+const UNSTREAMED_BATCH: usize = 128;
+
 /// What a reply needs of the tokenizer.
 pub(super) trait Vocabulary {
     fn size(&self) -> usize;
@@ -43,8 +46,9 @@ pub(super) struct Reply {
     logprobs: Option<usize>,
     /// Scores of prompt tokens that have not been sent yet.
     scores: Vec<Scored>,
-    /// The tokens so far of a reply that is not streamed.
-    withheld: Option<Vec<Event>>,
+    /// Tokens that have not been sent yet, and how many are sent at a time.
+    withheld: Vec<Event>,
+    batch: usize,
     started: Option<Instant>,
     stats: Stats,
 }
@@ -68,7 +72,8 @@ impl Reply {
                 window: job.window,
                 logprobs: job.logprobs,
                 scores: Vec::new(),
-                withheld: (!job.stream).then(Vec::new),
+                withheld: Vec::new(),
+                batch: if job.stream { 1 } else { UNSTREAMED_BATCH },
                 started: None,
                 stats: Stats::default(),
             },
@@ -121,10 +126,9 @@ impl Reply {
         let is_end = vocabulary.end_tokens().contains(&token);
         let (text, stop) = self.text.push(if is_end { &[] } else { vocabulary.piece(token) });
         let scored = self.logprobs.map(|alternatives| logits::score(row, named, token, alternatives));
-        let event = Event::Token { token, text, scored };
-        match &mut self.withheld {
-            Some(withheld) => withheld.push(event),
-            None => self.send(event),
+        self.withheld.push(Event::Token { token, text, scored });
+        if self.withheld.len() == self.batch {
+            self.send_tokens();
         }
         if is_end {
             self.finish(Finish::EndToken);
@@ -144,13 +148,17 @@ impl Reply {
         }
     }
 
+    fn send_tokens(&mut self) {
+        std::mem::take(&mut self.withheld).into_iter().for_each(|event| self.send(event));
+    }
+
     pub fn fail(&mut self, message: String) {
         self.send(Event::Failed(message));
         self.events = None;
     }
 
     fn finish(&mut self, finish: Finish) {
-        self.withheld.take().into_iter().flatten().for_each(|event| self.send(event));
+        self.send_tokens();
         let text = self.text.finish();
         self.send(Event::Done { text, finish, stats: self.stats });
         self.events = None;

@@ -29,10 +29,26 @@ impl Stop {
     }
 }
 
+/// Joins tokens' bytes into characters.
+#[derive(Default)]
+pub(crate) struct Characters {
+    unfinished: Vec<u8>,
+}
+
+impl Characters {
+    /// The characters that these bytes complete.
+    pub(crate) fn push(&mut self, bytes: &[u8]) -> String {
+        self.unfinished.extend_from_slice(bytes);
+        let tail = self.unfinished.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        let may_go_on = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
+        let end = self.unfinished.len() - if may_go_on { tail.len() } else { 0 };
+        String::from_utf8_lossy(self.unfinished.drain(..end).as_slice()).into_owned()
+    }
+}
+
 pub(super) struct TextStream {
     stops: Vec<Stop>,
-    /// The start of a character whose other bytes are still to come.
-    incomplete: Vec<u8>,
+    characters: Characters,
     text: String,
     sent: usize,
 }
@@ -40,20 +56,20 @@ pub(super) struct TextStream {
 impl TextStream {
     pub fn new(stops: Vec<String>) -> Self {
         let stops = stops.into_iter().filter(|stop| !stop.is_empty()).map(Stop::new).collect();
-        Self { stops, incomplete: Vec::new(), text: String::new(), sent: 0 }
+        Self { stops, characters: Characters::default(), text: String::new(), sent: 0 }
     }
 
     /// Returns the text that can now be sent, and the stop string if one is complete, which ends the stream.
     pub fn push(&mut self, piece: &[u8]) -> (String, Option<String>) {
         let checked = self.text.len();
-        self.decode(piece);
+        self.text += &self.characters.push(piece);
         for end in checked + 1..=self.text.len() {
             let byte = self.text.as_bytes()[end - 1];
             self.stops.iter_mut().for_each(|stop| stop.feed(byte));
             let complete = self.stops.iter().filter(|stop| stop.matched == stop.text.len());
             if let Some(stop) = complete.max_by_key(|stop| stop.matched).map(|stop| stop.text.clone()) {
                 self.text.truncate(end - stop.len());
-                self.incomplete.clear();
+                self.characters.unfinished.clear();
                 return (self.send(self.text.len()), Some(stop));
             }
         }
@@ -63,17 +79,7 @@ impl TextStream {
 
     /// What is still held back when the reply ends.
     pub fn finish(&mut self) -> String {
-        self.send(self.text.len()) + &String::from_utf8_lossy(&self.incomplete)
-    }
-
-    fn decode(&mut self, piece: &[u8]) {
-        let mut bytes = std::mem::take(&mut self.incomplete);
-        bytes.extend_from_slice(piece);
-        let tail = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
-        if str::from_utf8(tail).is_err_and(|error| error.error_len().is_none()) {
-            self.incomplete = bytes.split_off(bytes.len() - tail.len());
-        }
-        self.text += &String::from_utf8_lossy(&bytes);
+        self.send(self.text.len()) + &String::from_utf8_lossy(&self.characters.unfinished)
     }
 
     fn send(&mut self, end: usize) -> String {

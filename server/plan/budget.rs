@@ -7,8 +7,8 @@ use super::Device;
 use super::memory::{Memory, Source};
 use crate::engine::Layout;
 
-/// The program's code, its allocator, the HTTP server, the template and one request's small buffers.
-const PROCESS_BYTES: u64 = 48 << 20;
+/// The program's code, its allocator, the HTTP server and the template.
+const PROCESS_BYTES: u64 = 24 << 20;
 const THREAD_BYTES: u64 = 256 << 10;
 
 /// The sampler's candidates and weights, when no filter narrows them.
@@ -17,9 +17,12 @@ const SAMPLER_BYTES_PER_LOGIT: u64 = 20;
 /// For each token of the pool: the prefix tree, page tables and the running requests' own tokens.
 const BOOKKEEPING_BYTES_PER_TOKEN: u64 = 32;
 
-/// For each token of the window: a request's text and a reply that echoes it with log-probabilities. The most covers
-/// 20 alternatives a token. It is scaled down where it would be over a sixteenth of the cache, but still covers one.
-const REPLY_BYTES_PER_TOKEN: (u64, u64) = (192, 1024);
+/// For the bodies of requests and their replies: a fixed part, and a sixteenth of the cache within bounds.
+const REQUEST_BYTES: u64 = 24 << 20;
+const REQUEST_BYTES_PER_TOKEN: (u64, u64) = (192, 1024);
+
+/// Requests may also use memory that the plan leaves free, until they have this much.
+const AMPLE_REQUEST_BYTES: u64 = 1 << 30;
 
 /// The kernel's page tables take 1/512 of what they map, and are charged to the cgroup.
 const PAGE_TABLE_SHARE: u64 = 512;
@@ -58,14 +61,13 @@ impl Needs {
         let times = |count: usize, bytes: u64| (count as u64).saturating_mul(bytes);
         let pools = self.layout(pool_pages).groups.into_iter().zip(&self.groups);
         let kv_bytes = sum(pools.map(|(pool, group)| times(pool.pages, group.page_bytes)));
-        let (least, most) = REPLY_BYTES_PER_TOKEN;
         let reserve_bytes = sum([
             PROCESS_BYTES,
             self.vocabulary_bytes,
             times(self.threads, THREAD_BYTES),
             times(self.logits, SAMPLER_BYTES_PER_LOGIT),
             times(pool_pages, PAGE_TOKENS as u64 * BOOKKEEPING_BYTES_PER_TOKEN),
-            times(window, (self.bytes_per_token() / 16).clamp(least, most)),
+            self.reserved_for_requests(window),
             self.weights_bytes.saturating_add(kv_bytes) / PAGE_TABLE_SHARE,
             if memory.source == Source::System { memory.bytes / SYSTEM_MARGIN_SHARE } else { 0 },
         ]);
@@ -81,6 +83,17 @@ impl Needs {
             reserve_bytes,
             kv_bytes,
         }
+    }
+
+    fn reserved_for_requests(&self, window: usize) -> u64 {
+        let (least, most) = REQUEST_BYTES_PER_TOKEN;
+        sum([REQUEST_BYTES, (window as u64).saturating_mul((self.bytes_per_token() / 16).clamp(least, most))])
+    }
+
+    /// What requests may use, on a device that fits.
+    pub(super) fn request_bytes(&self, device: &Device, window: usize) -> u64 {
+        let reserved = self.reserved_for_requests(window);
+        (reserved + device.free_bytes()).min(AMPLE_REQUEST_BYTES).max(reserved)
     }
 
     /// The cost of a window with the smallest pool that runs it.
@@ -110,6 +123,10 @@ impl Needs {
 impl Device {
     pub(super) fn total_bytes(&self) -> u64 {
         sum([self.weights_bytes, self.scratch_bytes, self.reserve_bytes, self.kv_bytes])
+    }
+
+    pub(super) fn free_bytes(&self) -> u64 {
+        self.available_bytes - self.total_bytes()
     }
 
     fn fits(&self) -> bool {

@@ -32,6 +32,9 @@ pub(crate) struct Plan {
     remedies: Vec<String>,
     #[serde(skip)]
     pub layout: Layout,
+    /// What the bodies of requests and their replies may take together.
+    #[serde(skip)]
+    pub request_bytes: u64,
     /// Weights that do not fit and will be read from disk as they are used.
     #[serde(skip)]
     paged_bytes: u64,
@@ -139,6 +142,7 @@ impl Request {
             limited_by,
             kv: Kv { kind: self.kv.to_string(), bytes_per_token: needs.bytes_per_token(), pool_tokens },
             paged_bytes: needs.weights_bytes - device.weights_bytes,
+            request_bytes: needs.request_bytes(&device, window),
             devices: vec![device],
             rope: self.rope.clone(),
             remedies,
@@ -166,14 +170,18 @@ impl Request {
             .filter(|&(_, larger)| larger > window)
             .map(|(flags, larger)| format!("{flags} would give a window of {larger}"))
             .collect();
+        remedies.push(self.more_memory(goal));
+        remedies
+    }
+
+    fn more_memory(&self, goal: usize) -> String {
         let needed = self.needs.memory_for(self.memory.source, goal).div_ceil(1 << 20);
-        remedies.push(match self.memory.source {
+        match self.memory.source {
             Source::MemoryLimit => {
                 format!("--memory-limit {needed}MiB, if that much is free, would give a window of {goal}")
             }
             _ => format!("{needed} MiB of available memory would give a window of {goal}"),
-        });
-        remedies
+        }
     }
 
     /// The refusal of a `required` window when only `window` fits.
@@ -188,7 +196,7 @@ impl Request {
             Context::Exactly(_) => format!("--ctx {required}"),
         };
         let arithmetic = format!(
-            "weights {} + cache for {goal} tokens {} + scratch {} + reserve {} = {}, but {} is available ({})",
+            "weights {} + cache for {goal} tokens {} + scratch {} + reserve {} = {}, but {} is available {}",
             size(device.weights_bytes),
             size(device.kv_bytes),
             size(device.scratch_bytes),
@@ -204,6 +212,9 @@ impl Request {
             _ => format!("--ctx auto would give a window of {window}"),
         };
         remedies.insert(0, first);
+        if goal < self.wanted() {
+            remedies.push(self.more_memory(self.wanted()));
+        }
         Refusal::Memory { what, arithmetic, remedies }
     }
 }

@@ -21,10 +21,10 @@ fn layer_list(layers: &[usize]) -> String {
 impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(match self {
-            Self::System => "the system's available memory",
-            Self::Cgroup => "the cgroup's headroom",
-            Self::MemoryLimit => "--memory-limit",
-            Self::AssumeMemory => "--assume-memory",
+            Self::System => "on the system",
+            Self::Cgroup => "in the cgroup",
+            Self::MemoryLimit => "under --memory-limit",
+            Self::AssumeMemory => "by --assume-memory",
         })
     }
 }
@@ -46,13 +46,17 @@ impl fmt::Display for Plan {
             format_args!("{} tokens for all requests, {} bytes each ({})", kv.pool_tokens, kv.bytes_per_token, kv.kind),
         )?;
         for device in &self.devices {
-            row(&device.name, format_args!("{:>11}  available: {}", size(device.available_bytes), device.measured_by))?;
+            row(&device.name, format_args!("{:>11}  available {}", size(device.available_bytes), device.measured_by))?;
+            let reserve = match device.measured_by {
+                Source::System => "reserve for the program, requests and the rest of the system",
+                _ => "reserve for the program and requests",
+            };
             let uses = [
                 (device.weights_bytes, "weights"),
                 (device.kv_bytes, "cache, taken as it fills"),
                 (device.scratch_bytes, "scratch"),
-                (device.reserve_bytes, "reserve"),
-                (device.available_bytes - device.total_bytes(), "left free"),
+                (device.reserve_bytes, reserve),
+                (device.free_bytes(), "left free"),
             ];
             for (bytes, purpose) in uses {
                 row("", format_args!("{:>11}  {purpose}", size(bytes)))?;

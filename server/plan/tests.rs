@@ -99,6 +99,14 @@ fn each_remedy_gives_the_window_that_it_names() {
 }
 
 #[test]
+fn requests_may_use_their_reserve_and_what_is_left_free() {
+    let (tight, roomy) = (request(24).decide().unwrap(), request(500).decide().unwrap());
+    let device = &tight.devices[0];
+    assert_eq!(tight.request_bytes, (24 << 20) + 1024 * tight.window as u64 + device.free_bytes());
+    assert_eq!(roomy.request_bytes, GIB);
+}
+
+#[test]
 fn the_pool_is_a_window_for_each_request_and_no_more() {
     let plan = Request { context: Context::Exactly(1000), ..request(500) }.decide().unwrap();
     assert_eq!((plan.window, plan.limited_by, plan.kv.pool_tokens), (1000, LimitedBy::Flag, 4000));
@@ -129,6 +137,7 @@ fn weights_are_paged_only_when_asked() {
     for phrase in ["the weights alone", "weights 17.00 GiB", "16.00 GiB is available", "--page-weights would give"] {
         assert!(message.contains(phrase), "{message}");
     }
+    assert!(message.ends_with("MiB of available memory would give a window of 262144"), "{message}");
     let mut paging = request(16);
     paging.needs.page_weights = true;
     let plan = paging.decide().unwrap();

@@ -94,6 +94,7 @@ impl Route for Chat {
     const ID_PREFIX: &str = "chatcmpl";
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
+    const OPENS_UNSCORED: bool = true;
 
     fn read(fields: &Fields, options: Options) -> Result<Request, ApiError> {
         fields.refuse_unless_neutral(UNSUPPORTED)?;
@@ -108,7 +109,7 @@ impl Route for Chat {
         }
         let messages = fields.list("messages")?.into_iter().enumerate();
         let conversation = Conversation {
-            messages: messages.map(|(index, wire)| message(index, wire)).collect::<Result<_, _>>()?,
+            messages: messages.map(|(index, wire)| message(fields, index, wire)).collect::<Result<_, _>>()?,
             tools: tools(fields)?,
             variables,
             reasoning_effort: fields.get("reasoning_effort")?,
@@ -144,7 +145,7 @@ fn tools(fields: &Fields) -> Result<Vec<Value>, ApiError> {
     Ok(tools)
 }
 
-fn message(index: usize, wire: WireMessage) -> Result<Message, ApiError> {
+fn message(fields: &Fields, index: usize, wire: WireMessage) -> Result<Message, ApiError> {
     let field = |name: &str| format!("messages[{index}].{name}");
     let unsupported = [
         ("function_call", wire.function_call.is_some()),
@@ -171,7 +172,7 @@ fn message(index: usize, wire: WireMessage) -> Result<Message, ApiError> {
         content,
         name: wire.name,
         reasoning: wire.reasoning_content.or(wire.thinking).or(wire.reasoning),
-        tool_calls: wire.tool_calls.into_iter().flatten().map(call).collect(),
+        tool_calls: wire.tool_calls.into_iter().flatten().map(|wire| call(fields, wire)).collect::<Result<_, _>>()?,
         tool_call_id: wire.tool_call_id,
     })
 }
@@ -187,11 +188,14 @@ fn join(parts: &[Value]) -> Result<String, usize> {
 
 /// Clients send arguments as JSON in a string, and templates expect the object. Text that is not JSON stays text,
 /// because an agent sends a model's malformed call back to it along with the error.
-fn call(WireCall { id, function }: WireCall) -> ToolCall {
+fn call(fields: &Fields, WireCall { id, function }: WireCall) -> Result<ToolCall, ApiError> {
     let arguments = match function.arguments {
-        Some(Value::String(text)) if !text.trim().is_empty() => serde_json::from_str(&text).unwrap_or(text.into()),
+        Some(Value::String(text)) if !text.trim().is_empty() => {
+            fields.charge(&text)?;
+            serde_json::from_str(&text).unwrap_or(text.into())
+        }
         Some(Value::String(_)) | None => json!({}),
         Some(value) => value,
     };
-    ToolCall { id, name: function.name, arguments }
+    Ok(ToolCall { id, name: function.name, arguments })
 }

@@ -57,7 +57,10 @@ fn prompts(fields: &Fields) -> Result<Vec<RawPrompt>, ApiError> {
     Ok(match first_item {
         None => vec![RawPrompt::Text(fields.require(NAME)?)],
         Some('"') => fields.list(NAME)?.into_iter().map(RawPrompt::Text).collect(),
-        Some('[') => fields.list(NAME)?.into_iter().map(RawPrompt::Tokens).collect(),
-        Some(_) => vec![RawPrompt::Tokens(fields.require(NAME)?)],
+        Some('[') => {
+            fields.check_length(NAME)?;
+            fields.get_compact::<Vec<_>>(NAME)?.into_iter().flatten().map(RawPrompt::Tokens).collect()
+        }
+        Some(_) => fields.get_compact(NAME)?.into_iter().map(RawPrompt::Tokens).collect(),
     })
 }

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::State;
+use axum::http::header::CONTENT_TYPE;
 use axum::http::{Method, Uri};
 use axum::response::sse::{Event, KeepAlive};
 use axum::response::{IntoResponse, Response, Sse};
@@ -18,11 +19,11 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use candor_models::tokenizer::Tokenizer;
 use futures_util::{StreamExt, stream};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::error::{ApiError, Overflow};
-use super::fields::{Fields, read_body};
+use super::fields::Fields;
 use super::reply::{Part, Reply, Usage};
 use super::report::Report;
 use super::request::{Options, Request};
@@ -31,6 +32,7 @@ use crate::engine::Finish;
 
 /// A comment goes out after this much silence, so that no proxy gives up on a long prefill or a queue.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
+const STRING_KEYS: &str = "every key in a reply is a string";
 
 pub(super) fn routes() -> Router<Arc<Service>> {
     Router::new()
@@ -45,6 +47,9 @@ trait Route: 'static {
     const ID_PREFIX: &str;
     const OBJECT: &str;
     const CHUNK_OBJECT: &str;
+    /// Whether a streamed choice's first event must have no log-probabilities. OpenAI's client counts those of a chat
+    /// twice.
+    const OPENS_UNSCORED: bool = false;
 
     /// Reads the input, and the options that are this route's own.
     fn read(fields: &Fields, options: Options) -> Result<Request, ApiError>;
@@ -52,38 +57,23 @@ trait Route: 'static {
     fn choice<'a>(part: &'a Part, streamed: bool, tokenizer: &'a Tokenizer) -> impl Serialize + 'a;
 }
 
-#[derive(Deserialize)]
-struct StreamOptions {
-    include_usage: Option<bool>,
-}
-
 async fn complete<R: Route>(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Failure> {
-    let body = read_body(body, service.model.plan.window).await?;
-    let mut answer = off_thread(move || {
-        let fields = Fields::parse(&body)?;
-        let request = R::read(&fields, options::read(&fields, &service.model.sampling)?)?;
-        let include_usage = fields.get::<StreamOptions>("stream_options")?.and_then(|options| options.include_usage);
-        drop(fields);
-        drop(body);
-        Ok(Answer {
-            reply: service.start(request)?,
-            service,
-            id: format!("{}-{:032x}", R::ID_PREFIX, rand::random::<u128>()),
-            created: jiff::Timestamp::now().as_second(),
-            include_usage: include_usage.unwrap_or(false),
-            begun: false,
-        })
-    })
-    .await?;
-
+    let reply = service.start(body, |fields, defaults| R::read(fields, options::read(fields, defaults)?)).await?;
+    let id = format!("{}-{:032x}", R::ID_PREFIX, rand::random::<u128>());
+    let mut answer =
+        Answer { reply, service, id, created: jiff::Timestamp::now().as_second(), begun: false, next: None };
     let headers = answer.reply.report.headers();
-    if answer.reply.is_streamed() {
+    if answer.reply.options.stream {
         let events = stream::unfold(Some(answer), async |answer| answer?.next_event::<R>().await);
         let events = events.chain(stream::iter([Event::default().data("[DONE]")])).map(Ok::<_, Infallible>);
         return Ok((headers, Sse::new(events).keep_alive(KeepAlive::new().interval(KEEP_ALIVE))).into_response());
     }
     let parts = answer.reply.whole().await?;
-    Ok(off_thread(move || Ok((headers, Json(answer.envelope::<R>(&parts, true, true))).into_response())).await?)
+    let body = off_thread(move || {
+        let json = serde_json::to_vec(&answer.envelope::<R>(&parts, true, true)).expect(STRING_KEYS);
+        Ok(answer.reply.into_body(json))
+    });
+    Ok((headers, [(CONTENT_TYPE, "application/json")], body.await?).into_response())
 }
 
 /// A reply on its way out.
@@ -92,8 +82,9 @@ struct Answer {
     service: Arc<Service>,
     id: String,
     created: i64,
-    include_usage: bool,
     begun: bool,
+    /// A part that has been taken from the reply but not yet sent.
+    next: Option<Part>,
 }
 
 #[derive(Serialize)]
@@ -112,7 +103,7 @@ struct Envelope<'a, C> {
 impl Answer {
     fn envelope<'a, R: Route>(&'a self, parts: &'a [Part], with_report: bool, with_usage: bool) -> impl Serialize + 'a {
         let model = &self.service.model;
-        let streamed = self.reply.is_streamed();
+        let streamed = self.reply.options.stream;
         Envelope {
             id: &self.id,
             object: if streamed { R::CHUNK_OBJECT } else { R::OBJECT },
@@ -126,21 +117,30 @@ impl Answer {
 
     /// The next event, and the answer again unless that was its last.
     async fn next_event<R: Route>(mut self) -> Option<(Event, Option<Answer>)> {
-        match self.reply.next().await {
-            Ok(Some(part)) => {
+        let next = match self.next.take() {
+            Some(part) => Ok(Some(part)),
+            None => self.reply.next().await,
+        };
+        match next {
+            Ok(Some(mut part)) => {
+                if R::OPENS_UNSCORED && part.opens_choice && !part.scores.is_empty() {
+                    let opening = Part { choice: part.choice, opens_choice: true, ..Part::default() };
+                    self.next = Some(Part { opens_choice: false, ..part });
+                    part = opening;
+                }
                 let with_report = !self.begun || part.finish.is_some();
                 self.begun = true;
                 let event = event(self.envelope::<R>(&[part], with_report, false));
                 Some((event, Some(self)))
             }
-            Ok(None) => self.include_usage.then(|| (event(self.envelope::<R>(&[], false, true)), None)),
+            Ok(None) => self.reply.options.stream_usage.then(|| (event(self.envelope::<R>(&[], false, true)), None)),
             Err(error) => Some((event(Failure(error).body()), None)),
         }
     }
 }
 
 fn event(data: impl Serialize) -> Event {
-    Event::default().json_data(data).expect("every key in a reply is a string")
+    Event::default().json_data(data).expect(STRING_KEYS)
 }
 
 fn usage(Usage { prompt_tokens, cached_tokens, completion_tokens }: Usage) -> Value {

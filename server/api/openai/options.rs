@@ -68,6 +68,11 @@ enum Truncation {
     Disabled,
 }
 
+#[derive(Deserialize)]
+struct StreamOptions {
+    include_usage: Option<bool>,
+}
+
 pub(super) fn read(fields: &Fields, defaults: &Sampling) -> Result<Options, ApiError> {
     fields.refuse_unless_neutral(UNSUPPORTED)?;
     let samples = fields.get("n")?.unwrap_or(1);
@@ -76,6 +81,7 @@ pub(super) fn read(fields: &Fields, defaults: &Sampling) -> Result<Options, ApiE
     }
     let names = ["max_completion_tokens", "max_tokens", "n_predict"];
     let max_tokens = names.into_iter().find_map(|name| count(fields, name, usize::MAX).transpose()).transpose()?;
+    let stream_options = fields.get::<StreamOptions>("stream_options")?;
     Ok(Options {
         samples,
         max_tokens,
@@ -94,6 +100,7 @@ pub(super) fn read(fields: &Fields, defaults: &Sampling) -> Result<Options, ApiE
             Truncation::Disabled => OnOverflow::Error,
         }),
         stream: fields.get("stream")?.unwrap_or(false),
+        stream_usage: stream_options.and_then(|options| options.include_usage).unwrap_or(false),
     })
 }
 
