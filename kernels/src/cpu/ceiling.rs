@@ -50,7 +50,9 @@ pub fn multiply_rate(tier: Tier, threads: usize, format: Format) -> Option<f64> 
         fn with<S: Simd>(self, s: S) -> Option<f64> {
             let (threads, zero) = (self.0, s.splat_int(0));
             let per_lane = match Form::of::<S>(self.1) {
-                Form::Bytes => 4.0 * repeat(s, threads, zero, inlined!(|sum, a| s.dot_bytes(Some(sum), a, sum)))?,
+                Form::Bytes | Form::LongBytes => {
+                    4.0 * repeat(s, threads, zero, inlined!(|sum, a| s.dot_bytes(Some(sum), a, sum)))?
+                }
                 Form::Words => 2.0 * repeat(s, threads, zero, inlined!(|sum, a| s.dot_words(Some(sum), a, sum)))?,
                 Form::Floats => repeat(s, threads, s.splat(0.0), inlined!(|sum, a| s.mul_add(a, a, sum)))?,
             };

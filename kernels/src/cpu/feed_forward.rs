@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::product::{Form, Product, TILE_ROWS, add_bias, tile_count, tile_rows};
-use super::project::{ROWS_PER_TASK, TokenRuns, task_rows};
+use super::project::{ROWS_PER_TASK, TokenRuns, stage_rows, task_rows};
 use super::region::Region;
 use super::rowwise::{activate, add_scaled};
 use super::simd::Simd;
@@ -99,7 +99,9 @@ impl<S: Simd> Cpu<S> {
     /// Adds each slot's weighted result to its token's row of `out`.
     fn add_gated(&mut self, network: &Gated, out: Output) {
         let Gated { gate, up, down, activation } = network;
-        (self.hidden.form, self.hidden.cols) = (Form::of::<S>(down.weight.format()), down.weight.cols());
+        let width = down.weight.cols();
+        (self.hidden.width, self.staged_hidden.cols) = (width, width);
+        self.staged_hidden.form = Form::of::<S>(down.weight.format());
         let (s, rows, threads, counting) = (self.s, self.batch.rows(), self.pool.threads(), &self.counting);
         let (inputs, hidden, assignment, out) =
             (&self.inputs, &self.hidden, &self.assignment, &self.buffers[out.buffer().0]);
@@ -121,10 +123,13 @@ impl<S: Simd> Cpu<S> {
                     add_bias(ups, up, part, tile);
                     activate(s, *activation, gates, ups);
                     // SAFETY: each tile of each slot belongs to one task.
-                    unsafe { hidden.write(slot, columns.start, &gates[..columns.len()]) };
+                    unsafe { hidden.part(slot, columns.clone()) }.copy_from_slice(&gates[..columns.len()]);
                 }
             })
         });
+
+        let (slots, hidden) = (assignment.shares.last().map_or(0, |(_, slots)| slots.end), &self.staged_hidden);
+        stage_rows(s, &mut self.pool, &self.hidden, 0..slots, None, std::iter::once(hidden));
 
         // One task adds up all of a token's experts for its tile, in a fixed order.
         let tiles = tile_count(&down.weight);

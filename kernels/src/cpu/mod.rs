@@ -83,7 +83,7 @@ pub fn scratch_bytes(layout: &Layout, limits: Limits, threads: usize) -> usize {
     let sizes = Sizes::new(layout, limits);
     let shared = sizes.buffers.iter().sum::<usize>() * size_of::<f32>()
         + sizes.inputs.iter().sum::<usize>()
-        + sizes.hidden
+        + 2 * sizes.hidden * size_of::<f32>()
         + sizes.counting * size_of::<u32>()
         + limits.batch_tokens
             * (Batch::bytes_per_token(layout) + layout.experts_used.max(1) * Assignment::BYTES_PER_SLOT);
@@ -96,7 +96,7 @@ pub fn scratch_bytes(layout: &Layout, limits: Limits, threads: usize) -> usize {
 struct Sizes {
     /// The layout's buffers, then the router's logits, then the model's.
     buffers: Vec<usize>,
-    inputs: [usize; 3],
+    inputs: [usize; 4],
     hidden: usize,
     counting: usize,
     results: usize,
@@ -113,7 +113,7 @@ impl Sizes {
         Sizes {
             buffers: rows.chain([limits.logit_rows * layout.vocab]).collect(),
             inputs: Form::ALL.map(|form| tokens * form.bytes_for(widest)),
-            hidden: tokens * Form::Floats.bytes_for(layout.hidden),
+            hidden: tokens * layout.hidden,
             counting: tokens * heads.max(layout.experts_used),
             results: 2 * tokens * TILE_ROWS,
             row: widest.max(2 * layout.experts),
@@ -140,7 +140,8 @@ struct Cpu<S> {
     logits: Buffer,
     inputs: Inputs,
     /// The values between a gated network's halves, by slot.
-    hidden: Staged,
+    hidden: Rows,
+    staged_hidden: Staged,
     assignment: Assignment,
     /// 0, 1, 2 and so on: the list of tokens for a product with consecutive rows.
     counting: Vec<u32>,
@@ -159,7 +160,7 @@ impl<S: Simd> Cpu<S> {
         let pool = Pool::new((0..threads).map(workspace).collect::<Result<_, _>>()?)
             .map_err(|error| DeviceError(format!("cannot start {threads} threads: {error}; lower --threads")))?;
         let buffer = |len: &usize| Ok(Rows { values: Region::new(*len)?, width: 0 });
-        let [floats, bytes, words] = Form::ALL.map(|form| Staged::new(sizes.inputs[form as usize], form));
+        let [floats, bytes, long, words] = Form::ALL.map(|form| Staged::new(sizes.inputs[form as usize], form));
         Ok(Cpu {
             s,
             pool,
@@ -167,8 +168,9 @@ impl<S: Simd> Cpu<S> {
             buffers: sizes.buffers.iter().map(buffer).collect::<Result<_, _>>()?,
             router_logits: Buffer(layout.buffers.len()),
             logits: Buffer(layout.buffers.len() + 1),
-            inputs: Inputs([floats?, bytes?, words?]),
-            hidden: Staged::new(sizes.hidden, Form::Floats)?,
+            inputs: Inputs([floats?, bytes?, long?, words?]),
+            hidden: buffer(&sizes.hidden)?,
+            staged_hidden: Staged::new(Form::Floats.bytes_for(sizes.hidden), Form::Floats)?,
             assignment: Assignment::new(layout, limits.batch_tokens)?,
             counting: (0..sizes.counting as u32).collect(),
             caches: layout

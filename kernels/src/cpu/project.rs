@@ -2,11 +2,13 @@
 
 use std::ops::Range;
 
+use super::pool::Pool;
 use super::product::{Form, Product, Staged, TILE_ROWS, add_bias, tile_count, tile_rows};
+use super::region::Rows;
 use super::rowwise::{add_scaled, normalize};
 use super::simd::Simd;
 use super::{Cpu, Workspace};
-use crate::{Buffer, Input, Linear, Matrix, Output};
+use crate::{Buffer, Input, Linear, Matrix, Norm, Output};
 
 /// The rows in one task of an operation that treats each row alone.
 pub(super) const ROWS_PER_TASK: usize = 4;
@@ -34,12 +36,38 @@ impl TokenRuns {
 }
 
 /// The last staged input, in each form that was asked for.
-pub(super) struct Inputs(pub [Staged; 3]);
+pub(super) struct Inputs(pub [Staged; 4]);
 
 impl Inputs {
     pub fn for_weights<S: Simd>(&self, weights: &Matrix) -> &Staged {
         &self.0[Form::of::<S>(weights.format()) as usize]
     }
+}
+
+pub(super) fn stage_rows<'a, S: Simd>(
+    s: S,
+    pool: &mut Pool<Workspace>,
+    x: &Rows,
+    rows: Range<usize>,
+    norm: Option<&Norm>,
+    forms: impl Iterator<Item = &'a Staged> + Clone + Sync,
+) {
+    pool.run(rows.len().div_ceil(ROWS_PER_TASK), |task, workspace| {
+        vectorized!(s, {
+            for row in task_rows(rows.len(), task) {
+                let mut values = x.row(rows.start + row);
+                if norm.is_some() {
+                    workspace.row[..x.width].copy_from_slice(values);
+                    normalize(s, &mut workspace.row, norm);
+                    values = &workspace.row[..x.width];
+                }
+                for staged in forms.clone() {
+                    // SAFETY: each row belongs to one task.
+                    unsafe { staged.write(row, values) };
+                }
+            }
+        })
+    });
 }
 
 impl<S: Simd> Cpu<S> {
@@ -50,23 +78,12 @@ impl<S: Simd> Cpu<S> {
         rows: Range<usize>,
         weights: impl Iterator<Item = &'a Matrix>,
     ) {
-        let (s, x, mut wanted) = (self.s, &self.buffers[x.0], [false; 3]);
+        let mut wanted = [false; 4];
         weights.for_each(|matrix| wanted[Form::of::<S>(matrix.format()) as usize] = true);
+        let x = &self.buffers[x.0];
         self.inputs.0.iter_mut().for_each(|staged| staged.cols = x.width);
-        let inputs = &self.inputs;
-        self.pool.run(rows.len().div_ceil(ROWS_PER_TASK), |task, workspace| {
-            vectorized!(s, {
-                for row in task_rows(rows.len(), task) {
-                    let values = &mut workspace.row[..x.width];
-                    values.copy_from_slice(x.row(rows.start + row));
-                    normalize(s, values, norm);
-                    for (staged, _) in inputs.0.iter().zip(wanted).filter(|(_, wanted)| *wanted) {
-                        // SAFETY: each row belongs to one task.
-                        unsafe { staged.write(row, 0, values) };
-                    }
-                }
-            })
-        });
+        let forms = self.inputs.0.iter().filter(|staged| wanted[staged.form as usize]);
+        stage_rows(self.s, &mut self.pool, x, rows, norm, forms);
     }
 
     /// Applies linear layers to the first `rows` rows that are staged.
@@ -117,7 +134,7 @@ impl<S: Simd> Cpu<S> {
                 for row in 0..rows {
                     let (lead, rest) = x.row(row)[head * head_in..][..head_in].split_at(cols);
                     // SAFETY: as above.
-                    unsafe { staged.write(head * rows + row, 0, lead) };
+                    unsafe { staged.write(head * rows + row, lead) };
                     out_part(row, stack.rows(), head_out).copy_from_slice(rest);
                 }
             });

@@ -76,9 +76,9 @@ pub(super) fn activate<S: Simd>(s: S, activation: Activation, gates: &mut [f32],
     }
 }
 
-/// Rounds 32 values to multiples of a step, which is returned, so that the largest is ±`top` steps.
+/// Rounds values to multiples of a step, which is returned, so that the largest is ±`top` steps.
 #[inline(always)]
-pub(super) fn quantize(values: &[f32; 32], top: f32) -> ([i32; 32], f32) {
+pub(super) fn quantize<const N: usize>(values: &[f32; N], top: f32) -> ([i32; N], f32) {
     // Compared as integers, magnitudes keep their order and a NaN wins, so that it reaches the step.
     let mut peak = 0;
     for value in values {
@@ -88,9 +88,19 @@ pub(super) fn quantize(values: &[f32; 32], top: f32) -> ([i32; 32], f32) {
     let per_step = if step > 1e-30 { 1.0 / step } else { 0.0 };
     // Adding this leaves the nearest integer in a float's lowest bits.
     const SHIFTER: f32 = 12_582_912.0;
-    let mut steps = [0; 32];
+    let mut steps = [0; N];
     for (steps, value) in steps.iter_mut().zip(values) {
         *steps = ((value * per_step + SHIFTER).to_bits() as i32).wrapping_sub(SHIFTER.to_bits() as i32);
     }
     (steps, step)
+}
+
+/// Returns the step.
+#[inline(always)]
+pub(super) fn round_to_bytes<const N: usize>(values: &[f32; N], bytes: &mut [i8; N]) -> f32 {
+    let (steps, step) = quantize(values, 127.0);
+    for (byte, steps) in bytes.iter_mut().zip(&steps) {
+        *byte = *steps as i8;
+    }
+    step
 }

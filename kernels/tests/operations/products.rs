@@ -16,8 +16,8 @@ fn linear(noise: &mut Noise, format: Format, shape: [usize; 3]) -> Linear {
 
 /// Activations that no tier's rounding changes, as each is zero or the largest of its block.
 fn unroundable(noise: &mut Noise, count: usize) -> Vec<f32> {
-    let sizes = noise.values(count.div_ceil(32));
-    (0..count).map(|index| noise.value().round().clamp(-1.0, 1.0) * sizes[index / 32]).collect()
+    let sizes = noise.values(count.div_ceil(256));
+    (0..count).map(|index| noise.value().round().clamp(-1.0, 1.0) * sizes[index / 256]).collect()
 }
 
 fn project(backend: &mut dyn Backend, linear: &Linear, x: &[f32]) -> Vec<f32> {
@@ -33,7 +33,7 @@ fn every_format_at_every_size_of_tile() {
         // Wider than a panel and no multiple of it; rows for whole tiles, a lone vector and a remainder.
         let linear = linear(&mut noise, format, [1, 64 + 48 + 3, 2048 + format.block_weights().max(19)]);
         for tokens in [1, 2, 3, 4, 5, 7, 17] {
-            let x = unroundable(&mut noise, tokens * linear.weight.cols());
+            let x: Vec<f32> = (0..tokens).flat_map(|_| unroundable(&mut noise, linear.weight.cols())).collect();
             compare(&format!("{format:?} x {tokens}"), &layout(), KvType::F16, EXACT, |backend| {
                 project(backend, &linear, &x)
             });

@@ -1,5 +1,7 @@
 //! Products with F32, F16 and BF16 weights, which are converted as they are loaded.
 
+use std::sync::atomic::{Ordering, compiler_fence};
+
 use super::{Product, TILE_ROWS};
 use crate::Format;
 use crate::cpu::simd::{Simd, with_const};
@@ -8,17 +10,23 @@ use crate::cpu::simd::{Simd, with_const};
 const ROWS: usize = 4;
 const TOKENS: usize = 3;
 /// With these columns at a time, a tile's activations stay in the first-level cache.
-const COLS: usize = 2048;
+const COLS: usize = 1024;
 
 pub(super) fn multiply<S: Simd, const TYPE_ID: u32>(s: S, product: Product, out: &mut [f32]) {
     out.fill(0.0);
     let most = TOKENS.min(S::TILE_TOKENS);
-    for first in (0..product.x.cols).step_by(COLS) {
-        let cols = first..product.x.cols.min(first + COLS);
-        for (tokens, out) in product.tokens.chunks(most).zip(out.chunks_mut(most * TILE_ROWS)) {
-            with_const!(T = tokens.len(), in [1, 2, 3] up to S::TILE_TOKENS => {
-                add_columns::<S, TYPE_ID, T>(s, Product { tokens, ..product }, cols.clone(), out)
-            });
+    // With one tile of tokens nothing is used twice, and memory is best read in whole rows.
+    let band = if product.tokens.len() <= most { ROWS } else { TILE_ROWS };
+    for (index, weights) in product.weights.chunks(band * product.row_bytes).enumerate() {
+        let (product, out) =
+            (Product { weights, rows: weights.len() / product.row_bytes, ..product }, &mut out[index * band..]);
+        for first in (0..product.x.cols).step_by(COLS) {
+            let cols = first..product.x.cols.min(first + COLS);
+            for (tokens, out) in product.tokens.chunks(most).zip(out.chunks_mut(most * TILE_ROWS)) {
+                with_const!(T = tokens.len(), in [1, 2, 3] up to S::TILE_TOKENS => {
+                    add_columns::<S, TYPE_ID, T>(s, Product { tokens, ..product }, cols.clone(), out)
+                });
+            }
         }
     }
 }
@@ -42,17 +50,14 @@ fn add_columns<S: Simd, const TYPE_ID: u32, const T: usize>(
                 *row = &product.weights[(first + r).min(product.rows - 1) * product.row_bytes..][..product.row_bytes];
             }
             let (mut sums, mut inputs) = ([[s.splat(0.0); T]; ROWS], [s.splat(0.0); T]);
-            let mut ahead = rows[0].as_ptr().wrapping_add(ROWS * (product.row_bytes + cols.start * size));
             for col in (cols.start..whole).step_by(S::LANES) {
-                for _ in 0..ROWS * S::LANES * size / 64 {
-                    s.prefetch(ahead);
-                    ahead = ahead.wrapping_add(64);
-                }
                 for (input, token) in inputs.iter_mut().zip(tokens) {
                     // SAFETY: a whole vector starts at this column, in rows of activations and of weights alike.
                     *input = unsafe { s.load(token.add(col)) };
                 }
                 for (sums, row) in sums.iter_mut().zip(rows) {
+                    // Keeps the compiler from loading rows early, into registers that the sums need.
+                    compiler_fence(Ordering::SeqCst);
                     // SAFETY: as above.
                     let weights = unsafe {
                         let at = row.as_ptr().add(col * size);

@@ -3,6 +3,7 @@
 mod floats;
 mod quantized;
 mod staged;
+mod sums;
 mod unpack;
 
 use std::ops::Range;

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::cpu::region::Region;
-use crate::cpu::rowwise::quantize;
+use crate::cpu::rowwise::{quantize, round_to_bytes};
 use crate::cpu::simd::Simd;
 use crate::{DeviceError, Format};
 
@@ -11,6 +11,7 @@ use crate::{DeviceError, Format};
 pub(crate) enum Form {
     Floats,
     Bytes,
+    LongBytes,
     Words,
 }
 
@@ -20,8 +21,19 @@ pub(crate) enum Form {
 pub(super) struct Bytes {
     pub steps: [i8; 32],
     pub step: f32,
-    /// The sums of the first sixteen values, of the last sixteen, and of all, for the weights' minimums.
-    pub sums: [f32; 3],
+    /// Of the rounded values, for the weights' min.
+    pub sum: f32,
+}
+
+/// 256 activations as bytes, for K-quants.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct LongBytes {
+    pub steps: [i8; 256],
+    pub step: f32,
+    /// The sums of each 32 steps and of each 16, for the weights' mins.
+    pub group_sums: [i16; 8],
+    pub half_sums: [i16; 16],
 }
 
 /// 32 activations as 12-bit numbers, for 8-bit weights on tiers whose byte products would overflow. Each four are in
@@ -35,12 +47,13 @@ pub(super) struct Words {
 }
 
 impl Form {
-    pub const ALL: [Form; 3] = [Form::Floats, Form::Bytes, Form::Words];
+    pub const ALL: [Form; 4] = [Form::Floats, Form::Bytes, Form::LongBytes, Form::Words];
 
     pub fn of<S: Simd>(weights: Format) -> Form {
         match weights {
             Format::F32 | Format::F16 | Format::BF16 => Form::Floats,
             Format::Q8_0 | Format::IQ4_NL | Format::IQ4_XS if !S::WIDE_BYTE_SUMS => Form::Words,
+            Format::Q2_K | Format::Q3_K | Format::Q4_K | Format::Q5_K | Format::Q6_K => Form::LongBytes,
             _ => Form::Bytes,
         }
     }
@@ -49,6 +62,7 @@ impl Form {
         match self {
             Form::Floats => values * size_of::<f32>(),
             Form::Bytes => values.div_ceil(32) * size_of::<Bytes>(),
+            Form::LongBytes => values.div_ceil(256) * size_of::<LongBytes>(),
             Form::Words => values.div_ceil(32) * size_of::<Words>(),
         }
     }
@@ -71,34 +85,35 @@ impl Staged {
         self.bytes.at(row as usize * stride..(row as usize + 1) * stride)
     }
 
-    /// Writes values to a row from column `start`. Unless they stay floats, both are multiples of 32.
-    ///
     /// # Safety
-    /// Nothing else reads or writes those columns of the row meanwhile.
+    /// Nothing else reads or writes the row meanwhile.
     #[inline(always)]
-    pub unsafe fn write(&self, row: usize, start: usize, values: &[f32]) {
-        let at = row * self.form.bytes_for(self.cols) + self.form.bytes_for(start);
+    pub unsafe fn write(&self, row: usize, values: &[f32]) {
+        let stride = self.form.bytes_for(self.cols);
         // SAFETY: passed on to the caller.
-        let out = unsafe { self.bytes.part(at..at + self.form.bytes_for(values.len())) };
+        let out = unsafe { self.bytes.part(row * stride..(row + 1) * stride) };
         match self.form {
             Form::Floats => out.copy_from_slice(bytemuck::cast_slice(values)),
             Form::Bytes => {
                 for (out, values) in bytemuck::cast_slice_mut::<_, Bytes>(out).iter_mut().zip(values.as_chunks().0) {
-                    let (steps, step) = quantize(values, 127.0);
-                    let (mut first, mut second) = (0i32, 0i32);
-                    for i in 0..16 {
-                        (first, second) = (first.wrapping_add(steps[i]), second.wrapping_add(steps[i + 16]));
+                    out.step = round_to_bytes(values, &mut out.steps);
+                    out.sum = f32::from(sum(&out.steps)) * out.step;
+                }
+            }
+            Form::LongBytes => {
+                for (out, values) in bytemuck::cast_slice_mut::<_, LongBytes>(out).iter_mut().zip(values.as_chunks().0)
+                {
+                    out.step = round_to_bytes(values, &mut out.steps);
+                    for (group, steps) in out.steps.as_chunks::<32>().0.iter().enumerate() {
+                        let halves = [sum(&steps[..16]), sum(&steps[16..])];
+                        out.half_sums[2 * group..][..2].copy_from_slice(&halves);
+                        out.group_sums[group] = halves[0] + halves[1];
                     }
-                    for (out, steps) in out.steps.iter_mut().zip(steps) {
-                        *out = steps as i8;
-                    }
-                    (out.step, out.sums) =
-                        (step, [first as f32 * step, second as f32 * step, (first as f32 + second as f32) * step]);
                 }
             }
             Form::Words => {
                 for (out, values) in bytemuck::cast_slice_mut::<_, Words>(out).iter_mut().zip(values.as_chunks().0) {
-                    let (steps, step) = quantize(values, 2047.0);
+                    let (steps, step) = quantize::<32>(values, 2047.0);
                     for (out, [a, b, c, d]) in out.steps.as_chunks_mut().0.iter_mut().zip(steps.as_chunks().0) {
                         *out = [*a as i16, *c as i16, *b as i16, *d as i16];
                     }
@@ -107,4 +122,13 @@ impl Staged {
             }
         }
     }
+}
+
+#[inline(always)]
+fn sum(steps: &[i8]) -> i16 {
+    let mut sum = 0;
+    for steps in steps {
+        sum += i16::from(*steps);
+    }
+    sum
 }

@@ -2,43 +2,50 @@
 //! its weights to a [`Sink`] in groups of 32. What happens to them then does not depend on the format.
 
 use crate::Format;
-use crate::cpu::simd::Simd;
+use crate::cpu::simd::{Simd, ZERO};
 use crate::format::{IQ4_LEVELS, MXFP4_LEVELS};
 
 /// How a format's codes can be summed.
 pub(super) trait Codes {
     /// How many pairs of products with activations fit in a 16-bit sum.
     const CHAIN: usize;
-    /// Whether each 16 weights of a group have their own scale.
+    /// Whether blocks are a K-quant's: eight groups, with whole numbers for scales.
+    const LONG: bool = false;
+    /// Whether each half of such a group has its own scale and min.
     const HALVES: bool = false;
+    const MIN_PAIRS: usize = if Self::HALVES { 8 } else { 4 };
     /// Whether codes are whole signed bytes.
     const SIGNED: bool = false;
 }
 
 macro_rules! codes {
-    ($($(#[$doc:meta])* $name:ident { $($constant:item)* })*) => {$(
-        $(#[$doc])*
+    ($($name:ident { $($constant:item)* })*) => {$(
         pub(super) struct $name;
         impl Codes for $name { $($constant)* }
     )*};
 }
 
 codes! {
-    /// Below 16.
     FourBits { const CHAIN: usize = 8; }
-    /// Below 32.
     FiveBits { const CHAIN: usize = 4; }
-    /// Below 32, in halves.
-    SmallHalves { const CHAIN: usize = 4; const HALVES: bool = true; }
-    /// Below 64, in halves.
-    SixBitHalves { const CHAIN: usize = 2; const HALVES: bool = true; }
     SignedBytes { const CHAIN: usize = 8; const SIGNED: bool = true; }
+    LongFourBits { const CHAIN: usize = 8; const LONG: bool = true; }
+    LongFiveBits { const CHAIN: usize = 4; const LONG: bool = true; }
+    SmallHalves { const CHAIN: usize = 4; const LONG: bool = true; const HALVES: bool = true; }
+    SixBitHalves { const CHAIN: usize = 2; const LONG: bool = true; const HALVES: bool = true; }
 }
 
+/// Takes weights in order, 32 at a time. `codes(j)` has the codes of weights `4j..4j + 4`, one to a byte.
 pub(super) trait Sink<S: Simd> {
-    /// Takes the next group. A weight is `scale · code - min`. `factors` is the scale and min of the group, or of each
-    /// of its halves; `codes(j)` has the codes of weights `4j..4j + 4`, one to a byte.
-    fn group(&mut self, factors: [[S::F; 2]; 2], codes: impl Fn(usize) -> S::I);
+    /// A weight is `scale · code - min`.
+    fn short(&mut self, scale_and_min: [S::F; 2], codes: impl Fn(usize) -> S::I);
+
+    /// A group of a K-quant, with the scale of each half as [`Block::scale`] gives it.
+    fn group(&mut self, scales: [S::I; 2], codes: impl Fn(usize) -> S::I);
+
+    /// Follows eight groups, in which a weight is `units[0] · scale · code - units[1] · min`. `mins(p)` has mins `2p`
+    /// and `2p + 1` as 16-bit words.
+    fn end(&mut self, units: [S::F; 2], mins: impl Fn(usize) -> S::I);
 }
 
 pub(super) trait Unpack {
@@ -123,20 +130,44 @@ impl<S: Simd> Block<S> {
     #[inline(always)]
     fn signed(self, sink: &mut impl Sink<S>, scale: S::F, codes: impl Fn(usize) -> S::I) {
         let sign = self.s.splat_int(if S::WIDE_BYTE_SUMS { 0x8080_8080 } else { 0 });
-        sink.group([self.centred(scale, 128.0); 2], inlined!(|j| self.s.xor(codes(j), sign)));
+        sink.short(self.centred(scale, 128.0), inlined!(|j| self.s.xor(codes(j), sign)));
     }
 
-    /// The scale and min of each group of a Q4_K or Q5_K block, by its number.
+    /// Two bytes of each lane as 16-bit words.
     #[inline(always)]
-    fn six_bit_factors(self) -> impl Fn(usize) -> [[S::F; 2]; 2] {
+    fn words(self, lanes: S::I, bytes: [usize; 2], signed: bool) -> S::I {
+        let [first, second] = [bytes[0] as u8, bytes[1] as u8];
+        match signed {
+            true => self.s.lower_signed_bytes(self.s.pick_bytes(lanes, [ZERO, first, ZERO, second])),
+            false => self.s.pick_bytes(lanes, [first, ZERO, second, ZERO]),
+        }
+    }
+
+    /// Byte `index` of the vectors' lanes, as the tier multiplies sums by it: a float, or the same word twice.
+    #[inline(always)]
+    fn scale(self, bytes: &[S::I], index: usize, signed: bool) -> S::I {
+        let (s, lanes, byte) = (self.s, bytes[index / 4], index % 4);
+        if const { !S::WIDE_BYTE_SUMS } {
+            return self.words(lanes, [byte, byte], signed);
+        }
+        s.float_to_bits(s.int_to_float(s.shr_signed(s.shl(lanes, 24 - 8 * byte), 24)))
+    }
+
+    /// Bytes `2 · pair` and `2 · pair + 1` of the vectors' lanes.
+    #[inline(always)]
+    fn pair(self, bytes: &[S::I], pair: usize, signed: bool) -> S::I {
+        self.words(bytes[pair / 2], [pair % 2 * 2, pair % 2 * 2 + 1], signed)
+    }
+
+    /// The units, scales and mins of a Q4_K or Q5_K block.
+    #[inline(always)]
+    fn six_bit_head(self) -> ([S::F; 2], [S::I; 2], [S::I; 2]) {
         let (s, [units, scales, mins, rest]) = (self.s, self.sixteen(0));
-        let (scale_unit, min_unit) = (self.half(units, 0), self.half(units, 2));
-        let scales = [self.bits(scales, 0, 6, 0), s.or(self.bits(rest, 0, 4, 0), self.bits(scales, 6, 2, 4))];
-        let mins = [self.bits(mins, 0, 6, 0), s.or(self.bits(rest, 4, 4, 0), self.bits(mins, 6, 2, 4))];
-        inlined!(move |g: usize| {
-            let (scale, min) = (self.number(scales[g / 4], g % 4 * 8, 8), self.number(mins[g / 4], g % 4 * 8, 8));
-            [[s.mul(scale_unit, scale), s.mul(min_unit, min)]; 2]
-        })
+        (
+            [self.half(units, 0), self.half(units, 2)],
+            [self.bits(scales, 0, 6, 0), s.or(self.bits(rest, 0, 4, 0), self.bits(scales, 6, 2, 4))],
+            [self.bits(mins, 0, 6, 0), s.or(self.bits(rest, 4, 4, 0), self.bits(mins, 6, 2, 4))],
+        )
     }
 }
 
@@ -166,99 +197,99 @@ unpackers! {
 
     Q4_0, FourBits, |_s, block, sink| {
         let (scale, codes) = (block.half(block.sixteen(0)[0], 0), block.sixteen(2));
-        sink.group([block.centred(scale, 8.0); 2], inlined!(|j| block.nibbles(codes, j)));
+        sink.short(block.centred(scale, 8.0), inlined!(|j| block.nibbles(codes, j)));
     }
 
     Q4_1, FourBits, |s, block, sink| {
         let (head, codes) = (block.sixteen(0)[0], block.sixteen(4));
         let factors = [block.half(head, 0), s.mul(block.half(head, 2), s.splat(-1.0))];
-        sink.group([factors; 2], inlined!(|j| block.nibbles(codes, j)));
+        sink.short(factors, inlined!(|j| block.nibbles(codes, j)));
     }
 
     Q5_0, FiveBits, |s, block, sink| {
         let ([first, second, ..], low) = (block.sixteen(0), block.sixteen(6));
         let (factors, high) = (block.centred(block.half(first, 0), 16.0), s.or(s.shr(first, 16), s.shl(second, 16)));
-        sink.group([factors; 2], inlined!(|j| s.or(block.nibbles(low, j), block.fifth_bits(high, j))));
+        sink.short(factors, inlined!(|j| s.or(block.nibbles(low, j), block.fifth_bits(high, j))));
     }
 
     Q5_1, FiveBits, |s, block, sink| {
         let ([head, high, ..], low) = (block.sixteen(0), block.sixteen(8));
         let factors = [block.half(head, 0), s.mul(block.half(head, 2), s.splat(-1.0))];
-        sink.group([factors; 2], inlined!(|j| s.or(block.nibbles(low, j), block.fifth_bits(high, j))));
+        sink.short(factors, inlined!(|j| s.or(block.nibbles(low, j), block.fifth_bits(high, j))));
     }
 
-    Q2_K, SmallHalves, |s, block, sink| {
-        let (both, units) = (block.sixteen(0), block.sixteen(68)[3]);
-        let (scale_unit, min_unit) = (block.half(units, 0), block.half(units, 2));
-        let factors = inlined!(|half: usize| {
-            let (lanes, bit) = (both[half / 4], half % 4 * 8);
-            [s.mul(scale_unit, block.number(lanes, bit, 4)), s.mul(min_unit, block.number(lanes, bit + 4, 4))]
-        });
+    Q2_K, SmallHalves, |_s, block, sink| {
+        let (mut scales, units) = (block.sixteen(0), block.sixteen(68)[3]);
+        let mut mins = scales;
+        for (scales, mins) in scales.iter_mut().zip(&mut mins) {
+            (*scales, *mins) = (block.bits(*scales, 0, 4, 0), block.bits(*mins, 4, 4, 0));
+        }
         for run in 0..2 {
             let codes = block.thirty_two(16 + 32 * run);
-            for field in 0..4 {
-                let half = 8 * run + 2 * field;
-                sink.group([factors(half), factors(half + 1)], inlined!(|j| block.bits(codes[j], 2 * field, 2, 0)));
+            for g in 4 * run..4 * run + 4 {
+                let scales = [block.scale(&scales, 2 * g, false), block.scale(&scales, 2 * g + 1, false)];
+                sink.group(scales, inlined!(|j| block.bits(codes[j], g % 4 * 2, 2, 0)));
             }
         }
+        sink.end([block.half(units, 0), block.half(units, 2)], inlined!(|pair| block.pair(&mins, pair, false)));
     }
 
     Q3_K, SmallHalves, |s, block, sink| {
         let (high, [_, first, second, upper]) = (block.thirty_two(0), block.sixteen(92));
-        let unit = block.half(block.sixteen(94)[3], 2);
-        let factors = inlined!(|half: usize| {
-            let lower = block.bits([first, second][half / 4 % 2], half / 8 * 4, 4, 0);
-            let scale = block.number(s.or(lower, block.bits(upper, half / 4 * 2, 2, 4)), half % 4 * 8, 8);
-            block.centred(s.mul(unit, s.sub(scale, s.splat(32.0))), 4.0)
-        });
+        let mut scales = [first, second, first, second];
+        for (index, scales) in scales.iter_mut().enumerate() {
+            let raised = s.or(block.bits(*scales, index / 2 * 4, 4, 0), block.bits(upper, 2 * index, 2, 4));
+            // Takes 32 from each byte without a borrow between them.
+            *scales = s.xor(s.add_int(raised, s.splat_int(0x6060_6060)), s.splat_int(0x8080_8080));
+        }
         for run in 0..2 {
             let low = block.thirty_two(32 + 32 * run);
-            for field in 0..4 {
-                let g = 4 * run + field;
-                let codes = inlined!(|j: usize| s.or(block.bits(low[j], 2 * field, 2, 0), block.bits(high[j], g, 1, 2)));
-                sink.group([factors(2 * g), factors(2 * g + 1)], codes);
+            for g in 4 * run..4 * run + 4 {
+                let codes = inlined!(|j: usize| s.or(block.bits(low[j], g % 4 * 2, 2, 0), block.bits(s.shr(high[j], g), 0, 1, 2)));
+                sink.group([block.scale(&scales, 2 * g, true), block.scale(&scales, 2 * g + 1, true)], codes);
             }
         }
+        sink.end(block.centred(block.half(block.sixteen(94)[3], 2), 4.0), inlined!(|pair| block.pair(&scales, pair, true)));
     }
 
-    Q4_K, FourBits, |_s, block, sink| {
-        let factors = block.six_bit_factors();
-        for run in 0..4 {
-            let codes = block.thirty_two(16 + 32 * run);
+    Q4_K, LongFourBits, |_s, block, sink| {
+        let (units, scales, mins) = block.six_bit_head();
+        unrolled!(RUN in [0, 1, 2, 3] {
+            let codes = block.thirty_two(16 + 32 * RUN);
             unrolled!(NIBBLE in [0, 1] {
-                sink.group(factors(2 * run + NIBBLE), inlined!(|j| block.bits(codes[j], 4 * NIBBLE, 4, 0)));
+                let scale = block.scale(&scales, 2 * RUN + NIBBLE, false);
+                sink.group([scale; 2], inlined!(|j| block.bits(codes[j], 4 * NIBBLE, 4, 0)));
             });
-        }
+        });
+        sink.end(units, inlined!(|pair| block.pair(&mins, pair, false)));
     }
 
-    Q5_K, FiveBits, |s, block, sink| {
-        let (factors, mut high) = (block.six_bit_factors(), block.thirty_two(16));
+    Q5_K, LongFiveBits, |s, block, sink| {
+        let ((units, scales, mins), mut high) = (block.six_bit_head(), block.thirty_two(16));
         for run in 0..4 {
             let low = block.thirty_two(48 + 32 * run);
             unrolled!(NIBBLE in [0, 1] {
                 let codes = inlined!(|j: usize| s.or(block.bits(low[j], 4 * NIBBLE, 4, 0), block.bits(high[j], NIBBLE, 1, 4)));
-                sink.group(factors(2 * run + NIBBLE), codes);
+                sink.group([block.scale(&scales, 2 * run + NIBBLE, false); 2], codes);
             });
             for high in &mut high {
                 *high = s.shr(*high, 2);
             }
         }
+        sink.end(units, inlined!(|pair| block.pair(&mins, pair, false)));
     }
 
     Q6_K, SixBitHalves, |s, block, sink| {
-        let (scales, unit) = (block.sixteen(192), block.half(block.sixteen(194)[3], 2));
+        let scales = block.sixteen(192);
         for run in 0..2 {
             let low = [block.thirty_two(64 * run), block.thirty_two(64 * run + 32)];
-            let high = block.thirty_two(128 + 32 * run);
-            let factors = inlined!(|half: usize| {
-                let scale = s.shr_signed(s.shl(scales[2 * run + half / 4], 24 - half % 4 * 8), 24);
-                block.centred(s.mul(unit, s.int_to_float(scale)), 32.0)
-            });
+            let (high, scales) = (block.thirty_two(128 + 32 * run), &scales[2 * run..]);
             unrolled!(G in [0, 1, 2, 3] {
                 let codes = inlined!(|j: usize| s.or(block.bits(low[G % 2][j], G / 2 * 4, 4, 0), block.bits(high[j], 2 * G, 2, 4)));
-                sink.group([factors(2 * G), factors(2 * G + 1)], codes);
+                sink.group([block.scale(scales, 2 * G, true), block.scale(scales, 2 * G + 1, true)], codes);
             });
         }
+        sink.end(block.centred(block.half(block.sixteen(194)[3], 2), 32.0), inlined!(|pair| block.pair(&scales, pair, true)));
     }
 
     IQ4_NL, SignedBytes, |s, block, sink| {
@@ -279,7 +310,7 @@ unpackers! {
     MXFP4, FiveBits, |s, block, sink| {
         let (exponent, codes) = (s.and(block.sixteen(0)[0], s.splat_int(255)), block.sixteen(1));
         let factors = block.centred(s.mul(s.bits_to_float(s.shl(exponent, 23)), s.splat(0.5)), 12.0);
-        sink.group([factors; 2], inlined!(|j| s.look_up(const { raised(MXFP4_LEVELS, 12) }, block.nibbles(codes, j))));
+        sink.short(factors, inlined!(|j| s.look_up(const { raised(MXFP4_LEVELS, 12) }, block.nibbles(codes, j))));
     }
 }
 

@@ -26,28 +26,33 @@ fn enter_vnni<R>(kernel: impl FnOnce() -> R) -> R {
     kernel()
 }
 
-/// Defines a multiply followed by an add, as assembly. Given intrinsics, the compiler does all of a tile's
+/// Defines a multiply, and its addition to a sum, as assembly. Given intrinsics, the compiler does all of a tile's
 /// multiplications first, and their results do not fit in sixteen registers.
 macro_rules! multiply_then_add {
     ($name:ident, $multiply:literal, $add:literal) => {
         #[inline]
         #[target_feature(enable = "avx2")]
-        fn $name(mut sums: __m256i, a: __m256i, b: __m256i) -> __m256i {
+        fn $name(sums: Option<__m256i>, a: __m256i, b: __m256i) -> __m256i {
+            let mut result: __m256i;
             // SAFETY: the instructions are AVX2's, and touch only the named registers.
             unsafe {
                 asm!(
-                    concat!($multiply, " {product}, {a}, {b}"),
-                    concat!($add, " {sums}, {sums}, {product}"),
-                    sums = inout(ymm_reg) sums, a = in(ymm_reg) a, b = in(ymm_reg) b, product = out(ymm_reg) _,
-                    options(pure, nomem, nostack, preserves_flags),
+                    concat!($multiply, " {}, {}, {}"),
+                    lateout(ymm_reg) result, in(ymm_reg) a, in(ymm_reg) b, options(nomem, nostack, preserves_flags),
                 );
+                if let Some(sums) = sums {
+                    asm!(
+                        concat!($add, " {0}, {0}, {1}"),
+                        inout(ymm_reg) sums => result, in(ymm_reg) result, options(nomem, nostack, preserves_flags),
+                    );
+                }
             }
-            sums
+            result
         }
     };
 }
-multiply_then_add!(add_byte_products, "vpmaddubsw", "vpaddw");
-multiply_then_add!(add_word_products, "vpmaddwd", "vpaddd");
+multiply_then_add!(byte_products, "vpmaddubsw", "vpaddw");
+multiply_then_add!(word_products, "vpmaddwd", "vpaddd");
 
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const LANES: usize = 8;
@@ -96,6 +101,11 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), a)
         }
         fn raise_low_bytes(a: __m256i) -> __m256i { _mm256_slli_epi16::<8>(a) }
+        fn lower_signed_bytes(a: __m256i) -> __m256i { _mm256_srai_epi16::<8>(a) }
+        fn pick_bytes(a: __m256i, bytes: [u8; 4]) -> __m256i {
+            let lanes = _mm256_broadcastsi128_si256(_mm_setr_epi32(0, 0x0404_0404, 0x0808_0808, 0x0c0c_0c0c));
+            _mm256_shuffle_epi8(a, _mm256_or_si256(lanes, _mm256_set1_epi32(i32::from_le_bytes(bytes))))
+        }
 
         fn int_to_float(a: __m256i) -> __m256 { _mm256_cvtepi32_ps(a) }
         fn half_to_float(a: __m256i) -> __m256 {
@@ -106,19 +116,14 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn float_to_bits(a: __m256) -> __m256i { _mm256_castps_si256(a) }
 
         fn dot_bytes(sums: Option<__m256i>, unsigned: __m256i, signed: __m256i) -> __m256i {
-            match sums {
-                _ if const { VNNI } => _mm256_dpbusd_avx_epi32(sums.unwrap_or(_mm256_setzero_si256()), unsigned, signed),
-                Some(sums) => add_byte_products(sums, unsigned, signed),
-                None => _mm256_maddubs_epi16(unsigned, signed),
+            if const { VNNI } {
+                _mm256_dpbusd_avx_epi32(sums.unwrap_or(_mm256_setzero_si256()), unsigned, signed)
+            } else {
+                byte_products(sums, unsigned, signed)
             }
         }
         fn widen(sums: __m256i) -> __m256i { if VNNI { sums } else { _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) } }
-        fn dot_words(sums: Option<__m256i>, a: __m256i, b: __m256i) -> __m256i {
-            match sums {
-                Some(sums) => add_word_products(sums, a, b),
-                None => _mm256_madd_epi16(a, b),
-            }
-        }
+        fn dot_words(sums: Option<__m256i>, a: __m256i, b: __m256i) -> __m256i { word_products(sums, a, b) }
         fn prefetch(at: *const u8) { _mm_prefetch::<_MM_HINT_T0>(at.cast()) }
 
         unsafe fn load(at: *const f32) -> __m256 { _mm256_loadu_ps(at) }

@@ -69,6 +69,11 @@ impl Simd for Avx512 {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), a)
         }
         fn raise_low_bytes(a: __m512i) -> __m512i { _mm512_slli_epi16::<8>(a) }
+        fn lower_signed_bytes(a: __m512i) -> __m512i { _mm512_srai_epi16::<8>(a) }
+        fn pick_bytes(a: __m512i, bytes: [u8; 4]) -> __m512i {
+            let lanes = _mm512_broadcast_i32x4(_mm_setr_epi32(0, 0x0404_0404, 0x0808_0808, 0x0c0c_0c0c));
+            _mm512_shuffle_epi8(a, _mm512_or_si512(lanes, _mm512_set1_epi32(i32::from_le_bytes(bytes))))
+        }
 
         fn int_to_float(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
         fn half_to_float(a: __m512i) -> __m512 { _mm512_cvtph_ps(_mm512_cvtepi32_epi16(a)) }

@@ -10,6 +10,11 @@ pub(super) mod avx2;
 pub(super) mod avx512;
 pub(super) mod portable;
 
+/// The bytes in a cache line.
+pub(super) const LINE: usize = 64;
+/// For [`Simd::pick_bytes`].
+pub(super) const ZERO: u8 = 0x80;
+
 pub(super) trait Simd: Copy + Send + Sync + 'static {
     /// The 32-bit lanes in a vector: 8 or 16.
     const LANES: usize;
@@ -53,6 +58,10 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
     fn look_up(self, table: [u8; 16], a: Self::I) -> Self::I;
     /// Moves the low byte of each 16-bit word to its high byte, and clears the low one.
     fn raise_low_bytes(self, a: Self::I) -> Self::I;
+    /// Replaces each 16-bit word with its high byte, signed.
+    fn lower_signed_bytes(self, a: Self::I) -> Self::I;
+    /// Makes each lane from these of its own bytes, or from [`ZERO`].
+    fn pick_bytes(self, a: Self::I, bytes: [u8; 4]) -> Self::I;
 
     fn int_to_float(self, a: Self::I) -> Self::F;
     /// Reads the low 16 bits of each lane as an `f16`.

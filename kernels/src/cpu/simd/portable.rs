@@ -6,7 +6,7 @@ use std::array::from_fn;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::Simd;
+use super::{Simd, ZERO};
 
 const LANES: usize = 16;
 type F = [f32; LANES];
@@ -61,6 +61,16 @@ impl Simd for Portable {
         fn float_to_bits(a: F) -> I { a[i].to_bits() }
     }
 
+    #[inline]
+    fn lower_signed_bytes(self, a: I) -> I {
+        bytemuck::cast(bytemuck::cast::<_, [i16; 2 * LANES]>(a).map(|word| word >> 8))
+    }
+
+    #[inline(never)]
+    fn pick_bytes(self, a: I, bytes: [u8; 4]) -> I {
+        a.map(|lane| u32::from_le_bytes(bytes.map(|byte| if byte == ZERO { 0 } else { (lane >> (8 * byte)) as u8 })))
+    }
+
     fn splat(self, value: f32) -> F {
         [value; LANES]
     }
@@ -92,9 +102,8 @@ impl Simd for Portable {
     #[inline(never)]
     fn dot_bytes(self, sums: Option<I>, unsigned: I, signed: I) -> I {
         let even = |a: I| a.map(|lane| lane & 0x00ff_00ff);
-        let extended = |a: I| bytemuck::cast::<_, I>(bytemuck::cast::<_, [i16; 2 * LANES]>(a).map(|word| word >> 8));
-        let sums = self.dot_words(sums, even(unsigned), extended(self.raise_low_bytes(signed)));
-        self.dot_words(Some(sums), even(self.shr(unsigned, 8)), extended(signed))
+        let sums = self.dot_words(sums, even(unsigned), self.lower_signed_bytes(self.raise_low_bytes(signed)));
+        self.dot_words(Some(sums), even(self.shr(unsigned, 8)), self.lower_signed_bytes(signed))
     }
 
     fn widen(self, sums: I) -> I {
