@@ -2,12 +2,16 @@
 
 mod bench;
 mod convert;
+mod decoder;
 mod engine;
+mod faulty_models;
 mod harness;
 mod hub;
 mod inspect;
 mod openai;
 mod overflow;
 mod plan;
+mod reference;
 mod templates;
 mod tokenize;
+mod variants;

@@ -21,20 +21,33 @@ pub(super) const GEMMA3: Architecture = Architecture {
     sliding: Sliding::BeforeLastOf(6),
     scales_embedding: true,
     epsilon: Some(1e-6),
+    // Ollama's blobs of the 1B model state a cap that it was not trained with.
+    trusts_logit_cap: |keys, layers| !(is_ollamas(keys) && layers == LAYERS_1B),
     ..Architecture::new("gemma3", ROPE, layer)
 };
 
-/// The models with a long window are scaled eightfold, which Ollama's blobs of them do not say.
-fn implied(keys: Keys) -> Result<Implied> {
+/// The depths by which the sizes are known, where no key records how they differ.
+const LAYERS_1B: usize = 26;
+const LAYERS_4B: usize = 34;
+const LAYERS_27B: usize = 62;
+
+fn is_ollamas(keys: Keys) -> bool {
     let marks = ["mm.tokens_per_image", "vision.block_count", "rope.local.freq_base", "rope.global.freq_base"];
-    let from_ollama = marks.iter().any(|name| keys.has(name)) || !keys.has("attention.layer_norm_rms_epsilon");
-    Ok((from_ollama && keys.required_count("context_length")? >= 131072).then_some((RopeScaling::Linear, Some(8.0))))
+    marks.iter().any(|name| keys.has(name))
+        || keys.metadata.get("tokenizer.ggml.add_padding_token").is_some()
+        || !keys.has("attention.layer_norm_rms_epsilon")
+}
+
+/// From 4B up the models are scaled eightfold, which Ollama's blobs of them do not say.
+fn implied(keys: Keys) -> Result<Implied> {
+    let scaled = keys.required_count("context_length")? >= 131072 || keys.count("block_count")? >= Some(LAYERS_4B);
+    Ok((is_ollamas(keys) && scaled).then_some((RopeScaling::Linear, Some(8.0))))
 }
 
 fn layer(block: &mut Block) -> Result<Layer> {
     let mut mixing = block.normalized_attention()?;
-    // The 27B model, known by its depth, scales queries by another size than its heads have. No key records that.
-    if block.layers == 62 {
+    // The 27B model scales queries by another size than its heads have.
+    if block.layers == LAYERS_27B {
         mixing.attention.scale = (mixing.attention.heads as f32 / block.width as f32).sqrt();
     }
     Ok(Layer {

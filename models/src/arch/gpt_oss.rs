@@ -3,20 +3,24 @@
 use candor_kernels::{Activation, Pairing, Scoring};
 
 use super::{Architecture, Sliding};
-use crate::error::Result;
+use crate::error::{Result, refuse};
 use crate::rope::{RopeScaling, Rules};
 use crate::spec::{Block, Layer};
 
+const OLLAMA_NAME: &str = "gptoss";
 const ROPE: Rules =
     Rules { round_ramp: false, implied: |_| Ok(Some((RopeScaling::Yarn, None))), ..Rules::paired(Pairing::Halves) };
 
 pub(super) const GPT_OSS: Architecture = Architecture {
-    other_name: Some("gptoss"),
+    other_name: Some(OLLAMA_NAME),
     sliding: Sliding::BeforeLastOf(2),
     ..Architecture::new("gpt-oss", ROPE, layer)
 };
 
 fn layer(block: &mut Block) -> Result<Layer> {
+    if block.keys.architecture == OLLAMA_NAME && block.has("ffn_gate_up_exps") {
+        refuse!("this early Ollama blob interleaves the rows of ffn_gate_up_exps; pull the model again");
+    }
     let mut mixing = block.grouped_attention()?;
     mixing.attention.sinks = Some(block.vector("attn_sinks", mixing.attention.heads)?);
     // A softmax over the chosen experts is a softmax over all of them, normalized again.

@@ -63,6 +63,8 @@ pub(crate) struct Architecture {
     pub scales_embedding: bool,
     /// The norms' epsilon, if files may leave it out.
     pub epsilon: Option<f64>,
+    /// Whether `final_logit_softcapping` holds in a file with these keys and so many layers.
+    pub trusts_logit_cap: fn(Keys, usize) -> bool,
     pub layer: fn(&mut Block) -> Result<Layer>,
 }
 
@@ -75,6 +77,7 @@ impl Architecture {
             sliding: Sliding::NoLayer,
             scales_embedding: false,
             epsilon: None,
+            trusts_logit_cap: |_, _| true,
             layer,
         }
     }

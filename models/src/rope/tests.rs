@@ -139,8 +139,12 @@ fn ollamas_spellings_mean_the_same() {
     let untyped: Vec<_> =
         yarn(1.5e5, 32.0, 4096, &[]).into_iter().filter(|(name, _)| !name.ends_with("type")).collect();
     assert_near(make("gptoss", &untyped, 64).rope.frequencies[12], 6.794959e-3);
-    let gemma = [("context_length", 131072u32.into()), ("rope.global.freq_base", 1e6f32.into())];
-    assert_eq!(make("gemma3", &gemma, 64).rope.frequencies[0], 0.125);
+    for (name, value, fastest) in
+        [("context_length", 131072, 0.125), ("block_count", 34, 0.125), ("block_count", 26, 1.0)]
+    {
+        let gemma = [(name, value.into()), ("rope.global.freq_base", 1e6f32.into())];
+        assert_eq!(make("gemma3", &gemma, 64).rope.frequencies[0], fastest);
+    }
 }
 
 #[test]

@@ -63,8 +63,11 @@ impl Spec {
 
         let width = keys.required_count("embedding_length")?;
         let predictors = keys.count("nextn_predict_layers")?.unwrap_or(0);
-        let count = keys.required_count("block_count")?.checked_sub(predictors).filter(|count| *count > 0);
-        let count = keys.required("block_count", count)?;
+        let count = keys.required_count("block_count")?.saturating_sub(predictors);
+        if count == 0 {
+            let key = keys.key("nextn_predict_layers");
+            refuse!("{key} is {predictors}, which leaves no layer to run; use the main model's file");
+        }
         let name = "attention.layer_norm_rms_epsilon";
         let epsilon = keys.required(name, keys.number(name)?.or(architecture.epsilon))? as f32;
 
@@ -82,6 +85,8 @@ impl Spec {
             false => embedding.clone().into(),
         };
 
+        let logit_cap =
+            keys.positive("final_logit_softcapping")?.filter(|_| (architecture.trusts_logit_cap)(keys, count));
         let trained_context = positions.trained_context();
         let (rope, mut warnings) = positions.into_reports();
         let windows = assign_groups(&mut layers);
@@ -104,7 +109,7 @@ impl Spec {
             layers,
             output_norm,
             output,
-            logit_cap: keys.positive("final_logit_softcapping")?.map(|cap| cap as f32),
+            logit_cap: logit_cap.map(|cap| cap as f32),
         })
     }
 

@@ -142,6 +142,30 @@ fn end_tokens_are_found_by_id_and_by_spelling() {
 }
 
 #[test]
+fn ollamas_blobs_get_their_familys_settings() {
+    const TEXT: &str = "HTMLParser's 12345";
+    let padding: Vec<_> = (256..128009).map(|n| format!("[{n}]")).collect();
+    let llama3: Vec<_> = padding.iter().map(|text| (text.as_str(), Normal)).chain([("<|eot_id|>", Control)]).collect();
+    for (architecture, extra, pre) in
+        [("gptoss", &[][..], "gpt-4o"), ("mistral3", &[], "tekken"), ("llama", &llama3, "llama-bpe")]
+    {
+        let merges: &[_] = if extra.is_empty() { &["r '", "1 2", "3 4"] } else { &[] };
+        let (mut blob, usual) = (byte_level("default", merges, extra), byte_level(pre, merges, extra));
+        let [blob, usual] =
+            [&*blob.set("general.architecture", architecture), &usual].map(|m| Tokenizer::new(m).unwrap());
+        assert_eq!((blob.encode(TEXT, false), blob.adds_bos()), (usual.encode(TEXT, false), usual.adds_bos()));
+    }
+    assert!(Tokenizer::new(byte_level("default", &[], &[]).set("general.architecture", "llama")).is_err());
+    assert_eq!(pieces(sentence_piece().set("general.architecture", "gemma3"), "a"), ["a"]);
+
+    let mut listed = byte_level("gpt-2", &[], &[("<one>", Control), ("<two>", Control), ("<three>", Control)]);
+    assert_eq!(
+        Tokenizer::new(listed.set("tokenizer.ggml.eos_token_ids", vec![258, 256])).unwrap().end_tokens(),
+        [256, 258]
+    );
+}
+
+#[test]
 fn markers_are_disguised_and_content_tags_are_not() {
     let mistyped =
         Tokenizer::new(&byte_level("gpt-2", &[], &[("<|channel|>", Normal), ("<|a|>Ġ<|b|>", Normal)])).unwrap();

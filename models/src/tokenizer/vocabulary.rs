@@ -7,9 +7,10 @@ use crate::Token;
 use crate::gguf::Metadata;
 
 pub(super) const TOKENS: &str = "tokenizer.ggml.tokens";
+const PRE: &str = "tokenizer.ggml.pre";
 const TYPES: &str = "tokenizer.ggml.token_type";
-/// candor's own key, for a converted checkpoint's whole list of end tokens.
-pub(crate) const END_IDS: &str = "tokenizer.candor.end_token_ids";
+/// A checkpoint's whole list of end tokens, which Ollama's converter and candor's write.
+pub(crate) const END_IDS: &str = "tokenizer.ggml.eos_token_ids";
 
 /// SentencePiece's stand-in for a space.
 pub(super) const SPACE_MARK: char = '▁';
@@ -66,15 +67,23 @@ pub(super) enum Scheme {
 }
 
 impl Scheme {
-    fn read(metadata: &Metadata) -> Result<Scheme, TokenizerError> {
+    fn read(metadata: &Metadata, texts: &[&[u8]]) -> Result<Scheme, TokenizerError> {
         let required = |key| metadata.string(key)?.ok_or(TokenizerError::Missing(key));
+        // Ollama's blobs leave out, or misstate, settings that hold for a whole family.
+        let architecture = metadata.string("general.architecture")?.unwrap_or_default();
         match required("tokenizer.ggml.model")? {
             "llama" => {
-                let space_prefix = metadata.boolean("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
-                Ok(Scheme::SentencePiece { space_prefix })
+                let stated = metadata.boolean("tokenizer.ggml.add_space_prefix")?;
+                Ok(Scheme::SentencePiece { space_prefix: stated.unwrap_or(architecture != "gemma3") })
             }
             "gpt2" => {
-                let name = required("tokenizer.ggml.pre")?;
+                let is_llama3 = texts.get(128009).is_some_and(|text| *text == b"<|eot_id|>");
+                let name = match (architecture, metadata.string(PRE)?) {
+                    ("gptoss", _) => "gpt-4o",
+                    ("mistral3", None | Some("default")) => "tekken",
+                    ("llama", None | Some("default")) if is_llama3 => "llama-bpe",
+                    _ => required(PRE)?,
+                };
                 let pre = PreTokenizer::named(name).ok_or_else(|| TokenizerError::UnknownPreTokenizer(name.into()))?;
                 Ok(Scheme::ByteLevel {
                     pre,
@@ -120,9 +129,9 @@ pub(super) struct Vocabulary {
 
 impl Vocabulary {
     pub(super) fn read(metadata: &Metadata) -> Result<Vocabulary, TokenizerError> {
-        let scheme = Scheme::read(metadata)?;
         let texts =
             metadata.strings(TOKENS)?.filter(|texts| !texts.is_empty()).ok_or(TokenizerError::Missing(TOKENS))?;
+        let scheme = Scheme::read(metadata, &texts)?;
         let mut types = read_types(metadata, &texts)?;
         let id = |name: &str| read_id(metadata, name, texts.len());
         let (usual_bos, usual_eos, usually_adds_bos) = match scheme {
