@@ -27,7 +27,7 @@ pub(crate) struct Plan {
     pub trained: usize,
     pub limited_by: LimitedBy,
     kv: Kv,
-    devices: Vec<Device>,
+    pub devices: Vec<Device>,
     rope: Vec<RopeReport>,
     remedies: Vec<String>,
     #[serde(skip)]
@@ -64,14 +64,14 @@ struct Kv {
 
 /// Where one device's memory goes.
 #[derive(Clone, Debug, Serialize)]
-struct Device {
-    name: String,
+pub(crate) struct Device {
+    pub name: String,
     measured_by: Source,
     available_bytes: u64,
-    weights_bytes: u64,
-    scratch_bytes: u64,
+    pub weights_bytes: u64,
+    pub scratch_bytes: u64,
     reserve_bytes: u64,
-    kv_bytes: u64,
+    pub kv_bytes: u64,
 }
 
 /// The value of `--ctx`.
