@@ -50,6 +50,10 @@ pub(super) struct Args {
     /// Where the model runs
     #[arg(long, help_heading = "Hardware", default_value = "auto")]
     device: DeviceChoice,
+    /// How many layers run on GPUs, counted from the last: a number, all, or auto (as many as fit)
+    #[arg(long, help_heading = "Hardware", default_value = "auto", value_name = "N", value_parser = gpu_layers)]
+    #[arg(allow_negative_numbers = true)]
+    gpu_layers: GpuLayers,
     /// Compute threads [default: the physical cores that the process may use]
     #[arg(long, help_heading = "Hardware", value_name = "N", value_parser = from_one_to(1024))]
     threads: Option<usize>,
@@ -84,6 +88,13 @@ enum DeviceChoice {
     Cuda,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum GpuLayers {
+    Auto,
+    /// A number above the model's layers means all of them.
+    Last(usize),
+}
+
 /// Everything that is decided before a weight is read.
 pub(super) struct Planned {
     pub source: Resolved,
@@ -97,6 +108,9 @@ impl Args {
     pub fn plan(&self) -> Result<Planned, Box<dyn Error>> {
         if self.device == DeviceChoice::Cuda {
             return Err("--device cuda: this build has no CUDA back end; use --device cpu".into());
+        }
+        if matches!(self.gpu_layers, GpuLayers::Last(1..)) {
+            tracing::warn!("--gpu-layers has no effect: no GPU is in use");
         }
         if self.page_weights && self.memory_limit.is_some() {
             return Err(
@@ -211,5 +225,14 @@ fn context(text: &str) -> Result<Context, &'static str> {
         (_, Ok(1)) => Err("a window needs at least 2 tokens: one of prompt and one of reply"),
         (_, Ok(tokens)) => Ok(Context::Exactly(tokens)),
         (_, Err(_)) => Err("expected auto, max, or a number of tokens such as 8192 or 32k"),
+    }
+}
+
+/// The negative numbers are llama-server's spellings.
+fn gpu_layers(text: &str) -> Result<GpuLayers, &'static str> {
+    match text {
+        "auto" | "-1" => Ok(GpuLayers::Auto),
+        "all" | "-2" => Ok(GpuLayers::Last(usize::MAX)),
+        _ => text.parse().map(GpuLayers::Last).map_err(|_| "expected auto, all, or a number of layers"),
     }
 }
