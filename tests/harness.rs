@@ -81,7 +81,7 @@ impl Server {
         let start = Instant::now();
         loop {
             let log = server.log();
-            if let Some((url, _)) = log.split_once("server is listening on ").and_then(|(_, url)| url.split_once('\n'))
+            if let Some((url, _)) = log.split_once("is listening on ").and_then(|(_, url)| url.split_once(['\n', '"']))
             {
                 server.url = url.to_owned();
                 return server;
@@ -101,6 +101,11 @@ impl Server {
 
     pub fn post(&self, path: &str, body: &Value) -> Reply {
         Reply::to(self.client.post(format!("{}{path}", self.url)).json(body))
+    }
+
+    pub fn metric(&self, name: &str) -> f64 {
+        let text = self.get("/metrics").text;
+        text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')).expect(name).parse().unwrap()
     }
 
     /// One greedy token of a chat, unless the object `fields` says otherwise.

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::{Body, HttpBody};
+use axum::body::{Body, BodyDataStream, HttpBody};
 use futures_util::StreamExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
@@ -84,8 +84,7 @@ impl Allowance {
                 }
             }
         }
-        // A client that is cut off while it sends sees a broken connection instead of the answer.
-        tokio::spawn(chunks.take_while(|chunk| std::future::ready(chunk.is_ok())).count());
+        discard(chunks);
         Err(ApiError::TooLarge(limit))
     }
 
@@ -94,6 +93,7 @@ impl Allowance {
     pub(super) async fn reply(&self, prompts: &[Prompt], options: &Options, window: usize) -> Result<Share, ApiError> {
         let per_token = |scored: bool, (score, alternative)| match options.logprobs {
             Some(alternatives) if scored => score + alternatives * alternative,
+            _ if options.token_ids => 2 * TOKEN_BYTES,
             _ => TOKEN_BYTES,
         };
         // A stop string has a table with a word for each of its bytes.
@@ -111,6 +111,12 @@ impl Allowance {
         }
         Ok(self.replies.take(possible.saturating_add(certain)).await)
     }
+}
+
+/// Reads the rest of a refused body for a while. A client that is cut off while it sends sees a broken connection
+/// instead of the answer.
+pub(super) fn discard(chunks: BodyDataStream) {
+    tokio::spawn(timeout(UPLOAD_SILENCE, chunks.take_while(|chunk| std::future::ready(chunk.is_ok())).count()));
 }
 
 #[cfg(test)]

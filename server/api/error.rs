@@ -5,7 +5,10 @@
 
 use std::fmt;
 
+use axum::Json;
+use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{Method, StatusCode};
+use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 
 use crate::chat::TemplateError;
@@ -37,6 +40,20 @@ pub(super) enum ApiError {
     NoRoute(String),
     #[error("{1} does not take {0} requests")]
     WrongMethod(Method, String),
+    #[error("{0} is not supported: {1}")]
+    NotServed(String, &'static str),
+    #[error("the API key is missing or wrong. Send it in the header `Authorization: Bearer KEY` or `X-Api-Key: KEY`")]
+    Unauthorized,
+    #[error("requests with this {header} header are refused. To allow them, start the server with {flag}")]
+    Foreign { header: &'static str, flag: &'static str },
+    #[error("Loading model")]
+    Loading,
+    #[error("the queue is full: {0} requests are running or waiting. Try again shortly, or raise --max-queue")]
+    QueueFull(usize),
+    #[error("every slot is busy")]
+    NoSlot,
+    #[error("the server shut down before the reply was complete. Send the request again")]
+    ShutDown,
     #[error("the request failed inside the server: {0}")]
     Internal(String),
 }
@@ -54,6 +71,24 @@ impl ApiError {
         )
     }
 
+    /// The same error about a field of the object `parent`.
+    pub(super) fn inside(self, parent: &str) -> ApiError {
+        match self {
+            ApiError::Field { field, problem } => ApiError::field(format!("{parent}.{field}"), problem),
+            other => other,
+        }
+    }
+
+    /// The response, given its body in some dialect's shape.
+    pub(super) fn respond(&self, body: impl Serialize) -> Response {
+        let header = match self.status() {
+            StatusCode::SERVICE_UNAVAILABLE => Some([(RETRY_AFTER, "1")]),
+            StatusCode::UNAUTHORIZED => Some([(WWW_AUTHENTICATE, "Bearer")]),
+            _ => None,
+        };
+        (self.status(), header, Json(body)).into_response()
+    }
+
     pub(super) fn status(&self) -> StatusCode {
         match self {
             ApiError::Body(_)
@@ -65,6 +100,12 @@ impl ApiError {
             ApiError::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
             ApiError::NoRoute(_) => StatusCode::NOT_FOUND,
             ApiError::WrongMethod(..) => StatusCode::METHOD_NOT_ALLOWED,
+            ApiError::NotServed(..) => StatusCode::NOT_IMPLEMENTED,
+            ApiError::Unauthorized => StatusCode::UNAUTHORIZED,
+            ApiError::Foreign { .. } => StatusCode::FORBIDDEN,
+            ApiError::Loading | ApiError::QueueFull(_) | ApiError::NoSlot | ApiError::ShutDown => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
             ApiError::Internal(_) => StatusCode::INTERNAL_SERVER_ERROR,
         }
     }
@@ -89,12 +130,21 @@ pub(super) struct Overflow {
     pub(super) n_prompt_tokens: usize,
     pub(super) n_ctx: usize,
     pub(super) n_ctx_train: usize,
-    pub(super) limited_by: LimitedBy,
+    pub(super) limited_by: Limit,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(super) n_prompt_tokens_is_lower_bound: bool,
     /// A last sentence for the person who reads it.
     #[serde(skip)]
     pub(super) advice: &'static str,
+}
+
+/// What set a request's window.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Limit {
+    Request,
+    #[serde(untagged)]
+    Plan(LimitedBy),
 }
 
 /// The repetition is deliberate: each clause is the one that some client matches. A double quote or a thousands
@@ -103,9 +153,10 @@ impl fmt::Display for Overflow {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Overflow { n_prompt_tokens: tokens, n_ctx: window, n_ctx_train: trained, advice, .. } = self;
         let cause = match self.limited_by {
-            LimitedBy::Model => "the model",
-            LimitedBy::Memory => "memory",
-            LimitedBy::Flag => "the --ctx flag",
+            Limit::Plan(LimitedBy::Model) => "the model",
+            Limit::Plan(LimitedBy::Memory) => "memory",
+            Limit::Plan(LimitedBy::Flag) => "the --ctx flag",
+            Limit::Request => "num_ctx in the request",
         };
         write!(
             f,

@@ -32,9 +32,21 @@ impl<'a> Fields<'a> {
         Ok(Fields { fields, size: Cell::new(body.len()), limit })
     }
 
+    /// The fields of a field that is an object. One that is absent has none.
+    pub(super) fn object(&self, name: &str) -> Result<Fields<'a>, ApiError> {
+        let text = self.raw(name).unwrap_or("{}");
+        let fields = serde_json::from_str(text).map_err(|_| ApiError::field(name, "must be an object"))?;
+        Ok(Fields { fields, size: self.size.clone(), limit: self.limit })
+    }
+
     /// Counts some JSON that is about to be built against the body's limit.
     pub(super) fn charge(&self, json: &str) -> Result<(), ApiError> {
-        self.size.update(|size| size + separators(json) * VALUE_BYTES);
+        self.charge_bytes(separators(json) * VALUE_BYTES)
+    }
+
+    /// Counts anything else that the body makes the server build.
+    pub(super) fn charge_bytes(&self, bytes: usize) -> Result<(), ApiError> {
+        self.size.update(|size| size + bytes);
         if self.size.get() <= self.limit { Ok(()) } else { Err(ApiError::TooLarge(self.limit)) }
     }
 

@@ -1,54 +1,77 @@
 //! HTTP.
 //!
-//! A dialect (`openai`) reads a body into the one [`request::Request`]. [`Service::start`] validates it, builds and
-//! fits its prompts, and gives a [`reply::Reply`]: one stream of parts, which the dialect writes in its own shape.
-//! Dialects hold no policy, so what candor promises about the window is kept in `prompt` and `reply` alone.
+//! `listen` takes connections and `access` decides who gets in. A dialect (`openai`, `llama`, `ollama`) reads a body
+//! into the one [`request::Request`]. [`Service::start`] validates it, builds and fits its prompts, and gives a
+//! [`reply::Reply`]: one stream of parts, which the dialect writes in its own shape. Dialects hold no policy, so what
+//! candor promises about the window is kept in `prompt` and `reply` alone.
 
+mod access;
 mod allowance;
+mod defaults;
 mod error;
 mod fields;
+mod listen;
+mod llama;
+mod metrics;
 mod offsets;
+mod ollama;
 mod openai;
+mod page;
 mod prompt;
 mod reply;
 mod report;
 mod request;
+mod served;
+mod timings;
+mod wire;
 
 use std::error::Error;
-use std::net::{SocketAddr, TcpListener};
+use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Instant;
 
 use axum::body::Body;
 use axum::extract::State;
-use axum::http::StatusCode;
+use axum::http::{Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use axum::serve::ListenerExt;
 use axum::{Json, Router};
-use candor_models::gguf::Metadata;
-use candor_models::tokenizer::Tokenizer;
 use serde_json::json;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
-use self::allowance::Allowance;
+use self::allowance::{Allowance, Share};
+use self::defaults::Defaults;
 use self::error::ApiError;
 use self::fields::Fields;
+pub(crate) use self::listen::serve;
+use self::metrics::Metrics;
 use self::reply::Reply;
-use self::request::{OnOverflow, Request};
+use self::request::{OnOverflow, Options, Request};
+pub(crate) use self::served::{Served, Weights};
 use crate::chat::Templates;
-use crate::engine::{Engine, Sampling};
-use crate::plan::Plan;
 
-#[derive(Debug, clap::Args)]
+#[derive(clap::Args)]
 #[group(skip)]
-#[command(next_help_heading = "HTTP and chat")]
 pub(crate) struct Args {
-    /// The address to listen on
-    #[arg(long, default_value = "127.0.0.1")]
-    host: String,
-    /// The port to listen on; 0 takes a free one and logs it
-    #[arg(long, default_value_t = 8080)]
-    port: u16,
+    #[command(flatten)]
+    listen: listen::Args,
+    #[command(flatten)]
+    access: access::Args,
+    #[command(flatten)]
+    service: ServiceArgs,
+}
+
+#[derive(clap::Args)]
+#[group(skip)]
+#[command(next_help_heading = "Requests")]
+struct ServiceArgs {
+    /// What to call the model in replies [default: its file's or repository's name]
+    #[arg(short, long, value_name = "NAME")]
+    alias: Option<String>,
+    /// How many requests may wait their turn. Any more get 503
+    #[arg(long, default_value_t = 1024, value_name = "N")]
+    max_queue: u16,
     /// Refuse a chat that is too long, or drop its oldest messages and say so. A request may choose for itself
     #[arg(long, value_enum, default_value = "error", value_name = "POLICY")]
     on_overflow: OnOverflow,
@@ -58,53 +81,126 @@ pub(crate) struct Args {
     /// Read control-token spellings in messages as control tokens, as llama-server does
     #[arg(long)]
     parse_special: bool,
-}
-
-/// A loaded model, ready to be served.
-pub(crate) struct Served {
-    pub(crate) name: String,
-    pub(crate) path: PathBuf,
-    pub(crate) plan: Plan,
-    pub(crate) engine: Engine,
-    pub(crate) tokenizer: Arc<Tokenizer>,
-    /// How many token ids the model takes. Some files' tokenizers have more.
-    pub(crate) vocabulary: usize,
-    pub(crate) metadata: Metadata,
-    /// What a request gets for each setting that it leaves out.
-    pub(crate) sampling: Sampling,
+    #[command(flatten)]
+    defaults: defaults::Args,
 }
 
 /// What every route shares.
 struct Service {
     model: Served,
     templates: Templates,
+    /// The source of the chat template, for clients that ask.
+    template_text: Option<String>,
+    parse_special: bool,
+    defaults: Defaults,
     on_overflow: OnOverflow,
     allowance: Allowance,
+    /// A permit for each request that may be running or waiting, and how many that makes.
+    places: Arc<Semaphore>,
+    capacity: usize,
+    metrics: Metrics,
+    /// Turns true when a server that is shutting down can wait for replies no longer.
+    closing: watch::Receiver<bool>,
     started: jiff::Timestamp,
 }
 
+/// A request's place among those that are running or waiting, which it gives up when this is dropped.
+type Place = OwnedSemaphorePermit;
+
+/// What a request holds from the moment that its body has been read.
+struct Admission {
+    place: Place,
+    body_share: Share,
+    arrived: Instant,
+}
+
 impl Service {
-    /// Admits the request that a dialect's `read` finds in a body, and hands it to the engine. Every refusal happens
-    /// here, before any reply has begun.
+    fn new(args: ServiceArgs, mut model: Served, closing: watch::Receiver<bool>) -> Result<Service, Box<dyn Error>> {
+        let ServiceArgs { alias, max_queue, on_overflow, chat_template_file, parse_special, defaults } = args;
+        model.name = alias.unwrap_or(model.name);
+        let file = chat_template_file.as_deref();
+        let capacity = model.parallel + usize::from(max_queue);
+        Ok(Service {
+            templates: Templates::load(&model.metadata, &model.tokenizer, file, parse_special)?,
+            template_text: match file {
+                Some(file) => Some(fs::read_to_string(file)?),
+                None => model.metadata.string("tokenizer.chat_template")?.map(str::to_owned),
+            },
+            parse_special,
+            defaults: Defaults::new(defaults, &model),
+            on_overflow,
+            allowance: Allowance::new(model.plan.request_bytes),
+            places: Arc::new(Semaphore::new(capacity)),
+            capacity,
+            metrics: Metrics::default(),
+            closing,
+            started: jiff::Timestamp::now(),
+            model,
+        })
+    }
+
+    fn into_router(self) -> Router {
+        let wrong_method =
+            async |method: Method, uri: Uri| refuse(uri.path(), ApiError::WrongMethod(method, uri.path().to_owned()));
+        Router::new()
+            .route("/health", get(health))
+            .route("/v1/health", get(health))
+            .route("/v1/context", get(context))
+            .route("/metrics", get(metrics::report))
+            .merge(openai::routes())
+            .merge(llama::routes())
+            .merge(ollama::routes())
+            .merge(page::routes())
+            .fallback(async |uri: Uri| refuse(uri.path(), ApiError::NoRoute(uri.path().to_owned())))
+            .method_not_allowed_fallback(wrong_method)
+            .with_state(Arc::new(self))
+    }
+
+    /// Hands the engine the request that a dialect's `read` finds in a body, given the server's defaults. Every
+    /// refusal happens here, before any reply has begun.
     async fn start(
         self: &Arc<Self>,
         body: Body,
-        read: fn(&Fields, &Sampling) -> Result<Request, ApiError>,
+        read: fn(&Fields, &Options) -> Result<Request, ApiError>,
     ) -> Result<Reply, ApiError> {
+        let (request, admission) =
+            self.admit(body, move |service, fields| read(fields, &service.defaults.options)).await?;
+        self.submit(request, admission).await
+    }
+
+    /// Takes a place in the queue, and gives what `read` makes of the body.
+    async fn admit<T: Send + 'static>(
+        self: &Arc<Self>,
+        body: Body,
+        read: impl FnOnce(&Service, &Fields) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<(T, Admission), ApiError> {
+        let arrived = Instant::now();
+        let Ok(place) = Arc::clone(&self.places).try_acquire_owned() else {
+            self.metrics.count(|totals| totals.turned_away += 1);
+            allowance::discard(body.into_data_stream());
+            return Err(ApiError::QueueFull(self.capacity));
+        };
         let (body, body_share) = self.allowance.read(body).await?;
         let service = Arc::clone(self);
-        let ((prompts, report), options, body_share) = off_thread(move || {
-            let request = read(&Fields::parse(&body, service.allowance.body_limit())?, &service.model.sampling)?;
-            drop(body);
+        off_thread(move || {
+            let found = read(&service, &Fields::parse(&body, service.allowance.body_limit())?)?;
+            Ok((found, Admission { place, body_share, arrived }))
+        })
+        .await
+    }
+
+    async fn submit(self: &Arc<Self>, request: Request, admission: Admission) -> Result<Reply, ApiError> {
+        let service = Arc::clone(self);
+        let ((prompts, report), options, Admission { place, body_share, .. }) = off_thread(move || {
             request.validate(service.model.vocabulary)?;
-            Ok((prompt::prepare(&service, request.input, &request.options)?, request.options, body_share))
+            Ok((prompt::prepare(&service, request.input, &request.options)?, request.options, admission))
         })
         .await?;
 
-        let share = self.allowance.reply(&prompts, &options, self.model.plan.window).await?;
+        let share = self.allowance.reply(&prompts, &options, report.window()).await?;
         drop(body_share);
         let service = Arc::clone(self);
-        off_thread(move || Ok(Reply::submit(&service.model, prompts, report, options, share))).await
+        off_thread(move || Ok(Reply::submit(service, prompts, report, options, share, place))).await
     }
 }
 
@@ -115,36 +211,13 @@ async fn off_thread<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await.map_err(|error| ApiError::Internal(error.to_string()))?
 }
 
-/// Serves until the process is stopped.
-pub(crate) fn serve(args: Args, model: Served) -> Result<(), Box<dyn Error>> {
-    let Args { host, port, on_overflow, chat_template_file, parse_special } = args;
-    let templates = Templates::load(&model.metadata, &model.tokenizer, chat_template_file.as_deref(), parse_special)?;
-    let allowance = Allowance::new(model.plan.request_bytes);
-    let service = Service { model, templates, on_overflow, allowance, started: jiff::Timestamp::now() };
-    let router = Router::new()
-        .route("/health", get(health))
-        .route("/v1/context", get(context))
-        .merge(openai::routes())
-        .fallback(openai::no_route)
-        .method_not_allowed_fallback(openai::wrong_method)
-        .with_state(Arc::new(service));
-
-    let listener = TcpListener::bind((host.as_str(), port))
-        .map_err(|cause| format!("cannot listen on {host}:{port}: {cause}. Choose another --port or --host"))?;
-    listener.set_nonblocking(true)?;
-    let address: SocketAddr = listener.local_addr()?;
-
-    // The model's threads want every core, so HTTP gets one thread and preparing prompts another. The allowance counts
-    // on that: the allocator keeps what each thread has freed.
-    let mut runtime = tokio::runtime::Builder::new_current_thread();
-    runtime.enable_all().max_blocking_threads(1).build()?.block_on(async {
-        let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|connection| {
-            // Without this, a token can wait for the acknowledgement of the one before it.
-            connection.set_nodelay(true).ok();
-        });
-        tracing::info!("server is listening on http://{address}");
-        Ok(axum::serve(listener, router).await?)
-    })
+/// An error that comes before any route, in the shape of the dialect that the path belongs to.
+fn refuse(path: &str, error: ApiError) -> Response {
+    if path.starts_with("/api/") {
+        ollama::Failure(error).into_response()
+    } else {
+        openai::Failure(error).into_response()
+    }
 }
 
 async fn health(State(service): State<Arc<Service>>) -> (StatusCode, Json<serde_json::Value>) {

@@ -1,9 +1,9 @@
 //! From a request's input to tokens that fit the window, or to the overflow error.
 
 use candor_models::Token;
-use candor_models::tokenizer::AtLeast;
+use candor_models::tokenizer::{AtLeast, Tokenizer};
 
-use super::error::{ApiError, Overflow};
+use super::error::{ApiError, Limit, Overflow};
 use super::report::{Report, Warning};
 use super::request::{Input, OnOverflow, Options, RawPrompt, known};
 use super::{Served, Service};
@@ -25,45 +25,74 @@ pub(super) struct Prompt {
     pub(super) echo: Option<String>,
 }
 
+/// The window that one request has.
+#[derive(Clone, Copy)]
+struct Window<'a> {
+    service: &'a Service,
+    size: usize,
+    limit: Limit,
+}
+
 type Counted = Result<Vec<Token>, AtLeast>;
 
 pub(super) fn prepare(service: &Service, input: Input, options: &Options) -> Result<(Vec<Prompt>, Report), ApiError> {
-    match input {
-        Input::Chat(conversation) => chat(service, &conversation, options),
-        Input::Raw(prompts) => raw(&service.model, prompts, options.echo),
+    let plan = &service.model.plan;
+    let window = match options.window {
+        Some(size) if size < plan.window => Window { service, size, limit: Limit::Request },
+        _ => Window { service, size: plan.window, limit: Limit::Plan(plan.limited_by) },
+    };
+    let (prompts, mut report) = match input {
+        Input::Chat(conversation) => chat(window, conversation, options),
+        Input::Raw(prompts) => raw(window, prompts, options.echo),
+    }?;
+    if let Some(asked) = options.window.filter(|&asked| asked > plan.window) {
+        report.warn(Warning::WindowNotGranted(asked));
     }
+    Ok((prompts, report))
 }
 
-fn chat(service: &Service, chat: &Conversation, options: &Options) -> Result<(Vec<Prompt>, Report), ApiError> {
-    let model = &service.model;
+/// The text that a whole chat would be given as, whether or not it fits. Its control tokens are to be parsed.
+pub(super) fn rendered(service: &Service, mut chat: Conversation) -> Result<String, ApiError> {
+    service.defaults.complete(&mut chat);
+    Ok(service.templates.draft(&chat)?.render(&[])?)
+}
+
+fn chat(window: Window, mut chat: Conversation, options: &Options) -> Result<(Vec<Prompt>, Report), ApiError> {
+    let (service, model) = (window.service, &window.service.model);
+    let added = service.defaults.complete(&mut chat);
     let may_trim = options.on_overflow.unwrap_or(service.on_overflow) == OnOverflow::Truncate;
     let advice = if may_trim { TRIMMED_ADVICE } else { CHAT_ADVICE };
     // Rendering copies a message several times, so a question that alone is many windows long is refused before that.
     let question = chat.messages.iter().rfind(|message| message.role == Role::User).map(|user| user.content.trim());
     if let Some(question) = question.filter(|question| question.len() > HUGE_BYTES)
-        && let counted @ Err(_) = encode(model, question, counting_limit(model))
+        && let counted @ Err(_) = encode(model, question, window.counting_limit())
     {
-        return Err(overflow(model, &counted, "messages", advice));
+        return Err(window.overflow(&counted, "messages", advice));
     }
 
-    let draft = service.templates.draft(chat)?;
-    let encode_without = |dropped: &[usize], limit| draft.render(dropped).map(|text| encode(model, &text, limit));
-    let mut counted = encode_without(&[], counting_limit(model))?;
+    let draft = service.templates.draft(&chat)?;
+    let encode_without = |dropped: &[usize], limit| {
+        draft.render(dropped).map(|text| encode_after(model, &options.history, &text, limit))
+    };
+    let mut counted = encode_without(&[], window.counting_limit())?;
 
-    let room = Room::new(model.plan.window, options.max_tokens);
-    let truncation = if may_trim && !room.holds(length(&counted)) {
+    let room = Room::new(window.size, options.max_tokens);
+    let mut truncation = if may_trim && !room.holds(length(&counted)) {
         trim(&chat.messages, room, |dropped, limit| encode_without(dropped, limit).map(|counted| length(&counted)))?
     } else {
         None
     };
     let dropped = truncation.as_ref().map_or(&[][..], |cut| &cut.dropped_messages);
     if !dropped.is_empty() {
-        counted = encode_without(dropped, model.plan.window)?;
+        counted = encode_without(dropped, window.size)?;
     }
-    let tokens = admit(model, counted, "messages", advice)?;
+    let tokens = window.admit(counted, "messages", advice)?;
 
-    let skipped = draft.skipped(dropped);
-    let mut report = Report::new(model.plan.window, tokens.len(), truncation);
+    // The report's positions are the request's, so they do not count a system message that the server added.
+    let skipped: Vec<_> = draft.skipped(dropped).into_iter().filter_map(|index| index.checked_sub(added)).collect();
+    truncation.iter_mut().flat_map(|cut| &mut cut.dropped_messages).for_each(|index| *index -= added);
+    service.metrics.count(|totals| totals.truncations += u64::from(truncation.is_some()));
+    let mut report = Report::new(window.size, tokens.len(), truncation);
     if !skipped.is_empty() {
         report.warn(Warning::NotRendered(skipped));
     }
@@ -73,60 +102,77 @@ fn chat(service: &Service, chat: &Conversation, options: &Options) -> Result<(Ve
     Ok((vec![Prompt { tokens, echo: None }], report))
 }
 
-fn raw(model: &Served, prompts: Vec<RawPrompt>, echo: bool) -> Result<(Vec<Prompt>, Report), ApiError> {
+fn raw(window: Window, prompts: Vec<RawPrompt>, echo: bool) -> Result<(Vec<Prompt>, Report), ApiError> {
+    let model = &window.service.model;
     let prepare = |prompt| {
         let (counted, text) = match prompt {
-            RawPrompt::Text(text) => (encode(model, &text, counting_limit(model)), Some(text)),
+            RawPrompt::Text(text) => (encode(model, &text, window.counting_limit()), Some(text)),
             RawPrompt::Tokens(tokens) => (Ok(tokens), None),
         };
-        let tokens = admit(model, counted, "prompt", RAW_ADVICE)?;
+        let tokens = window.admit(counted, "prompt", RAW_ADVICE)?;
         let echo = echo.then(|| text.unwrap_or_else(|| model.tokenizer.decode(&tokens, true)));
         Ok(Prompt { tokens, echo })
     };
     let prompts: Vec<_> = prompts.into_iter().map(prepare).collect::<Result<_, ApiError>>()?;
     let longest = prompts.iter().map(|prompt| prompt.tokens.len()).max().unwrap_or(0);
-    Ok((prompts, Report::new(model.plan.window, longest, None)))
+    Ok((prompts, Report::new(window.size, longest, None)))
 }
 
-/// Tokenizes a whole prompt. It begins with one BOS if the model wants one, whether or not the text spells it.
+/// Tokenizes a whole prompt.
 fn encode(model: &Served, text: &str, limit: usize) -> Counted {
     let mut tokens = model.tokenizer.encode_up_to(text, true, limit)?;
-    if let Some(bos) = model.tokenizer.bos().filter(|bos| model.tokenizer.adds_bos() && tokens.first() != Some(bos)) {
-        tokens.insert(0, bos);
-    }
+    add_bos(&model.tokenizer, &mut tokens);
     Ok(tokens)
 }
 
-fn counting_limit(model: &Served) -> usize {
-    model.plan.window.saturating_mul(COUNTED_WINDOWS).max(COUNTED_TOKENS)
+/// A prompt begins with one BOS if the model wants one, whether or not its text spells it.
+pub(super) fn add_bos(tokenizer: &Tokenizer, tokens: &mut Vec<Token>) {
+    if let Some(bos) = tokenizer.bos().filter(|bos| tokenizer.adds_bos() && tokens.first() != Some(bos)) {
+        tokens.insert(0, bos);
+    }
+}
+
+/// As [`encode`], for a text that continues `history`, which has had its BOS.
+fn encode_after(model: &Served, history: &[Token], text: &str, limit: usize) -> Counted {
+    let mut tokens = encode(model, text, limit)?;
+    let repeats_bos = !history.is_empty() && model.tokenizer.bos().is_some_and(|bos| tokens.starts_with(&[bos]));
+    tokens.splice(..usize::from(repeats_bos && model.tokenizer.adds_bos()), history.iter().copied());
+    Ok(tokens)
 }
 
 fn length(counted: &Counted) -> usize {
     counted.as_ref().map_or_else(|at_least| at_least.0, Vec::len)
 }
 
-/// A prompt fits when it leaves room for one token.
-fn admit(model: &Served, counted: Counted, field: &'static str, advice: &'static str) -> Result<Vec<Token>, ApiError> {
-    match counted {
-        Ok(tokens) if tokens.is_empty() => Err(ApiError::field(field, "must give the model at least one token")),
-        // Some files spell tokens that their model has no embedding for, and text can name them.
-        Ok(tokens) if tokens.len() < model.plan.window => {
-            known(field, tokens.iter().copied(), model.vocabulary).map(|()| tokens)
-        }
-        _ => Err(overflow(model, &counted, field, advice)),
+impl Window<'_> {
+    fn counting_limit(self) -> usize {
+        self.size.saturating_mul(COUNTED_WINDOWS).max(COUNTED_TOKENS)
     }
-}
 
-fn overflow(model: &Served, counted: &Counted, field: &'static str, advice: &'static str) -> ApiError {
-    let plan = &model.plan;
-    tracing::warn!(prompt_tokens = length(counted), window = plan.window, "refused a prompt that is too long");
-    ApiError::Overflow(Overflow {
-        field,
-        n_prompt_tokens: length(counted),
-        n_ctx: plan.window,
-        n_ctx_train: plan.trained,
-        limited_by: plan.limited_by,
-        n_prompt_tokens_is_lower_bound: counted.is_err(),
-        advice,
-    })
+    /// A prompt fits when it leaves room for one token.
+    fn admit(self, counted: Counted, field: &'static str, advice: &'static str) -> Result<Vec<Token>, ApiError> {
+        match counted {
+            Ok(tokens) if tokens.is_empty() => Err(ApiError::field(field, "must give the model at least one token")),
+            // Some files spell tokens that their model has no embedding for, and text can name them.
+            Ok(tokens) if tokens.len() < self.size => {
+                known(field, tokens.iter().copied(), self.service.model.vocabulary).map(|()| tokens)
+            }
+            _ => Err(self.overflow(&counted, field, advice)),
+        }
+    }
+
+    fn overflow(self, counted: &Counted, field: &'static str, advice: &'static str) -> ApiError {
+        let (tokens, window) = (length(counted), self.size);
+        tracing::warn!("refused: request ({tokens} tokens) exceeds the available context size ({window} tokens)");
+        self.service.metrics.count(|totals| totals.overflows += 1);
+        ApiError::Overflow(Overflow {
+            field,
+            n_prompt_tokens: tokens,
+            n_ctx: window,
+            n_ctx_train: self.service.model.plan.trained,
+            limited_by: self.limit,
+            n_prompt_tokens_is_lower_bound: counted.is_err(),
+            advice,
+        })
+    }
 }

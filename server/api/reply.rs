@@ -9,13 +9,14 @@ use candor_models::tokenizer::Tokenizer;
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream, SelectAll};
 
-use super::Served;
 use super::allowance::Share;
 use super::error::ApiError;
 use super::offsets;
 use super::prompt::Prompt;
 use super::report::{Report, Warning};
 use super::request::Options;
+use super::timings::Timings;
+use super::{Place, Service};
 use crate::engine::{Characters, Event, Finish, Job, Scored, Stats};
 
 /// A request that the engine is working on. Dropping it cancels that work.
@@ -23,11 +24,14 @@ pub(super) struct Reply {
     pub(super) report: Report,
     /// Complete once the last part has been taken.
     pub(super) usage: Usage,
+    /// Those of the first choice, once it has finished.
+    pub(super) timings: Option<Timings>,
     pub(super) options: Options,
     choices: Vec<Choice>,
     events: SelectAll<BoxStream<'static, (usize, Event)>>,
-    tokenizer: Arc<Tokenizer>,
+    service: Arc<Service>,
     share: Share,
+    _place: Place,
 }
 
 /// A prompt counts once, however many replies it gets.
@@ -46,7 +50,12 @@ pub(super) struct Part {
     pub(super) text: String,
     /// Empty unless the request asks for log-probabilities.
     pub(super) scores: Vec<TokenScore>,
+    /// Both are empty unless the request asks for token ids. The prompt's are in the part that opens the choice.
+    pub(super) prompt_ids: Vec<Token>,
+    pub(super) token_ids: Vec<Token>,
+    /// Both are in a choice's last part.
     pub(super) finish: Option<Finish>,
+    pub(super) timings: Option<Timings>,
 }
 
 pub(super) struct TokenScore {
@@ -70,25 +79,26 @@ struct Choice {
 
 impl Reply {
     pub(super) fn submit(
-        model: &Served,
+        service: Arc<Service>,
         prompts: Vec<Prompt>,
         report: Report,
         options: Options,
         share: Share,
+        place: Place,
     ) -> Reply {
+        let model = &service.model;
         let mut choices = Vec::new();
         let mut events = SelectAll::new();
         for prompt in &prompts {
             for sample in 0..options.samples {
                 let index = choices.len();
                 choices.push(Choice::new(index, prompt, &options, &model.tokenizer));
-                let mut receiver = model.engine.submit(job(prompt, &options, sample, model.plan.window));
+                let mut receiver = model.engine.submit(job(prompt, &options, sample, report.window()));
                 events.push(stream::poll_fn(move |cx| receiver.poll_recv(cx)).map(move |event| (index, event)).boxed());
             }
         }
         let usage = Usage { prompt_tokens: prompts.iter().map(|prompt| prompt.tokens.len()).sum(), ..Usage::default() };
-        let tokenizer = Arc::clone(&model.tokenizer);
-        Reply { report, usage, options, choices, events, tokenizer, share }
+        Reply { report, usage, timings: None, options, choices, events, service, share, _place: place }
     }
 
     /// The body of a whole reply, which keeps its share of memory until the client has read it.
@@ -108,13 +118,15 @@ impl Reply {
     /// The next part, or `None` when every choice has finished. Benchmarks time the first part, so none comes before
     /// its choice has a token, and the first token always makes one.
     pub(super) async fn next(&mut self) -> Result<Option<Part>, ApiError> {
-        while let Some((index, event)) = self.events.next().await {
+        while let Some((index, event)) = self.next_event().await? {
             let choice = &mut self.choices[index];
             match event {
                 Event::PromptScores(scores) => choice.score_prompt(scores),
                 Event::Token { token, text, scored } => {
-                    choice.add(token, &text, scored, &self.tokenizer);
-                    let part = &choice.part;
+                    choice.add(token, &text, scored, &self.service.model.tokenizer);
+                    let part = &mut choice.part;
+                    // An id waits for the next text, because llama-benchy counts only the ids that come with some.
+                    part.token_ids.extend(self.options.token_ids.then_some(token));
                     if self.options.stream && (part.opens_choice || !part.text.is_empty() || !part.scores.is_empty()) {
                         return Ok(Some(choice.take()));
                     }
@@ -130,6 +142,15 @@ impl Reply {
         }
     }
 
+    async fn next_event(&mut self) -> Result<Option<(usize, Event)>, ApiError> {
+        let mut closing = self.service.closing.clone();
+        tokio::select! {
+            biased;
+            event = self.events.next() => Ok(event),
+            _ = closing.wait_for(|&closing| closing) => Err(ApiError::ShutDown),
+        }
+    }
+
     /// Every choice of a request that is not streamed, in order.
     pub(super) async fn whole(&mut self) -> Result<Vec<Part>, ApiError> {
         let mut parts = Vec::new();
@@ -142,14 +163,12 @@ impl Reply {
 
     fn finish(&mut self, index: usize, text: &str, finish: Finish, stats: &Stats) -> Part {
         let choice = &mut self.choices[index];
-        tracing::info!(
-            prompt_tokens = choice.prompt_tokens,
-            cached_tokens = stats.cached_tokens,
-            prompt_ms = stats.prompt_time.as_millis(),
-            completion_tokens = stats.completion_tokens,
-            completion_ms = stats.generation_time.as_millis(),
-            "reply finished"
-        );
+        let timings = Timings::new(choice.prompt_tokens, stats);
+        timings.log(self.report.is_truncated() || finish == Finish::Window);
+        self.service.metrics.count(|totals| totals.add(&timings));
+        if index == 0 {
+            self.timings = Some(timings);
+        }
         self.usage.completion_tokens += stats.completion_tokens;
         if index.is_multiple_of(self.options.samples) {
             self.usage.cached_tokens += stats.cached_tokens;
@@ -159,7 +178,7 @@ impl Reply {
         }
         choice.finished = true;
         choice.part.text += text;
-        Part { finish: Some(finish), ..choice.take() }
+        Part { finish: Some(finish), timings: Some(timings), ..choice.take() }
     }
 }
 
@@ -171,6 +190,7 @@ fn job(prompt: &Prompt, options: &Options, sample: usize, window: usize) -> Job 
         prompt: prompt.tokens.clone(),
         window,
         max_tokens: options.max_tokens.unwrap_or(window).min(window),
+        min_tokens: options.min_tokens,
         sampling,
         stop: options.stop.clone(),
         ignore_eos: options.ignore_eos,
@@ -189,13 +209,14 @@ impl Choice {
             let placed = prompt.tokens.iter().zip(offsets::in_prompt(tokenizer, &prompt.tokens, &text));
             scores.extend(placed.map(|(&token, offset)| TokenScore { token, offset, scored: None }));
         }
+        let prompt_ids = if options.token_ids { prompt.tokens.clone() } else { Vec::new() };
         Choice {
             prompt_tokens: prompt.tokens.len(),
             scored_prompt: 1,
             characters: Characters::default(),
             offset: text.chars().count(),
             finished: false,
-            part: Part { choice: index, opens_choice: true, text, scores, finish: None },
+            part: Part { choice: index, opens_choice: true, text, scores, prompt_ids, ..Part::default() },
         }
     }
 

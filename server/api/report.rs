@@ -2,6 +2,7 @@
 
 use axum::http::{HeaderMap, HeaderName};
 use serde::Serialize;
+use serde_json::{Value, json};
 
 use crate::chat::Truncation;
 
@@ -31,6 +32,8 @@ pub(super) enum Warning {
     /// The positions of messages that the template leaves out of the prompt.
     NotRendered(Vec<usize>),
     ToolCallsNotParsed,
+    /// The window that the request asked for, which is more than the server has.
+    WindowNotGranted(usize),
 }
 
 impl Report {
@@ -55,6 +58,13 @@ impl Report {
                 "context_window_reached",
                 format!("the reply was cut off at the end of the context window of {} tokens", self.context.window),
             ),
+            Warning::WindowNotGranted(asked) => (
+                "num_ctx_above_window",
+                format!(
+                    "num_ctx asks for {asked} tokens, but the context window is {} tokens; GET /v1/context says why",
+                    self.context.window
+                ),
+            ),
             Warning::NotRendered(messages) => (
                 "messages_not_rendered",
                 format!("the model's chat template leaves out the text or the tool calls of messages {messages:?}"),
@@ -67,6 +77,19 @@ impl Report {
         if self.warnings.iter().all(|note| note.code != code) {
             self.warnings.push(Note { code, message });
         }
+    }
+
+    pub(super) fn window(&self) -> usize {
+        self.context.window
+    }
+
+    pub(super) fn is_truncated(&self) -> bool {
+        self.context.truncation.is_some()
+    }
+
+    /// The same fields for a dialect in which `context` means something else.
+    pub(super) fn renamed(&self) -> [(&'static str, Value); 2] {
+        [("context_report", json!(self.context)), ("warnings", json!(self.warnings))]
     }
 
     pub(super) fn headers(&self) -> HeaderMap {

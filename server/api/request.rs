@@ -31,11 +31,13 @@ pub(super) enum RawPrompt {
     Tokens(Vec<Token>),
 }
 
+#[derive(Clone)]
 pub(super) struct Options {
     /// How many replies each prompt gets.
     pub(super) samples: usize,
     /// `None` goes on until the model stops or the window ends.
     pub(super) max_tokens: Option<usize>,
+    pub(super) min_tokens: usize,
     pub(super) sampling: Sampling,
     pub(super) stop: Vec<String>,
     pub(super) ignore_eos: bool,
@@ -43,7 +45,13 @@ pub(super) struct Options {
     pub(super) logprobs: Option<usize>,
     /// Begins each reply with its raw prompt.
     pub(super) echo: bool,
+    /// Asks for the ids of the prompt's tokens and the reply's.
+    pub(super) token_ids: bool,
+    /// Tokens of earlier turns, which go before a chat's own.
+    pub(super) history: Vec<Token>,
     pub(super) use_cache: bool,
+    /// The window that the request asks for. It gets the server's if that is smaller.
+    pub(super) window: Option<usize>,
     /// `None` takes the server's policy.
     pub(super) on_overflow: Option<OnOverflow>,
     pub(super) stream: bool,
@@ -59,7 +67,7 @@ pub(super) enum OnOverflow {
 
 impl Request {
     pub(super) fn validate(&self, vocabulary: usize) -> Result<(), ApiError> {
-        let Options { samples, sampling, stop, logprobs, .. } = &self.options;
+        let Options { samples, min_tokens, max_tokens, sampling, stop, logprobs, .. } = &self.options;
         within("n", *samples, 1..=MAX_SAMPLES)?;
         match &self.input {
             Input::Chat(chat) => check("messages", !chat.messages.is_empty(), "must have at least one message")?,
@@ -69,6 +77,7 @@ impl Request {
                 check("prompt", prompts.len() <= most, format_args!("may hold {most} prompts when n is {samples}"))?;
             }
         }
+        within("min_tokens", *min_tokens, 0..=max_tokens.unwrap_or(usize::MAX))?;
         within("temperature", sampling.temperature, Sampling::TEMPERATURE)?;
         within("top_p", sampling.top_p, Sampling::PROBABILITY)?;
         within("min_p", sampling.min_p, Sampling::PROBABILITY)?;

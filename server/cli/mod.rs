@@ -1,23 +1,34 @@
 //! The command line: one file for each subcommand, and one for each group of flags that `serve` and `plan` share.
+//! Before any of them, `llama` puts a command line that was written for llama-server into candor's words.
 
 mod bench;
 mod inspect;
+mod llama;
+mod log;
 mod model;
 mod plan;
 mod sampling;
 mod serve;
 mod tokenize;
+mod window;
 
-use std::io::{self, IsTerminal};
+use std::error::Error;
+use std::io::{self, Write};
 use std::process::ExitCode;
+use std::{env, mem};
 
-use clap::{Parser, Subcommand};
-use tracing::Level;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
+
+const EXAMPLES: &str = "\
+Examples:
+  candor serve --model hf:HuggingFaceTB/SmolLM2-135M-Instruct
+  candor serve --model ollama:qwen3:8b --port 11434
+  candor plan --model model.gguf --assume-memory 24GiB
+  candor -m model.gguf -c 0 -ngl 99 -fa on    (llama-server's flags need no command)";
 
 #[derive(Parser)]
-#[command(version, about)]
+#[command(version, about, after_help = EXAMPLES, args_override_self = true)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -26,6 +37,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Serve a model over HTTP
+    #[command(after_help = "llama-server's flags and LLAMA_ARG_* variables are taken too: see docs/switching.md.")]
     Serve(serve::Args),
     /// Show the window that `serve` would choose with the same flags, without loading the weights
     Plan(plan::Args),
@@ -35,36 +47,48 @@ enum Command {
     Tokenize(tokenize::Args),
     /// Measure prefill and decode speed at chosen depths
     Bench(bench::Args),
+    /// Print a script that makes a shell complete candor's commands and flags
+    Completions { shell: Shell },
 }
 
 /// Runs the command that the process's arguments name. A refusal is one message on standard error.
 pub fn run() -> ExitCode {
-    let command = Cli::parse().command;
-    start_logging();
-    let result = match command {
+    let mut collected = false;
+    let Err(error) = start(&mut collected) else { return ExitCode::SUCCESS };
+    if collected {
+        tracing::error!("{error}");
+    } else {
+        eprintln!("error: {error}");
+    }
+    ExitCode::FAILURE
+}
+
+fn start(collected: &mut bool) -> Result<(), Box<dyn Error>> {
+    let variables = env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+    let translation = llama::translate(env::args_os().collect(), &variables.collect())?;
+    let mut command = Cli::parse_from(&translation.args).command;
+    let log = match &mut command {
+        Command::Serve(serve) | Command::Plan(plan::Args { serve, .. }) => mem::take(&mut serve.log),
+        _ => log::Args::default(),
+    };
+    log.start()?;
+    *collected = log.is_collected();
+    translation.notes.iter().for_each(|note| tracing::info!("{note}"));
+    match command {
         Command::Serve(args) => serve::run(args),
         Command::Plan(args) => plan::run(args),
         Command::Inspect(args) => inspect::run(args),
         Command::Tokenize(args) => tokenize::run(args),
         Command::Bench(args) => bench::run(args),
-    };
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error}");
-            ExitCode::FAILURE
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "candor", &mut script);
+            Ok(io::stdout().write_all(&script)?)
         }
     }
 }
 
-fn start_logging() {
-    let format = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false);
-    let format = if io::stderr().is_terminal() { format } else { format.with_ansi(false) };
-    let ours = Targets::new().with_target("candor", Level::INFO).with_default(Level::ERROR);
-    tracing_subscriber::registry().with(format).with(ours).init();
-}
-
 #[test]
 fn the_flags_are_consistent() {
-    <Cli as clap::CommandFactory>::command().debug_assert();
+    Cli::command().debug_assert();
 }

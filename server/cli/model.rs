@@ -21,13 +21,14 @@ const LOGIT_ROWS: usize = 32;
 #[derive(clap::Args)]
 #[group(skip)]
 pub(super) struct Args {
-    /// A GGUF file or any shard of one, a folder of safetensors, or hf:ORG/REPO[:QUANT]
+    /// A GGUF file or any shard of one, a folder of safetensors, hf:ORG/REPO[:QUANT], or ollama:NAME[:TAG]
     #[arg(short, long)]
     model: String,
 
     /// The window: auto (the trained window, or what fits), max (the trained window), or tokens, such as 32k
-    #[arg(long, help_heading = "Window", default_value = "auto", value_name = "N", value_parser = context)]
-    ctx: Context,
+    /// [default: auto]
+    #[arg(long, help_heading = "Window", value_name = "N", value_parser = context)]
+    ctx: Option<Context>,
     /// Refuse to start with a smaller window than this
     #[arg(long, help_heading = "Window", value_name = "N", value_parser = tokens)]
     min_ctx: Option<usize>,
@@ -126,7 +127,8 @@ impl Args {
         spec.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
 
         let (threads, tier) = (self.threads.unwrap_or_else(default_threads), self.cpu_tier.unwrap_or_else(Tier::best));
-        let request = self.request(&file, &spec, memory, threads)?;
+        let context = super::window::requested(self.ctx, source.stored.as_ref())?;
+        let request = Request { context, ..self.request(&file, &spec, memory, threads)? };
         let plan = request.decide()?;
         let why =
             if self.device == DeviceChoice::Auto { " (--device auto: this build has no GPU back end)" } else { "" };
@@ -194,7 +196,7 @@ impl Args {
             ("--page-weights", self.memory_limit.is_none(), needs(kv_type, parallel, true)),
         ];
         Ok(Request {
-            context: self.ctx,
+            context: Context::Auto,
             min_context: self.min_ctx,
             trained: spec.trained_context(),
             memory,
@@ -218,7 +220,7 @@ pub(super) fn tokens(text: &str) -> Result<usize, &'static str> {
     count.ok_or("expected a number of tokens, such as 8192 or 32k")
 }
 
-fn context(text: &str) -> Result<Context, &'static str> {
+pub(super) fn context(text: &str) -> Result<Context, &'static str> {
     match (text, tokens(text)) {
         ("auto", _) => Ok(Context::Auto),
         ("max", _) | (_, Ok(0)) => Ok(Context::Max),

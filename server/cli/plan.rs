@@ -13,12 +13,12 @@ pub(super) struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    serve: serve::Args,
+    pub serve: serve::Args,
 }
 
 pub(super) fn run(args: Args) -> Result<(), Box<dyn Error>> {
-    let Planned { file, plan, .. } = args.serve.model.plan()?;
-    args.serve.sampling.resolve(file.metadata())?;
+    let Planned { source, file, plan, .. } = args.serve.model.plan()?;
+    args.serve.sampling.resolve(file.metadata(), &source.stored.unwrap_or_default())?;
     let text = if args.json { serde_json::to_string_pretty(&plan)? } else { plan.to_string() };
     Ok(writeln!(io::stdout(), "{text}")?)
 }

@@ -1,10 +1,11 @@
-//! The sampling settings that a request starts from: a flag, or else the file's `general.sampling.*` key, or else
-//! llama-server's default.
+//! The sampling settings that a request starts from: a flag, or else what Ollama's store keeps with the model, or else
+//! the file's `general.sampling.*` key, or else llama-server's default.
 
 use std::error::Error;
 use std::ops::RangeInclusive;
 
 use candor_models::gguf::Metadata;
+use candor_models::source::Stored;
 
 use crate::engine::Sampling;
 
@@ -46,6 +47,7 @@ pub(super) struct Args {
 /// Looks settings up, and remembers what it found where.
 struct Lookup<'a> {
     metadata: &'a Metadata,
+    stored: &'a Stored,
     keys: Vec<String>,
     report: Vec<String>,
 }
@@ -65,6 +67,8 @@ impl Lookup<'_> {
         self.keys.extend(key.clone());
         let (value, source, origin) = if let Some(value) = flag {
             (value.into(), " (flag)", flag_name.clone())
+        } else if let Some(value) = self.stored.number(name) {
+            (value, " (stored)", format!("the stored {name}"))
         } else if let Some(key) = key
             && let Some(value) = self.metadata.float(&key).map_err(|error| format!("{error}; pass {flag_name}"))?
         {
@@ -83,9 +87,9 @@ impl Lookup<'_> {
 
 impl Args {
     /// Resolves the settings and logs each with its source.
-    pub fn resolve(&self, metadata: &Metadata) -> Result<Sampling, Box<dyn Error>> {
+    pub fn resolve(&self, metadata: &Metadata, stored: &Stored) -> Result<Sampling, Box<dyn Error>> {
         let base = Sampling::default();
-        let mut lookup = Lookup { metadata, keys: Vec::new(), report: Vec::new() };
+        let mut lookup = Lookup { metadata, stored, keys: Vec::new(), report: Vec::new() };
         let mut real = |name, flag: Option<f64>, key, default: f32, valid| {
             lookup.get(name, flag, key, default.into(), valid).map(|value| value as f32)
         };
@@ -96,7 +100,7 @@ impl Args {
             repeat_penalty: real("repeat_penalty", self.repeat_penalty, Some("penalty_repeat"), 1.0, Sampling::FACTOR)?,
             presence_penalty: real("presence_penalty", self.presence_penalty, None, 0.0, Sampling::PENALTY)?,
             frequency_penalty: real("frequency_penalty", self.frequency_penalty, None, 0.0, Sampling::PENALTY)?,
-            seed: self.seed.and_then(|seed| seed.try_into().ok()),
+            seed: self.seed.or(stored.number("seed").map(|seed| seed as i64)).and_then(|seed| seed.try_into().ok()),
             ..base
         };
         // -1 means "all tokens" for both.
@@ -108,7 +112,8 @@ impl Args {
         sampling.repeat_last_n =
             count("repeat_last_n", self.repeat_last_n, "penalty_last_n", sampling.repeat_last_n)?.unwrap_or(usize::MAX);
 
-        lookup.report.extend(sampling.seed.map(|seed| format!("seed={seed} (flag)")));
+        let source = if self.seed.is_some() { "flag" } else { "stored" };
+        lookup.report.extend(sampling.seed.map(|seed| format!("seed={seed} ({source})")));
         tracing::info!("sampling defaults: {}", lookup.report.join(" "));
         for key in metadata.keys().filter(|key| key.starts_with(PREFIX) && !lookup.keys.iter().any(|used| used == key))
         {
@@ -125,11 +130,11 @@ mod tests {
     #[test]
     fn a_flag_beats_the_file_which_beats_the_default() {
         let mut file = Metadata::default();
-        assert_eq!(Args::default().resolve(&file).unwrap(), Sampling::default());
+        assert_eq!(Args::default().resolve(&file, &Stored::default()).unwrap(), Sampling::default());
         file.set("general.sampling.temp", 0.6f32).set("general.sampling.top_k", 20i32);
         file.set("general.sampling.penalty_last_n", -1i32);
         assert_eq!(
-            Args { top_k: Some(5), ..Args::default() }.resolve(&file).unwrap(),
+            Args { top_k: Some(5), ..Args::default() }.resolve(&file, &Stored::default()).unwrap(),
             Sampling { temperature: 0.6, top_k: 5, repeat_last_n: usize::MAX, ..Sampling::default() }
         );
     }
@@ -137,16 +142,16 @@ mod tests {
     #[test]
     fn a_flag_takes_what_a_request_does() {
         let flags = Args { presence_penalty: Some(50.0), repeat_penalty: Some(0.01), ..Args::default() };
-        assert_eq!(flags.resolve(&Metadata::default()).unwrap().presence_penalty, 50.0);
+        assert_eq!(flags.resolve(&Metadata::default(), &Stored::default()).unwrap().presence_penalty, 50.0);
     }
 
     #[test]
     fn a_bad_key_is_named_and_a_flag_gets_past_it() {
         let mut file = Metadata::default();
         file.set("general.sampling.top_p", 95.0f32);
-        let message = Args::default().resolve(&file).unwrap_err().to_string();
+        let message = Args::default().resolve(&file, &Stored::default()).unwrap_err().to_string();
         assert!(message.contains("general.sampling.top_p is 95") && message.contains("--top-p"), "{message}");
-        assert_eq!(Args { top_p: Some(0.5), ..Args::default() }.resolve(&file).unwrap().top_p, 0.5);
-        assert!(Args { top_p: Some(f64::NAN), ..Args::default() }.resolve(&file).is_err());
+        assert_eq!(Args { top_p: Some(0.5), ..Args::default() }.resolve(&file, &Stored::default()).unwrap().top_p, 0.5);
+        assert!(Args { top_p: Some(f64::NAN), ..Args::default() }.resolve(&file, &Stored::default()).is_err());
     }
 }

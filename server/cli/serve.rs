@@ -9,8 +9,8 @@ use candor_models::source::Resolved;
 use candor_models::tokenizer::Tokenizer;
 
 use super::model::{self, Planned};
-use super::sampling;
-use crate::api::{self, Served};
+use super::{log, sampling};
+use crate::api::{self, Served, Weights};
 use crate::engine::Engine;
 use crate::plan::{LimitedBy, Plan};
 
@@ -23,16 +23,23 @@ pub(super) struct Args {
     api: api::Args,
     #[command(flatten)]
     pub sampling: sampling::Args,
+    #[command(flatten)]
+    pub log: log::Args,
 }
 
 pub(super) fn run(args: Args) -> Result<(), Box<dyn Error>> {
-    let Planned { source, file, spec, plan, setup } = args.model.plan()?;
-    log_decision(&plan);
-    if args.model.assumes_too_much() {
+    api::serve(args.api, move || load(&args.model, &args.sampling))
+}
+
+fn load(args: &model::Args, sampling: &sampling::Args) -> Result<Served, Box<dyn Error>> {
+    let Planned { source: Resolved { name, path, stored }, file, spec, plan, setup } = args.plan()?;
+    let parallel = setup.limits.sequences;
+    log_decision(&plan, parallel);
+    if args.assumes_too_much() {
         tracing::warn!("--assume-memory is more than is available here, so a full cache may exhaust memory");
     }
-    let metadata = file.metadata().clone();
-    let sampling = args.sampling.resolve(&metadata)?;
+    let (metadata, weights, stored) = (file.metadata().clone(), Weights::of(&file), stored.unwrap_or_default());
+    let sampling = sampling.resolve(&metadata, &stored)?;
 
     let embeddings = spec.vocab();
     let (tokenizer, model) = thread::scope(|scope| {
@@ -41,13 +48,21 @@ pub(super) fn run(args: Args) -> Result<(), Box<dyn Error>> {
     });
     let (tokenizer, model) = (Arc::new(tokenizer?), model?);
     let engine = Engine::start(model, tokenizer.clone(), &plan.layout, setup.limits)?;
-    let (Resolved { name, path }, vocabulary) = (source, tokenizer.len().min(embeddings));
-    api::serve(args.api, Served { name, path, plan, engine, tokenizer, vocabulary, metadata, sampling })
+    let vocabulary = tokenizer.len().min(embeddings);
+    Ok(Served { name, path, plan, engine, parallel, tokenizer, vocabulary, metadata, weights, sampling, stored })
 }
 
-fn log_decision(plan: &Plan) {
+/// The plan, and then the same in the lines that llama-server's scripts look for.
+fn log_decision(plan: &Plan, parallel: usize) {
     match plan.limited_by {
         LimitedBy::Memory => tracing::warn!("{plan}"),
         LimitedBy::Model | LimitedBy::Flag => tracing::info!("{plan}"),
     }
+    for cpu in plan.devices.iter().filter(|device| device.name == "cpu") {
+        for (kind, bytes) in [("model", cpu.weights_bytes), ("KV", cpu.kv_bytes), ("compute", cpu.scratch_bytes)] {
+            tracing::info!("CPU {kind} buffer size = {:.2} MiB", bytes as f64 / f64::from(1 << 20));
+        }
+    }
+    tracing::info!("n_slots = {parallel}, n_ctx_slot = {}, kv_unified = 'true'", plan.window);
+    tracing::info!("-np (--parallel) does not divide the window: each request may use all of it");
 }

@@ -9,7 +9,7 @@ use candor_models::tokenizer::Tokenizer;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// A GGUF file (a vocabulary alone will do), a folder, or hf:ORG/REPO[:QUANT]
+    /// A GGUF file (a vocabulary alone will do), a folder, hf:ORG/REPO[:QUANT], or ollama:NAME[:TAG]
     #[arg(short, long)]
     model: String,
     /// Print the token ids, as {"tokens": [...]}, instead of their count

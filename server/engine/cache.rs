@@ -7,6 +7,7 @@ use candor_kernels::{PAGE_TOKENS, PageId};
 use candor_models::Token;
 
 use super::layout::{Group, Layout};
+use super::load::Pages;
 use super::pool::Pool;
 use super::prefix::{NodeId, ROOT, Tree};
 
@@ -83,6 +84,10 @@ impl Cache {
             max_nodes: layout.pages,
             copies: Vec::new(),
         }
+    }
+
+    pub fn pages(&self) -> Pages {
+        self.pools.iter().fold(Pages::default(), |pages, pool| pool.count(pages))
     }
 
     /// Finds the furthest point in `tokens` before which every group still has all that the next token attends to.

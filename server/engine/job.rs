@@ -63,7 +63,10 @@ pub(crate) struct Job {
     pub window: usize,
     /// 0 only processes the prompt.
     pub max_tokens: usize,
+    /// This many tokens come before an end token or a stop string can end the reply.
+    pub min_tokens: usize,
     pub sampling: Sampling,
+    /// Text that ends the reply, or the spelling of a control token that does.
     pub stop: Vec<String>,
     /// Bans the end tokens, as llama-server does.
     pub ignore_eos: bool,

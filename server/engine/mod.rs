@@ -7,6 +7,7 @@
 mod cache;
 mod job;
 mod layout;
+mod load;
 mod logits;
 mod pool;
 mod prefix;
@@ -21,7 +22,7 @@ mod text;
 mod worker;
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::{io, thread};
 
 use candor_kernels::Limits;
@@ -31,6 +32,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 pub(crate) use job::{Event, Finish, Job, Sampling, Scored, Stats};
 pub(crate) use layout::Layout;
+pub(crate) use load::Load;
 use reply::Vocabulary;
 pub(crate) use text::Characters;
 use worker::{Forward, Submission, Worker};
@@ -40,6 +42,7 @@ use worker::{Forward, Submission, Worker};
 pub(crate) struct Engine {
     inbox: mpsc::Sender<Submission>,
     healthy: Arc<AtomicBool>,
+    load: Arc<Mutex<Load>>,
 }
 
 impl Engine {
@@ -54,7 +57,7 @@ impl Engine {
         V: Vocabulary + Send + Sync + 'static,
     {
         let (inbox, jobs) = mpsc::channel();
-        let engine = Self { inbox, healthy: Arc::new(AtomicBool::new(true)) };
+        let engine = Self { inbox, healthy: Arc::new(AtomicBool::new(true)), load: worker.load.clone() };
         let healthy = engine.healthy.clone();
         thread::Builder::new().name("engine".into()).spawn(move || worker.run(&jobs, &healthy))?;
         Ok(engine)
@@ -66,6 +69,10 @@ impl Engine {
         // The thread keeps answering, even after a fault, for as long as a handle exists.
         _ = self.inbox.send((job, events));
         receiver
+    }
+
+    pub(crate) fn load(&self) -> Load {
+        self.load.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     /// False once a model error or a panic has stopped the engine.

@@ -4,6 +4,8 @@
 
 use candor_kernels::PageId;
 
+use super::load::Pages;
+
 #[derive(Clone, Copy, Default)]
 struct Holders {
     sequences: u32,
@@ -26,6 +28,12 @@ impl Pool {
     /// Pages that are free or can be evicted.
     pub fn available(&self) -> usize {
         self.capacity - self.in_use
+    }
+
+    /// Adds this pool's pages to a count.
+    pub fn count(&self, Pages { total, in_use, cached }: Pages) -> Pages {
+        let only_in_tree = self.holders.len() - self.free.len() - self.in_use;
+        Pages { total: total + self.capacity, in_use: in_use + self.in_use, cached: cached + only_in_tree }
     }
 
     pub fn is_in_use(&self, page: PageId) -> bool {

@@ -20,6 +20,11 @@ pub(super) trait Vocabulary {
     fn size(&self) -> usize;
     fn piece(&self, token: Token) -> &[u8];
     fn end_tokens(&self) -> &[Token];
+
+    /// As the piece, but control tokens are spelled out.
+    fn spelling(&self, token: Token) -> &[u8] {
+        self.piece(token)
+    }
 }
 
 impl Vocabulary for Tokenizer {
@@ -34,6 +39,10 @@ impl Vocabulary for Tokenizer {
     fn end_tokens(&self) -> &[Token] {
         self.end_tokens()
     }
+
+    fn spelling(&self, token: Token) -> &[u8] {
+        self.spelling(token)
+    }
 }
 
 pub(super) struct Reply {
@@ -42,6 +51,8 @@ pub(super) struct Reply {
     sampler: Sampler,
     text: TextStream,
     max_tokens: usize,
+    min_tokens: usize,
+    ignore_eos: bool,
     window: usize,
     logprobs: Option<usize>,
     /// Scores of prompt tokens that have not been sent yet.
@@ -55,10 +66,7 @@ pub(super) struct Reply {
 
 impl Reply {
     /// The sequence to schedule for a job.
-    pub fn sequence(mut job: Job, events: UnboundedSender<Event>, vocabulary: &impl Vocabulary) -> Sequence<Self> {
-        if job.ignore_eos {
-            job.sampling.logit_bias.extend(vocabulary.end_tokens().iter().map(|&token| (token, f32::NEG_INFINITY)));
-        }
+    pub fn sequence(job: Job, events: UnboundedSender<Event>) -> Sequence<Self> {
         Sequence {
             next_output: if job.score_prompt { 0 } else { job.prompt.len() - 1 },
             max_len: job.window.min(job.prompt.len().saturating_add(job.max_tokens)),
@@ -69,6 +77,8 @@ impl Reply {
                 sampler: Sampler::new(job.sampling),
                 text: TextStream::new(job.stop),
                 max_tokens: job.max_tokens,
+                min_tokens: job.min_tokens,
+                ignore_eos: job.ignore_eos,
                 window: job.window,
                 logprobs: job.logprobs,
                 scores: Vec::new(),
@@ -117,14 +127,21 @@ impl Reply {
         if self.max_tokens == 0 {
             return self.finish(Finish::MaxTokens);
         }
-        let Some(token) = self.sampler.sample(&mut row[..named], tokens) else {
+        let too_short = self.stats.completion_tokens < self.min_tokens;
+        let banned = if too_short || self.ignore_eos { vocabulary.end_tokens() } else { &[] };
+        let Some(token) = self.sampler.sample(&mut row[..named], tokens, banned) else {
             return self.fail("logit_bias bans every token; leave at least one allowed".into());
         };
         tokens.push(token);
         self.stats.completion_tokens += 1;
 
         let is_end = vocabulary.end_tokens().contains(&token);
-        let (text, stop) = self.text.push(if is_end { &[] } else { vocabulary.piece(token) });
+        let (text, stop) = match vocabulary.piece(token) {
+            piece if too_short => (self.text.pass(piece), None),
+            _ if is_end => (String::new(), None),
+            [] => (String::new(), self.text.stop_spelled(vocabulary.spelling(token))),
+            piece => self.text.push(piece),
+        };
         let scored = self.logprobs.map(|alternatives| logits::score(row, named, token, alternatives));
         self.withheld.push(Event::Token { token, text, scored });
         if self.withheld.len() == self.batch {

@@ -27,8 +27,13 @@ impl Sampler {
     }
 
     /// The token to follow `history`, or none if all are banned. `logits` are finite, and are left as they were.
-    pub fn sample(&mut self, logits: &mut [f32], history: &[Token]) -> Option<Token> {
-        let originals = self.adjust(logits, history);
+    pub fn sample(&mut self, logits: &mut [f32], history: &[Token], banned: &[Token]) -> Option<Token> {
+        let mut originals = self.adjust(logits, history);
+        for &token in banned {
+            if let Some(logit) = logits.get_mut(token as usize) {
+                originals.push((token, std::mem::replace(logit, f32::NEG_INFINITY)));
+            }
+        }
         let token = self.choose(logits);
         for (token, logit) in originals.into_iter().rev() {
             logits[token as usize] = logit;
@@ -181,7 +186,7 @@ mod tests {
 
     fn draws(settings: Sampling, logits: &[f32], count: usize) -> Vec<Token> {
         let (mut sampler, mut logits) = (Sampler::new(settings), logits.to_vec());
-        (0..count).map(|_| sampler.sample(&mut logits, &[]).unwrap()).collect()
+        (0..count).map(|_| sampler.sample(&mut logits, &[], &[]).unwrap()).collect()
     }
 
     #[test]
@@ -271,7 +276,7 @@ mod tests {
         for base in [greedy(), Sampling::default(), unfiltered(), Sampling { top_k: 2, ..unfiltered() }] {
             let sample = |logit_bias| {
                 let mut logits = [90.0, 0.0, 1.0];
-                let token = Sampler::new(Sampling { logit_bias, ..base.clone() }).sample(&mut logits, &[]);
+                let token = Sampler::new(Sampling { logit_bias, ..base.clone() }).sample(&mut logits, &[], &[]);
                 assert_eq!(logits, [90.0, 0.0, 1.0]);
                 token
             };

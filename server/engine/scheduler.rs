@@ -13,6 +13,7 @@ use candor_models::Token;
 
 use super::cache::{Cache, Lease, PageCopy};
 use super::layout::Layout;
+use super::load::Load;
 use super::prefix::common_prefix;
 
 /// Prefill tokens in a step that others are waiting on for their next token.
@@ -95,6 +96,13 @@ impl<R> Scheduler<R> {
 
     pub fn is_idle(&self) -> bool {
         self.waiting.is_empty() && self.running.is_empty()
+    }
+
+    /// Fills in the part of `load` that describes this moment.
+    pub fn describe(&self, load: &mut Load) {
+        load.running.clear();
+        load.running.extend(self.running.iter().map(|running| running.lease.computed()));
+        (load.waiting, load.pages) = (self.waiting.len(), self.cache.pages());
     }
 
     pub fn add(&mut self, sequence: Sequence<R>) {

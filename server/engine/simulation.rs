@@ -166,6 +166,7 @@ pub fn job(prompt: &[Token], max_tokens: usize) -> Job {
         prompt: prompt.to_vec(),
         window: usize::MAX,
         max_tokens,
+        min_tokens: 0,
         sampling: Sampling { seed: Some(1), ..Sampling::default() },
         stop: Vec::new(),
         ignore_eos: true,

@@ -4,6 +4,7 @@ use candor_kernels::{Limits, PAGE_TOKENS};
 use candor_models::Token;
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
+use super::load::Pages;
 use super::simulation::{END, ERROR, NAN, Outcome, PANIC, Simulation, job};
 use super::{Engine, Event, Finish, Job, Layout};
 
@@ -190,6 +191,32 @@ fn each_way_to_finish_is_reported() {
     let ended = engine.complete(Job { ignore_eos: false, ..job(&[1, 2], 200) });
     assert_eq!((ended.finish, ended.tokens.last()), (Some(Finish::EndToken), Some(&END)));
     assert_eq!(ended.text.len(), ended.tokens.len() - 1);
+}
+
+#[test]
+fn nothing_ends_a_reply_before_its_least_length() {
+    let mut engine = Simulation::new(512, FULL, 1);
+    let free = engine.complete(job(&[1, 2], 200));
+    let ended = engine.complete(Job { ignore_eos: false, min_tokens: 100, ..job(&[1, 2], 200) });
+    assert_eq!((ended.finish, &ended.text[..100]), (Some(Finish::EndToken), &free.text[..100]));
+
+    let stopped = engine.complete(Job { stop: vec!["a".into()], min_tokens: 100, ..job(&[1, 2], 200) });
+    assert!(free.text[..100].contains('a'));
+    assert_eq!(stopped.text, free.text[..100 + free.text[100..].find('a').unwrap()]);
+}
+
+#[test]
+fn the_load_follows_jobs_and_their_pages() {
+    let mut engine = Simulation::new(512, FULL, 1);
+    let load = engine.0.load.clone();
+    let _jobs = [1, 2].map(|seed| engine.submit(job(&text(seed, 70), 3)));
+    (0..2).for_each(|_| engine.step());
+    let busy = load.lock().unwrap().clone();
+    assert_eq!((busy.running, busy.waiting, busy.pages), (vec![70], 1, Pages { total: 16, in_use: 3, cached: 0 }));
+    engine.drain();
+    let idle = load.lock().unwrap().clone();
+    assert_eq!((idle.running.len(), idle.waiting, idle.pages), (0, 0, Pages { total: 16, in_use: 0, cached: 6 }));
+    assert_eq!((idle.steps, idle.prefilled, idle.decoded), (6, 140, 4));
 }
 
 #[test]

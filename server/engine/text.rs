@@ -77,6 +77,16 @@ impl TextStream {
         (self.send(self.text.len() - held), None)
     }
 
+    /// As [`Self::push`], for the opening of a reply, in which no stop string counts.
+    pub fn pass(&mut self, piece: &[u8]) -> String {
+        self.characters.push(piece)
+    }
+
+    /// The stop string that is exactly these bytes.
+    pub fn stop_spelled(&self, spelling: &[u8]) -> Option<String> {
+        self.stops.iter().find(|stop| stop.text.as_bytes() == spelling).map(|stop| stop.text.clone())
+    }
+
     /// What is still held back when the reply ends.
     pub fn finish(&mut self) -> String {
         self.send(self.text.len()) + &String::from_utf8_lossy(&self.characters.unfinished)

@@ -3,9 +3,9 @@
 use std::error::Error;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::Receiver;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use candor_kernels::{Chunk, Limits};
 use candor_models::Model;
@@ -14,8 +14,9 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::cache::PageCopy;
 use super::job::{Event, Job};
 use super::layout::Layout;
+use super::load::Load;
 use super::reply::{Reply, Vocabulary};
-use super::scheduler::{Scheduler, Step};
+use super::scheduler::{Scheduler, Step, Work};
 
 pub(super) type Submission = (Job, UnboundedSender<Event>);
 
@@ -45,13 +46,17 @@ impl Forward for Model {
 pub(super) struct Worker<M, V> {
     pub model: M,
     pub scheduler: Scheduler<Reply>,
+    pub load: Arc<Mutex<Load>>,
     vocabulary: Arc<V>,
     logit_rows: usize,
 }
 
 impl<M: Forward, V: Vocabulary> Worker<M, V> {
     pub fn new(model: M, vocabulary: Arc<V>, layout: &Layout, limits: Limits) -> Self {
-        Self { model, scheduler: Scheduler::new(layout, limits), vocabulary, logit_rows: limits.logit_rows }
+        let scheduler = Scheduler::new(layout, limits);
+        let worker = Self { model, scheduler, load: Arc::default(), vocabulary, logit_rows: limits.logit_rows };
+        worker.publish(&[]);
+        worker
     }
 
     /// Serves until every sender is gone. After a fault it fails every job, present and future, so that none hangs.
@@ -82,16 +87,18 @@ impl<M: Forward, V: Vocabulary> Worker<M, V> {
     }
 
     pub fn add(&mut self, (job, events): Submission) {
-        self.scheduler.add(Reply::sequence(job, events, &*self.vocabulary));
+        self.scheduler.add(Reply::sequence(job, events));
     }
 
     /// Drops the jobs that are over, and runs one forward pass if any remain.
     pub fn step(&mut self) -> Result<(), Fault> {
         self.scheduler.retire(Reply::is_over);
         if self.scheduler.is_idle() {
+            self.publish(&[]);
             return Ok(());
         }
         let step = self.scheduler.schedule();
+        self.publish(&step.work);
         for work in &step.work {
             self.scheduler.sequence(work).reply.computing_from(work.positions.start);
         }
@@ -99,6 +106,20 @@ impl<M: Forward, V: Vocabulary> Worker<M, V> {
         self.model.run(&step.copies, &chunks)?;
         self.scheduler.complete(&step);
         self.deliver(&step)
+    }
+
+    /// Shows the present state, and counts the work that is about to run.
+    fn publish(&self, work: &[Work]) {
+        let mut load = self.load.lock().unwrap_or_else(PoisonError::into_inner);
+        self.scheduler.describe(&mut load);
+        load.steps += u64::from(!work.is_empty());
+        load.jobs_stepped += work.len() as u64;
+        for work in work {
+            match work.positions.len() {
+                1 => load.decoded += 1,
+                tokens => load.prefilled += tokens as u64,
+            }
+        }
     }
 
     fn deliver(&mut self, step: &Step) -> Result<(), Fault> {

@@ -1,23 +1,27 @@
 //! From what the user names as a model to a GGUF file on disk.
 //!
 //! `choice` picks a model among a folder's or a repository's files, `hub` downloads it into the shared `cache`, and
-//! `convert` turns safetensors into a GGUF, once.
+//! `convert` turns safetensors into a GGUF, once. `ollama` reads the models that Ollama has pulled.
 
 mod cache;
 mod choice;
 mod convert;
 mod hub;
+mod ollama;
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use choice::Choice;
+pub use ollama::Stored;
 
 #[derive(Debug, thiserror::Error)]
 pub enum SourceError {
     #[error("{}: {error}", path.display())]
     Io { path: PathBuf, error: io::Error },
-    #[error("{0}: no such file or folder; check the path, or name a hub model as hf:ORG/REPO[:QUANT]")]
+    #[error(
+        "{0}: no such file or folder; check the path, or name a hub model as hf:ORG/REPO[:QUANT] or one of Ollama's as ollama:NAME"
+    )]
     NotFound(String),
     #[error("{0:?} is not a hub model's name; write it as hf:ORG/REPO or hf:ORG/REPO:QUANT")]
     BadName(String),
@@ -29,6 +33,8 @@ pub enum SourceError {
     NoHome,
     #[error("cannot convert {name}: {why}")]
     Convert { name: String, why: String },
+    #[error("ollama:{name}: {why}")]
+    Ollama { name: String, why: String },
 }
 
 /// For `map_err`: says which path an I/O error is about.
@@ -42,15 +48,21 @@ pub struct Resolved {
     pub path: PathBuf,
     /// What to call the model in replies.
     pub name: String,
+    /// What Ollama keeps with the model, if it comes from there.
+    pub stored: Option<Stored>,
 }
 
-/// Finds a file, a folder or `hf:ORG/REPO[:QUANT]`, downloading and converting as needed. Call it outside tokio.
+/// Finds a file, a folder, `hf:ORG/REPO[:QUANT]` or `ollama:NAME[:TAG]`, downloading and converting as needed. Call it
+/// outside tokio.
 pub fn resolve(model: &str) -> Result<Resolved, SourceError> {
+    if let Some(name) = model.strip_prefix("ollama:") {
+        return ollama::resolve(name);
+    }
     if let Some(name) = model.strip_prefix("hf:") {
         let repository = hub::Repository::named(name)?;
         let (snapshot, choice) = repository.fetch()?;
         let path = gguf_for(&choice, &snapshot, repository.id, &repository.cache.folder)?;
-        return Ok(Resolved { path, name: name.to_owned() });
+        return Ok(Resolved { path, name: name.to_owned(), stored: None });
     }
     let path = Path::new(model);
     if !path.try_exists().map_err(at(path))? {
@@ -58,7 +70,7 @@ pub fn resolve(model: &str) -> Result<Resolved, SourceError> {
     }
     let file_name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
     if !path.is_dir() {
-        return Ok(Resolved { path: path.to_owned(), name: choice::stem(&file_name(path)).to_owned() });
+        return Ok(Resolved { path: path.to_owned(), name: choice::stem(&file_name(path)).to_owned(), stored: None });
     }
 
     let folder = path.canonicalize().map_err(at(path))?;
@@ -68,7 +80,7 @@ pub fn resolve(model: &str) -> Result<Resolved, SourceError> {
         Choice::Gguf(shards) => choice::stem(&shards[0]).to_owned(),
         Choice::Safetensors(_) => file_name(&folder),
     };
-    Ok(Resolved { path: gguf_for(&choice, &folder, &name, &folder)?, name })
+    Ok(Resolved { path: gguf_for(&choice, &folder, &name, &folder)?, name, stored: None })
 }
 
 /// `origin` is what stays the same from one version of the model to the next.

@@ -1,10 +1,12 @@
 //! `POST /v1/chat/completions`.
 
+use candor_models::Token;
 use candor_models::tokenizer::Tokenizer;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::{Route, finish_reason, logprobs};
+use crate::api::defaults::reserved_variable;
 use crate::api::error::ApiError;
 use crate::api::fields::Fields;
 use crate::api::reply::Part;
@@ -27,12 +29,17 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("continue_final_message", &["false"]),
     ("add_special_tokens", &["false"]),
     ("echo", &["false"]),
+    ("n_probs", &["0"]),
 ];
 
-/// Template variables that the server sets itself.
-const RESERVED: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
-
 pub(super) struct Chat;
+
+/// Whether a user's or a system's message must have content. Ollama's clients leave an empty one out.
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::api) enum Content {
+    Required,
+    Optional,
+}
 
 #[derive(Deserialize)]
 #[serde(expecting = "a message with a role and content")]
@@ -41,6 +48,7 @@ struct WireMessage {
     content: Option<Value>,
     refusal: Option<String>,
     name: Option<String>,
+    tool_name: Option<String>,
     reasoning_content: Option<String>,
     reasoning: Option<String>,
     thinking: Option<String>,
@@ -73,6 +81,8 @@ struct Choice<'a, L> {
     said: Said<'a>,
     logprobs: Option<L>,
     finish_reason: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<&'a [Token]>,
 }
 
 #[derive(Serialize)]
@@ -95,41 +105,51 @@ impl Route for Chat {
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
     const OPENS_UNSCORED: bool = true;
+    const ONE_PROMPT: bool = true;
 
     fn read(fields: &Fields, options: Options) -> Result<Request, ApiError> {
-        fields.refuse_unless_neutral(UNSUPPORTED)?;
-        let logprobs = match (fields.get("logprobs")?, fields.get("top_logprobs")?) {
-            (Some(true), alternatives) => Some(alternatives.unwrap_or(0)),
-            (_, None | Some(0)) => None,
-            _ => return Err(ApiError::field("top_logprobs", "needs `logprobs` to be true")),
-        };
-        let variables: Map<_, _> = fields.get("chat_template_kwargs")?.unwrap_or_default();
-        if let Some(name) = RESERVED.into_iter().find(|name| variables.contains_key(*name)) {
-            return Err(ApiError::field(format!("chat_template_kwargs.{name}"), "belongs at the top of the request"));
-        }
-        let messages = fields.list("messages")?.into_iter().enumerate();
-        let conversation = Conversation {
-            messages: messages.map(|(index, wire)| message(fields, index, wire)).collect::<Result<_, _>>()?,
-            tools: tools(fields)?,
-            variables,
-            reasoning_effort: fields.get("reasoning_effort")?,
-            add_generation_prompt: fields.get("add_generation_prompt")?.unwrap_or(true),
-        };
-        Ok(Request { input: Input::Chat(conversation), options: Options { logprobs, ..options } })
+        let options = Options { logprobs: alternatives(fields)?, ..options };
+        Ok(Request { input: Input::Chat(conversation(fields, Content::Required)?), options })
     }
 
-    fn choice<'a>(part: &'a Part, streamed: bool, tokenizer: &'a Tokenizer) -> impl Serialize + 'a {
+    fn choice<'a>(part: &'a Part, options: &Options, tokenizer: &'a Tokenizer) -> impl Serialize + 'a {
         let text = Text {
             role: part.opens_choice.then_some(Role::Assistant),
             content: (part.opens_choice || !part.text.is_empty()).then_some(&part.text),
         };
         Choice {
             index: part.choice,
-            said: if streamed { Said::Delta(text) } else { Said::Message(text) },
+            said: if options.stream { Said::Delta(text) } else { Said::Message(text) },
             logprobs: (!part.scores.is_empty()).then(|| logprobs::rows(&part.scores, tokenizer)),
             finish_reason: finish_reason(part),
+            token_ids: options.token_ids.then_some(&part.token_ids),
         }
     }
+}
+
+/// How many alternatives each token's log-probability comes with, if those are asked for.
+pub(in crate::api) fn alternatives(fields: &Fields) -> Result<Option<usize>, ApiError> {
+    match (fields.get("logprobs")?, fields.get("top_logprobs")?) {
+        (Some(true), alternatives) => Ok(Some(alternatives.unwrap_or(0))),
+        (_, None | Some(0)) => Ok(None),
+        _ => Err(ApiError::field("top_logprobs", "needs `logprobs` to be true")),
+    }
+}
+
+pub(in crate::api) fn conversation(fields: &Fields, content: Content) -> Result<Conversation, ApiError> {
+    fields.refuse_unless_neutral(UNSUPPORTED)?;
+    let variables: Map<_, _> = fields.get("chat_template_kwargs")?.unwrap_or_default();
+    if let Some(name) = reserved_variable(&variables) {
+        return Err(ApiError::field(format!("chat_template_kwargs.{name}"), "belongs at the top of the request"));
+    }
+    let messages = fields.list("messages")?.into_iter().enumerate();
+    Ok(Conversation {
+        messages: messages.map(|(index, wire)| message(fields, index, wire, content)).collect::<Result<_, _>>()?,
+        tools: tools(fields)?,
+        variables,
+        reasoning_effort: fields.get("reasoning_effort")?,
+        add_generation_prompt: fields.get("add_generation_prompt")?.unwrap_or(true),
+    })
 }
 
 fn tools(fields: &Fields) -> Result<Vec<Value>, ApiError> {
@@ -145,7 +165,7 @@ fn tools(fields: &Fields) -> Result<Vec<Value>, ApiError> {
     Ok(tools)
 }
 
-fn message(fields: &Fields, index: usize, wire: WireMessage) -> Result<Message, ApiError> {
+fn message(fields: &Fields, index: usize, wire: WireMessage, content: Content) -> Result<Message, ApiError> {
     let field = |name: &str| format!("messages[{index}].{name}");
     let unsupported = [
         ("function_call", wire.function_call.is_some()),
@@ -164,13 +184,15 @@ fn message(fields: &Fields, index: usize, wire: WireMessage) -> Result<Message, 
                 "must be a text part: images, audio and files are not supported",
             )
         })?,
-        None if matches!(wire.role, Role::Assistant | Role::Tool) => wire.refusal.unwrap_or_default(),
+        None if content == Content::Optional || matches!(wire.role, Role::Assistant | Role::Tool) => {
+            wire.refusal.unwrap_or_default()
+        }
         _ => return Err(ApiError::field(field("content"), "must be a string or a list of text parts")),
     };
     Ok(Message {
         role: wire.role,
         content,
-        name: wire.name,
+        name: wire.name.or(wire.tool_name),
         reasoning: wire.reasoning_content.or(wire.thinking).or(wire.reasoning),
         tool_calls: wire.tool_calls.into_iter().flatten().map(|wire| call(fields, wire)).collect::<Result<_, _>>()?,
         tool_call_id: wire.tool_call_id,

@@ -1,5 +1,6 @@
 //! `POST /v1/completions`: raw prompts, which no template touches.
 
+use candor_models::Token;
 use candor_models::tokenizer::Tokenizer;
 use serde::Serialize;
 
@@ -16,6 +17,7 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("image_data", &["[]"]),
     ("tools", &["[]"]),
     ("top_logprobs", &["0"]),
+    ("n_probs", &["0"]),
 ];
 
 pub(super) struct Completions;
@@ -26,6 +28,10 @@ struct Choice<'a, L> {
     text: &'a str,
     logprobs: Option<L>,
     finish_reason: Option<&'static str>,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    prompt_token_ids: &'a [Token],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<&'a [Token]>,
 }
 
 impl Route for Completions {
@@ -40,18 +46,20 @@ impl Route for Completions {
         Ok(Request { input: Input::Raw(prompts(fields)?), options })
     }
 
-    fn choice<'a>(part: &'a Part, _streamed: bool, tokenizer: &'a Tokenizer) -> impl Serialize + 'a {
+    fn choice<'a>(part: &'a Part, options: &Options, tokenizer: &'a Tokenizer) -> impl Serialize + 'a {
         Choice {
             index: part.choice,
             text: &part.text,
             logprobs: (!part.scores.is_empty()).then(|| logprobs::columns(&part.scores, tokenizer)),
             finish_reason: finish_reason(part),
+            prompt_token_ids: &part.prompt_ids,
+            token_ids: options.token_ids.then_some(&part.token_ids),
         }
     }
 }
 
 /// Text, token ids, or a list of either. Its opening tells which, so that ids are read straight into four bytes each.
-fn prompts(fields: &Fields) -> Result<Vec<RawPrompt>, ApiError> {
+pub(in crate::api) fn prompts(fields: &Fields) -> Result<Vec<RawPrompt>, ApiError> {
     const NAME: &str = "prompt";
     let first_item = fields.raw(NAME).and_then(|text| text.strip_prefix('[')?.trim_start().chars().next());
     Ok(match first_item {

@@ -12,7 +12,7 @@ use crate::api::reply::TokenScore;
 use crate::engine::Scored;
 
 /// Writes an iterator as a list.
-struct List<I>(I);
+pub(in crate::api) struct List<I>(pub(in crate::api) I);
 
 impl<I: Iterator<Item: Serialize> + Clone> Serialize for List<I> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -84,6 +84,8 @@ struct Row<'a, L> {
 
 #[derive(Serialize)]
 struct Entry<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<Token>,
     token: Cow<'a, str>,
     logprob: f32,
     bytes: &'a [u8],
@@ -91,10 +93,20 @@ struct Entry<'a> {
 
 /// The shape of chat.
 pub(super) fn rows<'a>(scores: &'a [TokenScore], tokenizer: &'a Tokenizer) -> impl Serialize + 'a {
-    let entry = move |(token, logprob)| Entry { token: name(tokenizer, token), logprob, bytes: tokenizer.piece(token) };
+    Rows { content: list(scores, tokenizer, false), refusal: () }
+}
+
+/// Chat's rows alone, which is how Ollama gives them, and llama-server too, with ids.
+pub(in crate::api) fn list<'a>(scores: &'a [TokenScore], tokenizer: &'a Tokenizer, ids: bool) -> impl Serialize + 'a {
+    let entry = move |(token, logprob)| Entry {
+        id: ids.then_some(token),
+        token: name(tokenizer, token),
+        logprob,
+        bytes: tokenizer.piece(token),
+    };
     let row = move |score: &'a TokenScore| {
         let Scored { logprob, top } = score.scored.as_ref()?;
         Some(Row { entry: entry((score.token, *logprob)), top_logprobs: List(top.iter().copied().map(entry)) })
     };
-    Rows { content: List(scores.iter().filter_map(row)), refusal: () }
+    List(scores.iter().filter_map(row))
 }

@@ -1,22 +1,19 @@
 //! OpenAI's dialect: its routes, its error shape, and the envelope that chat and raw completions share.
 
-mod chat;
-mod completions;
-mod logprobs;
-mod options;
+pub(super) mod chat;
+pub(super) mod completions;
+pub(super) mod logprobs;
+pub(super) mod options;
 
-use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::State;
-use axum::http::header::CONTENT_TYPE;
-use axum::http::{Method, Uri};
-use axum::response::sse::{Event, KeepAlive};
-use axum::response::{IntoResponse, Response, Sse};
+use axum::response::sse::Event;
+use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
+use candor_models::Token;
 use candor_models::tokenizer::Tokenizer;
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
@@ -27,18 +24,18 @@ use super::fields::Fields;
 use super::reply::{Part, Reply, Usage};
 use super::report::Report;
 use super::request::{Options, Request};
+use super::timings::Timings;
+use super::wire::{self, event};
 use super::{Service, off_thread};
 use crate::engine::Finish;
-
-/// A comment goes out after this much silence, so that no proxy gives up on a long prefill or a queue.
-const KEEP_ALIVE: Duration = Duration::from_secs(10);
-const STRING_KEYS: &str = "every key in a reply is a string";
 
 pub(super) fn routes() -> Router<Arc<Service>> {
     Router::new()
         .route("/v1/chat/completions", post(complete::<chat::Chat>))
         .route("/v1/completions", post(complete::<completions::Completions>))
-        .route("/v1/models", get(async |service| Json(json!({"object": "list", "data": [model(service).await.0]}))))
+        .route("/chat/completions", post(complete::<chat::Chat>))
+        .route("/v1/models", get(models))
+        .route("/models", get(models))
         .route("/v1/models/{*name}", get(model))
 }
 
@@ -50,11 +47,13 @@ trait Route: 'static {
     /// Whether a streamed choice's first event must have no log-probabilities. OpenAI's client counts those of a chat
     /// twice.
     const OPENS_UNSCORED: bool = false;
+    /// Whether all choices have the same prompt, whose ids then go beside them.
+    const ONE_PROMPT: bool = false;
 
     /// Reads the input, and the options that are this route's own.
     fn read(fields: &Fields, options: Options) -> Result<Request, ApiError>;
 
-    fn choice<'a>(part: &'a Part, streamed: bool, tokenizer: &'a Tokenizer) -> impl Serialize + 'a;
+    fn choice<'a>(part: &'a Part, options: &Options, tokenizer: &'a Tokenizer) -> impl Serialize + 'a;
 }
 
 async fn complete<R: Route>(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Failure> {
@@ -65,15 +64,14 @@ async fn complete<R: Route>(State(service): State<Arc<Service>>, body: Body) -> 
     let headers = answer.reply.report.headers();
     if answer.reply.options.stream {
         let events = stream::unfold(Some(answer), async |answer| answer?.next_event::<R>().await);
-        let events = events.chain(stream::iter([Event::default().data("[DONE]")])).map(Ok::<_, Infallible>);
-        return Ok((headers, Sse::new(events).keep_alive(KeepAlive::new().interval(KEEP_ALIVE))).into_response());
+        return Ok((headers, wire::sse(events.chain(stream::iter([Event::default().data("[DONE]")])))).into_response());
     }
     let parts = answer.reply.whole().await?;
     let body = off_thread(move || {
-        let json = serde_json::to_vec(&answer.envelope::<R>(&parts, true, true)).expect(STRING_KEYS);
+        let json = wire::encode(answer.envelope::<R>(&parts, true, true));
         Ok(answer.reply.into_body(json))
     });
-    Ok((headers, [(CONTENT_TYPE, "application/json")], body.await?).into_response())
+    Ok((headers, wire::JSON, body.await?).into_response())
 }
 
 /// A reply on its way out.
@@ -96,6 +94,10 @@ struct Envelope<'a, C> {
     choices: Vec<C>,
     #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    timings: Option<Timings>,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    prompt_token_ids: &'a [Token],
     #[serde(flatten)]
     report: Option<&'a Report>,
 }
@@ -109,8 +111,10 @@ impl Answer {
             object: if streamed { R::CHUNK_OBJECT } else { R::OBJECT },
             created: self.created,
             model: &model.name,
-            choices: parts.iter().map(|part| R::choice(part, streamed, &model.tokenizer)).collect(),
+            choices: parts.iter().map(|part| R::choice(part, &self.reply.options, &model.tokenizer)).collect(),
             usage: with_usage.then(|| usage(self.reply.usage)),
+            timings: parts.first().map_or(self.reply.timings, |part| part.timings),
+            prompt_token_ids: parts.first().filter(|_| R::ONE_PROMPT).map_or(&[], |part| &part.prompt_ids),
             report: with_report.then_some(&self.reply.report),
         }
     }
@@ -124,7 +128,8 @@ impl Answer {
         match next {
             Ok(Some(mut part)) => {
                 if R::OPENS_UNSCORED && part.opens_choice && !part.scores.is_empty() {
-                    let opening = Part { choice: part.choice, opens_choice: true, ..Part::default() };
+                    let prompt_ids = std::mem::take(&mut part.prompt_ids);
+                    let opening = Part { choice: part.choice, opens_choice: true, prompt_ids, ..Part::default() };
                     self.next = Some(Part { opens_choice: false, ..part });
                     part = opening;
                 }
@@ -139,10 +144,6 @@ impl Answer {
     }
 }
 
-fn event(data: impl Serialize) -> Event {
-    Event::default().json_data(data).expect(STRING_KEYS)
-}
-
 fn usage(Usage { prompt_tokens, cached_tokens, completion_tokens }: Usage) -> Value {
     json!({
         "prompt_tokens": prompt_tokens,
@@ -152,11 +153,15 @@ fn usage(Usage { prompt_tokens, cached_tokens, completion_tokens }: Usage) -> Va
     })
 }
 
-fn finish_reason(part: &Part) -> Option<&'static str> {
+pub(super) fn finish_reason(part: &Part) -> Option<&'static str> {
     part.finish.as_ref().map(|finish| match finish {
         Finish::EndToken | Finish::StopString(_) => "stop",
         Finish::MaxTokens | Finish::Window => "length",
     })
+}
+
+async fn models(service: State<Arc<Service>>) -> Json<Value> {
+    Json(json!({"object": "list", "data": [model(service).await.0]}))
 }
 
 /// The served window goes under every name that clients look for, and ahead of the trained one, because some take
@@ -171,20 +176,18 @@ async fn model(State(service): State<Arc<Service>>) -> Json<Value> {
         "root": model.path.to_string_lossy(),
         "max_model_len": model.plan.window,
         "context_length": model.plan.window,
-        "meta": {"n_ctx": model.plan.window, "n_ctx_train": model.plan.trained, "n_vocab": model.tokenizer.len()},
+        "meta": {
+            "n_ctx": model.plan.window,
+            "n_ctx_train": model.plan.trained,
+            "n_vocab": model.tokenizer.len(),
+            "n_params": model.weights.parameters,
+            "size": model.weights.bytes,
+        },
     }))
 }
 
-pub(super) async fn no_route(uri: Uri) -> Response {
-    Failure(ApiError::NoRoute(uri.path().to_owned())).into_response()
-}
-
-pub(super) async fn wrong_method(method: Method, uri: Uri) -> Response {
-    Failure(ApiError::WrongMethod(method, uri.path().to_owned())).into_response()
-}
-
 /// An error in OpenAI's shape.
-struct Failure(ApiError);
+pub(super) struct Failure(pub(super) ApiError);
 
 #[derive(Serialize)]
 struct ErrorBody<'a> {
@@ -197,10 +200,14 @@ struct ErrorBody<'a> {
 }
 
 impl Failure {
-    fn body(&self) -> Value {
+    pub(super) fn body(&self) -> Value {
         let (r#type, code, overflow) = match &self.0 {
             ApiError::Overflow(sizes) => ("exceed_context_size_error", Some("context_length_exceeded"), Some(sizes)),
             ApiError::Internal(_) => ("server_error", None, None),
+            ApiError::Unauthorized => ("authentication_error", Some("invalid_api_key"), None),
+            ApiError::Foreign { .. } => ("permission_error", None, None),
+            ApiError::NotServed(..) => ("not_supported_error", None, None),
+            error if error.status().is_server_error() => ("unavailable_error", None, None),
             _ => ("invalid_request_error", None, None),
         };
         json!({"error": ErrorBody { message: self.0.to_string(), r#type, code, param: self.0.param(), overflow }})
@@ -215,6 +222,6 @@ impl From<ApiError> for Failure {
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        (self.0.status(), Json(self.body())).into_response()
+        self.0.respond(self.body())
     }
 }

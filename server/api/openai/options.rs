@@ -24,7 +24,6 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("guided_grammar", &[]),
     ("allowed_token_ids", &[]),
     ("bad_words", &["[]"]),
-    ("min_tokens", &["0"]),
     ("stop_token_ids", &["[]"]),
     ("n_indent", &["0"]),
     ("t_max_predict_ms", &["0", "-1"]),
@@ -50,7 +49,6 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("include_stop_str_in_output", &["false"]),
     ("skip_special_tokens", &["true"]),
     ("prompt_logprobs", &[]),
-    ("n_probs", &["0"]),
     ("post_sampling_probs", &["false"]),
 ];
 
@@ -73,9 +71,9 @@ struct StreamOptions {
     include_usage: Option<bool>,
 }
 
-pub(super) fn read(fields: &Fields, defaults: &Sampling) -> Result<Options, ApiError> {
+pub(in crate::api) fn read(fields: &Fields, defaults: &Options) -> Result<Options, ApiError> {
     fields.refuse_unless_neutral(UNSUPPORTED)?;
-    let samples = fields.get("n")?.unwrap_or(1);
+    let samples = fields.get("n")?.or(fields.get("n_cmpl")?).unwrap_or(1);
     if fields.get::<usize>("best_of")?.is_some_and(|best_of| best_of != samples) {
         return Err(ApiError::unsupported("best_of"));
     }
@@ -84,23 +82,24 @@ pub(super) fn read(fields: &Fields, defaults: &Sampling) -> Result<Options, ApiE
     let stream_options = fields.get::<StreamOptions>("stream_options")?;
     Ok(Options {
         samples,
-        max_tokens,
-        sampling: sampling(fields, defaults)?,
+        max_tokens: max_tokens.or(defaults.max_tokens),
+        min_tokens: fields.get("min_tokens")?.unwrap_or(0),
+        sampling: sampling(fields, &defaults.sampling)?,
         stop: match fields.get("stop")? {
             Some(Stop::One(stop)) => vec![stop],
             Some(Stop::Many(stops)) => stops,
-            None => Vec::new(),
+            None => defaults.stop.clone(),
         },
-        ignore_eos: fields.get("ignore_eos")?.unwrap_or(false),
-        logprobs: None,
-        echo: false,
-        use_cache: fields.get("cache_prompt")?.unwrap_or(true),
+        ignore_eos: fields.get("ignore_eos")?.unwrap_or(defaults.ignore_eos),
+        token_ids: fields.get("return_token_ids")?.unwrap_or(false),
+        use_cache: fields.get("cache_prompt")?.unwrap_or(defaults.use_cache),
         on_overflow: fields.get("truncation")?.map(|truncation| match truncation {
             Truncation::Auto => OnOverflow::Truncate,
             Truncation::Disabled => OnOverflow::Error,
         }),
         stream: fields.get("stream")?.unwrap_or(false),
         stream_usage: stream_options.and_then(|options| options.include_usage).unwrap_or(false),
+        ..defaults.clone()
     })
 }
 
@@ -121,7 +120,8 @@ fn sampling(fields: &Fields, defaults: &Sampling) -> Result<Sampling, ApiError> 
         frequency_penalty: fields.get("frequency_penalty")?.unwrap_or(defaults.frequency_penalty),
         seed: match fields.raw("seed") {
             None => defaults.seed,
-            Some("-1") => None,
+            // llama-server reports -1 as an unsigned number, and clients send that back.
+            Some("-1" | "4294967295") => None,
             Some(seed) if seed.starts_with('-') => fields.get("seed")?.map(i64::cast_unsigned),
             Some(_) => fields.get("seed")?,
         },

@@ -1,0 +1,80 @@
+//! What a request gets when it does not say: a flag's value, or else what Ollama's store keeps with the model.
+
+use serde_json::{Map, Value};
+
+use super::Served;
+use super::request::Options;
+use crate::chat::{Conversation, Message, Role};
+
+type Variables = Map<String, Value>;
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub(super) struct Args {
+    /// The longest reply, for a request that sets none; -1 is until the window ends [default: -1]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    max_tokens: Option<i64>,
+    /// Text that ends a reply, for a request that gives none. May be repeated
+    #[arg(long, value_name = "TEXT")]
+    stop: Vec<String>,
+    /// Ban the end tokens, unless a request says otherwise
+    #[arg(long)]
+    ignore_eos: bool,
+    /// Bypass the prefix cache, unless a request says otherwise
+    #[arg(long)]
+    no_cache_prompt: bool,
+    /// Variables for the chat template, as a JSON object. A request's own replace them
+    #[arg(long, value_name = "JSON", value_parser = variables)]
+    chat_template_kwargs: Vec<Variables>,
+}
+
+pub(super) struct Defaults {
+    pub(super) options: Options,
+    pub(super) system: Option<String>,
+    variables: Variables,
+}
+
+impl Defaults {
+    pub(super) fn new(args: Args, Served { sampling, stored, .. }: &Served) -> Defaults {
+        let options = Options {
+            samples: 1,
+            max_tokens: args.max_tokens.or(stored.num_predict).and_then(|tokens| tokens.try_into().ok()),
+            min_tokens: 0,
+            sampling: sampling.clone(),
+            stop: if args.stop.is_empty() { stored.stop.clone() } else { args.stop },
+            ignore_eos: args.ignore_eos,
+            logprobs: None,
+            echo: false,
+            token_ids: false,
+            history: Vec::new(),
+            use_cache: !args.no_cache_prompt,
+            window: None,
+            on_overflow: None,
+            stream: false,
+            stream_usage: false,
+        };
+        let variables = args.chat_template_kwargs.into_iter().flatten().collect();
+        Defaults { options, system: stored.system.clone(), variables }
+    }
+
+    /// Adds what a chat leaves out, and says how many messages that puts before its own.
+    pub(super) fn complete(&self, chat: &mut Conversation) -> usize {
+        for (name, value) in &self.variables {
+            chat.variables.entry(name).or_insert_with(|| value.clone());
+        }
+        let has_own = chat.messages.first().is_some_and(|first| matches!(first.role, Role::System | Role::Developer));
+        let Some(content) = self.system.clone().filter(|_| !has_own) else { return 0 };
+        chat.messages.insert(0, Message { role: Role::System, content, ..Message::default() });
+        1
+    }
+}
+
+/// The first of these template variables that the server sets itself.
+pub(super) fn reserved_variable(variables: &Variables) -> Option<&'static str> {
+    ["messages", "tools", "add_generation_prompt"].into_iter().find(|name| variables.contains_key(*name))
+}
+
+fn variables(text: &str) -> Result<Variables, String> {
+    let variables = serde_json::from_str(text).map_err(|error| format!("expected a JSON object: {error}"))?;
+    reserved_variable(&variables).map_or(Ok(variables), |name| Err(format!("{name} is for a request to set")))
+}

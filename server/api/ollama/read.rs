@@ -1,0 +1,90 @@
+//! The requests of `/api/chat` and `/api/generate`. One with no input is `None`.
+
+use serde::Deserialize;
+use serde_json::Map;
+
+use crate::api::error::ApiError;
+use crate::api::fields::Fields;
+use crate::api::openai;
+use crate::api::openai::chat::{Content, alternatives, conversation};
+use crate::api::request::{Input, OnOverflow, Options, RawPrompt, Request};
+use crate::chat::{Conversation, Message, Role};
+
+const UNSUPPORTED: &[(&str, &[&str])] = &[
+    ("format", &[r#""""#]),
+    ("template", &[r#""""#]),
+    ("suffix", &[r#""""#]),
+    ("images", &["[]"]),
+    ("shift", &["false"]),
+    ("_debug_render_only", &["false"]),
+];
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected true, false or a level such as high")]
+enum Think {
+    Switch(bool),
+    Level(String),
+}
+
+pub(super) fn chat(fields: &Fields, defaults: &Options) -> Result<Option<Request>, ApiError> {
+    let (chat, options) = (conversation(fields, Content::Optional)?, options(fields, defaults)?);
+    if chat.messages.is_empty() {
+        return Ok(None);
+    }
+    Ok(Some(Request { input: with_thinking(fields, chat)?, options }))
+}
+
+pub(super) fn generate(fields: &Fields, defaults: &Options) -> Result<Option<Request>, ApiError> {
+    let options = options(fields, defaults)?;
+    let text = |name| fields.get::<String>(name).map(|text| text.filter(|text| !text.is_empty()));
+    let Some(prompt) = text("prompt")? else { return Ok(None) };
+    let (system, history) = (text("system")?, fields.get_compact::<Vec<_>>("context")?.unwrap_or_default());
+    if fields.get("raw")?.unwrap_or(false) {
+        if system.is_some() || !history.is_empty() {
+            return Err(ApiError::field("raw", "takes the prompt alone. Leave out `system` and `context`"));
+        }
+        return Ok(Some(Request { input: Input::Raw(vec![RawPrompt::Text(prompt)]), options }));
+    }
+    let message =
+        |(role, content): (Role, Option<String>)| Some(Message { role, content: content?, ..Message::default() });
+    let chat = Conversation {
+        messages: [(Role::System, system), (Role::User, Some(prompt))].into_iter().filter_map(message).collect(),
+        tools: Vec::new(),
+        variables: Map::new(),
+        reasoning_effort: None,
+        add_generation_prompt: true,
+    };
+    Ok(Some(Request { input: with_thinking(fields, chat)?, options: Options { history, token_ids: true, ..options } }))
+}
+
+fn with_thinking(fields: &Fields, mut chat: Conversation) -> Result<Input, ApiError> {
+    match fields.get("think")? {
+        Some(Think::Switch(on)) => _ = chat.variables.insert("enable_thinking".into(), on.into()),
+        Some(Think::Level(level)) => chat.reasoning_effort = Some(level),
+        None => {}
+    }
+    Ok(Input::Chat(chat))
+}
+
+fn options(fields: &Fields, defaults: &Options) -> Result<Options, ApiError> {
+    fields.refuse_unless_neutral(UNSUPPORTED)?;
+    let policy = |truncate| if truncate { OnOverflow::Truncate } else { OnOverflow::Error };
+    Ok(Options {
+        logprobs: alternatives(fields)?,
+        on_overflow: fields.get("truncate")?.map(policy),
+        stream: fields.get("stream")?.unwrap_or(true),
+        ..nested(&fields.object("options")?, defaults).map_err(|error| error.inside("options"))?
+    })
+}
+
+/// The object `options`, whose sampling fields have llama-server's names.
+fn nested(fields: &Fields, defaults: &Options) -> Result<Options, ApiError> {
+    fields.refuse_unless_neutral(&[("n", &["1"]), ("n_cmpl", &["1"])])?;
+    let options = openai::options::read(fields, defaults)?;
+    Ok(Options {
+        // Ollama has two negative values, and both go on to the end of the window here.
+        max_tokens: fields.get::<i64>("num_predict")?.map_or(options.max_tokens, |tokens| tokens.try_into().ok()),
+        window: fields.get("num_ctx")?.filter(|&tokens| tokens > 0),
+        ..options
+    })
+}

@@ -1,0 +1,230 @@
+//! Puts a command line and the `LLAMA_ARG_*` variables that were written for llama-server into candor's words.
+//!
+//! Each flag in the `table` is honoured, noted as having no effect, or refused. Any other is left for clap.
+
+mod table;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::Path;
+
+use self::table::{TABLE, Treatment, switch};
+use super::window;
+
+const PREFIX: &str = "LLAMA_ARG_";
+
+type Variables = BTreeMap<String, String>;
+
+#[derive(Default)]
+pub(super) struct Translation {
+    pub args: Vec<OsString>,
+    /// For the log. They never quote a value, which may be a key.
+    pub notes: Vec<String>,
+    /// The name and value given for each [`table::Half`].
+    halves: [Option<(String, String)>; 4],
+}
+
+/// A row of the table.
+#[derive(Clone, Copy)]
+struct Flag {
+    row: &'static str,
+    treatment: Treatment,
+}
+
+/// A word of the command line, or a flag with the name and the value that it was given under.
+enum Item {
+    Other(String),
+    Setting(Flag, String, Option<String>),
+}
+
+pub(super) fn translate(mut args: Vec<OsString>, variables: &Variables) -> Result<Translation, String> {
+    if implies_serve(&args, variables) {
+        args.insert(1, "serve".into());
+    }
+    if !args.get(1).is_some_and(|command| command == "serve" || command == "plan") {
+        return Ok(Translation { args, ..Translation::default() });
+    }
+    let words = args.split_off(2).into_iter().map(OsString::into_string).collect::<Result<_, _>>();
+    let items = read(words.map_err(|word| format!("the argument {} is not UTF-8", word.display()))?)?;
+
+    let mut translation = Translation { args, ..Translation::default() };
+    // Variables go first, because of two flags that set the same thing the later one counts.
+    for flag in flags() {
+        let overridden = items.iter().any(|item| matches!(item, Item::Setting(given, ..) if given.row == flag.row));
+        if let Some((name, value)) = flag.setting_in(variables).filter(|_| !overridden) {
+            translation.apply(flag, name, value)?;
+        }
+    }
+    let known: Vec<_> = flags().flat_map(|flag| flag.variable().into_iter().chain(flag.opposite_variable())).collect();
+    for name in variables.keys().filter(|name| name.starts_with(PREFIX)) {
+        if name != window::LLAMA_VARIABLE && !known.contains(name) {
+            translation.notes.push(format!("{name} has no effect: candor does not know it"));
+        }
+    }
+    for item in items {
+        match item {
+            Item::Other(word) => translation.args.push(word.into()),
+            Item::Setting(flag, name, value) => translation.apply(flag, name, value)?,
+        }
+    }
+    translation.join_halves()?;
+    Ok(translation)
+}
+
+fn implies_serve(args: &[OsString], variables: &Variables) -> bool {
+    let Some((program, rest)) = args.split_first() else { return false };
+    let linked = Path::new(program).file_stem().is_some_and(|name| name == "llama-server");
+    match rest.first().map(|word| word.to_string_lossy()).as_deref() {
+        Some("-V" | "--version") => false,
+        Some("-h" | "--help") => linked,
+        Some(word) => word.starts_with('-'),
+        None => linked || ["MODEL", "HF_REPO"].iter().any(|name| variables.contains_key(&format!("{PREFIX}{name}"))),
+    }
+}
+
+fn read(words: Vec<String>) -> Result<Vec<Item>, String> {
+    let (mut words, mut items) = (words.into_iter().peekable(), Vec::new());
+    while let Some(word) = words.next() {
+        let (name, attached) = word.split_once('=').map_or((&*word, None), |(name, value)| (name, Some(value)));
+        let name = if name.starts_with("--") { name.replace('_', "-") } else { name.to_owned() };
+        let Some(flag) = flags().find(|flag| flag.names().any(|known| known == name)) else {
+            // clap would take `-mmu` for `-m mu`.
+            if name != "-h" && name.strip_prefix('-').is_some_and(|rest| rest.starts_with(char::is_alphabetic)) {
+                return Err(format!("{name} is not a flag that candor knows. `candor serve --help` lists its own"));
+            }
+            items.push(Item::Other(if name.starts_with("--") {
+                word.replacen(&word[..name.len()], &name, 1)
+            } else {
+                word
+            }));
+            continue;
+        };
+        let value = match attached {
+            Some(_) if !flag.takes_value() => return Err(format!("{name} takes no value")),
+            Some(value) => Some(value.to_owned()),
+            None if flag.has("VALUE") => Some(words.next().ok_or_else(|| format!("{name} needs a value"))?),
+            None => words.next_if(|next| flag.has("[on]") && (next == "auto" || switch(next).is_some())),
+        };
+        items.push(Item::Setting(flag, name, value));
+    }
+    Ok(items)
+}
+
+fn flags() -> impl Iterator<Item = Flag> {
+    TABLE.iter().flat_map(|&(treatment, rows)| rows.iter().map(move |&row| Flag { row, treatment }))
+}
+
+impl Flag {
+    fn words(self) -> impl Iterator<Item = &'static str> {
+        self.row.split(' ')
+    }
+
+    fn names(self) -> impl Iterator<Item = &'static str> {
+        self.words().take_while(|word| word.starts_with('-'))
+    }
+
+    fn has(self, word: &str) -> bool {
+        self.words().any(|own| own == word)
+    }
+
+    fn takes_value(self) -> bool {
+        self.has("VALUE") || self.has("[on]")
+    }
+
+    fn asks_nothing(self, value: &str) -> bool {
+        let same = |own: &str| own == value || value.parse::<f64>().is_ok_and(|number| own.parse() == Ok(number));
+        self.words().filter_map(|word| word.strip_prefix('=')).any(same)
+    }
+
+    fn variable(self) -> Option<String> {
+        let name = self.words().find_map(|word| word.strip_prefix('$'))?;
+        Some(if name.starts_with("LLAMA_") { name.to_owned() } else { format!("{PREFIX}{name}") })
+    }
+
+    /// `LLAMA_ARG_JINJA=0` is `LLAMA_ARG_NO_JINJA=1`.
+    fn opposite_variable(self) -> Option<String> {
+        self.words().find_map(|word| word.strip_prefix("$NO_")).map(|name| format!("{PREFIX}{name}"))
+    }
+
+    /// The variable that sets this flag, and the flag's value.
+    fn setting_in(self, variables: &Variables) -> Option<(String, Option<String>)> {
+        let get = |name: Option<String>| variables.get_key_value(&name?).filter(|(_, value)| !value.is_empty());
+        if self.takes_value() {
+            return get(self.variable()).map(|(name, value)| (name.clone(), Some(value.clone())));
+        }
+        let on = get(self.variable()).filter(|(_, value)| switch(value) != Some(false));
+        let opposite_off = get(self.opposite_variable()).filter(|(_, value)| switch(value) == Some(false));
+        on.or(opposite_off).map(|(name, _)| (name.clone(), None))
+    }
+}
+
+impl Translation {
+    fn apply(&mut self, flag: Flag, name: String, value: Option<String>) -> Result<(), String> {
+        if value.as_deref().is_some_and(|value| flag.asks_nothing(value)) {
+            self.notes.push(format!("{name} has no effect with this value"));
+            return Ok(());
+        }
+        let (own, value) = match flag.treatment {
+            Treatment::Becomes(own) => (own, value),
+            Treatment::Converted(own, convert) => {
+                let given = value.unwrap_or_default();
+                (
+                    own,
+                    Some(convert(&given).ok_or_else(|| refusal(&format!("{name} {given}"), "See docs/switching.md"))?),
+                )
+            }
+            Treatment::Gathered(half) => {
+                self.halves[half as usize] = value.map(|value| (name, value));
+                return Ok(());
+            }
+            Treatment::NoEffect(why) => {
+                self.notes.push(format!("{name} has no effect: {why}"));
+                return Ok(());
+            }
+            Treatment::Refused(remedy) => return Err(refusal(&name, remedy)),
+        };
+        if !name.starts_with('-') {
+            self.notes.push(format!("{name} is taken as {own}"));
+        }
+        self.args.push(value.map_or_else(|| own.to_owned(), |value| format!("{own}={value}")).into());
+        Ok(())
+    }
+
+    fn join_halves(&mut self) -> Result<(), String> {
+        let [keys, values, repository, file] = std::mem::take(&mut self.halves);
+        if let Some(origin) = keys.as_ref().or(values.as_ref()).map(|(name, _)| name.clone()) {
+            let [keys, values] = [keys, values].map(|half| half.map_or("f16".to_owned(), |(_, kind)| kind));
+            if keys != values || !["f16", "q8_0"].contains(&&*keys) {
+                let remedy = "Give -ctk and -ctv the same type, f16 or q8_0";
+                return Err(refusal(&format!("a cache of {keys} keys and {values} values"), remedy));
+            }
+            self.add_joined(&origin, format!("--kv-type={keys}"));
+        }
+        match (repository, file) {
+            (Some((origin, repository)), None) => self.add_joined(&origin, format!("--model=hf:{repository}")),
+            (Some((origin, repository)), Some((_, file))) => {
+                let repository = repository.split(':').next().unwrap_or_default();
+                self.add_joined(&origin, format!("--model=hf:{repository}:{file}"));
+            }
+            (None, Some((name, _))) => return Err(format!("{name} needs --hf-repo")),
+            (None, None) => {}
+        }
+        Ok(())
+    }
+
+    /// What a flag gave comes after all else, and what a variable gave comes before.
+    fn add_joined(&mut self, origin: &str, arg: String) {
+        if origin.starts_with('-') {
+            self.args.push(arg.into());
+        } else {
+            self.notes.push(format!("{origin} is taken as {arg}"));
+            self.args.insert(2, arg.into());
+        }
+    }
+}
+
+fn refusal(what: &str, remedy: &str) -> String {
+    format!("{what} is not supported, and ignoring it would change results. Leave it out. {remedy}")
+}

@@ -1,0 +1,307 @@
+//! llama-server's flags, and what candor does with each.
+//!
+//! A row has a flag's names, then `VALUE` if it takes one or `[on]` if it may, then its variable without `LLAMA_ARG_`
+//! after a `$`, and then each value that asks for nothing after an `=`. A flag with such a value is dropped.
+
+use serde_json::json;
+
+use self::Treatment::{Becomes, Converted, Gathered, NoEffect, Refused};
+
+#[derive(Clone, Copy)]
+pub(super) enum Treatment {
+    /// This flag of candor's, with the same value.
+    Becomes(&'static str),
+    /// This flag of candor's, with the value that the function gives. Without one, the flag is refused.
+    Converted(&'static str, fn(&str) -> Option<String>),
+    /// It makes a flag of candor's together with another row.
+    Gathered(Half),
+    /// Why leaving it out changes no result.
+    NoEffect(&'static str),
+    /// What to do instead.
+    Refused(&'static str),
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Half {
+    KeyType,
+    ValueType,
+    Repository,
+    File,
+}
+
+const VARIABLES: &str = "--chat-template-kwargs";
+
+pub(super) const TABLE: &[(Treatment, &[&str])] = &[
+    (Becomes("--model"), &["-m --model VALUE $MODEL"]),
+    (Gathered(Half::Repository), &["-hf -hfr --hf-repo VALUE $HF_REPO"]),
+    (Gathered(Half::File), &["-hff --hf-file VALUE $HF_FILE"]),
+    (Converted("--alias", first), &["-a --alias VALUE $ALIAS"]),
+    // Its variable has a place of its own in the order of those that can ask for a window.
+    (Becomes("--ctx"), &["-c --ctx-size VALUE"]),
+    (Becomes("--min-ctx"), &["-fitc --fit-ctx VALUE $FIT_CTX"]),
+    (Gathered(Half::KeyType), &["-ctk --cache-type-k VALUE $CACHE_TYPE_K"]),
+    (Gathered(Half::ValueType), &["-ctv --cache-type-v VALUE $CACHE_TYPE_V"]),
+    (Becomes("--parallel"), &["-np --parallel VALUE $N_PARALLEL =-1"]),
+    (Becomes("--threads"), &["-t --threads VALUE $THREADS =-1 =0"]),
+    (Becomes("--gpu-layers"), &["-ngl --gpu-layers --n-gpu-layers VALUE $N_GPU_LAYERS"]),
+    (Converted("--device", device), &["-dev --device VALUE $DEVICE"]),
+    (Becomes("--rope-scaling"), &["--rope-scaling VALUE $ROPE_SCALING_TYPE"]),
+    (Becomes("--rope-scale"), &["--rope-scale VALUE $ROPE_SCALE"]),
+    (Converted("--rope-scale", reciprocal), &["--rope-freq-scale VALUE $ROPE_FREQ_SCALE =0"]),
+    (Becomes("--rope-freq-base"), &["--rope-freq-base VALUE $ROPE_FREQ_BASE =0"]),
+    (Becomes("--yarn-orig-ctx"), &["--yarn-orig-ctx VALUE $YARN_ORIG_CTX =0"]),
+    (Becomes("--host"), &["--host VALUE $HOST"]),
+    (Becomes("--port"), &["--port VALUE $PORT"]),
+    (Becomes("--api-key"), &["--api-key VALUE $LLAMA_API_KEY"]),
+    (Becomes("--api-key-file"), &["--api-key-file VALUE $API_KEY_FILE"]),
+    (Becomes("--cors-origin"), &["--cors-origins VALUE $CORS_ORIGINS"]),
+    (Becomes("--log-file"), &["--log-file VALUE $LOG_FILE"]),
+    (Becomes("--log-format=json"), &["--log-jsonl $LOG_JSONL"]),
+    (Becomes("--max-tokens"), &["-n --predict --n-predict VALUE $N_PREDICT"]),
+    (Becomes("--stop"), &["-r --reverse-prompt VALUE"]),
+    (Becomes("--no-cache-prompt"), &["--no-cache-prompt $NO_CACHE_PROMPT"]),
+    (Becomes("--seed"), &["-s --seed VALUE"]),
+    (Becomes("--temperature"), &["--temp --temperature VALUE $TEMPERATURE"]),
+    (Becomes("--top-k"), &["--top-k VALUE $TOP_K"]),
+    (Becomes("--top-p"), &["--top-p VALUE $TOP_P"]),
+    (Becomes("--min-p"), &["--min-p VALUE $MIN_P"]),
+    (Becomes("--repeat-penalty"), &["--repeat-penalty VALUE $REPEAT_PENALTY"]),
+    (Becomes("--presence-penalty"), &["--presence-penalty VALUE $PRESENCE_PENALTY"]),
+    (Becomes("--frequency-penalty"), &["--frequency-penalty VALUE $FREQUENCY_PENALTY"]),
+    (Becomes("--chat-template-file"), &["--chat-template-file VALUE $CHAT_TEMPLATE_FILE"]),
+    (Becomes(VARIABLES), &["--chat-template-kwargs VALUE $CHAT_TEMPLATE_KWARGS"]),
+    (Converted(VARIABLES, thinking), &["-rea --reasoning VALUE $REASONING =auto"]),
+    (Converted(VARIABLES, budget), &["--reasoning-budget VALUE $THINK_BUDGET =-1"]),
+    (Converted(VARIABLES, effort), &["--reasoning-effort VALUE $REASONING_EFFORT =default"]),
+    (
+        NoEffect("candor always does this"),
+        &[
+            "--jinja $JINJA",
+            "-cb --cont-batching $CONT_BATCHING",
+            "-kvu --kv-unified $KV_UNIFIED",
+            "--no-context-shift $NO_CONTEXT_SHIFT",
+            "--cache-prompt $CACHE_PROMPT",
+            "--metrics $ENDPOINT_METRICS",
+            "--slots $ENDPOINT_SLOTS",
+            "--mmap $MMAP",
+            "--no-warmup",
+            "--no-mmproj --no-mmproj-auto $NO_MMPROJ",
+            "--no-prefill-assistant $NO_PREFILL_ASSISTANT",
+            "--ui --webui",
+        ],
+    ),
+    (NoEffect("attention is always fused"), &["-fa --flash-attn [on] $FLASH_ATTN"]),
+    (
+        NoEffect("candor chooses its own batches and threads for them"),
+        &[
+            "-b --batch-size VALUE $BATCH",
+            "-ub --ubatch-size VALUE $UBATCH",
+            "-nocb --no-cont-batching $NO_CONT_BATCHING",
+            "-tb --threads-batch VALUE",
+            "--threads-http VALUE $THREADS_HTTP",
+            "--poll VALUE",
+            "--prio VALUE",
+            "--warmup",
+            "-bs --backend-sampling $BACKEND_SAMPLING",
+        ],
+    ),
+    (
+        NoEffect("use taskset or numactl to place the process"),
+        &["-C --cpu-mask VALUE", "-Cr --cpu-range VALUE", "--cpu-strict VALUE", "--numa VALUE $NUMA"],
+    ),
+    (
+        NoEffect("the plan decides what memory holds, and where"),
+        &[
+            "--no-mmap $NO_MMAP",
+            "--mlock $MLOCK",
+            "-lm --load-mode VALUE $LOAD_MODE",
+            "-dio --direct-io $DIO",
+            "-nr --no-repack $NO_REPACK",
+            "--no-host $NO_HOST",
+            "-fit --fit [on] $FIT",
+            "-fitt --fit-target VALUE $FIT_TARGET",
+            "-ot --override-tensor VALUE $OVERRIDE_TENSOR",
+            "-cmoe --cpu-moe $CPU_MOE",
+            "-ncmoe --n-cpu-moe VALUE $N_CPU_MOE",
+            "-ts --tensor-split VALUE $TENSOR_SPLIT",
+            "-sm --split-mode VALUE $SPLIT_MODE",
+            "-mg --main-gpu VALUE $MAIN_GPU",
+            "-nkvo --no-kv-offload $NO_KV_OFFLOAD",
+            "--no-op-offload",
+        ],
+    ),
+    (
+        NoEffect("all requests share one pool of pages, which is also the prefix cache"),
+        &[
+            "-no-kvu --no-kv-unified $NO_KV_UNIFIED",
+            "-cram --cache-ram VALUE $CACHE_RAM",
+            "--cache-reuse VALUE $CACHE_REUSE",
+            "--swa-full $SWA_FULL",
+            "-ctxcp --ctx-checkpoints --swa-checkpoints VALUE $CTX_CHECKPOINTS",
+            "-sps --slot-prompt-similarity VALUE",
+            "-dt --defrag-thold VALUE $DEFRAG_THOLD",
+            "--slot-save-path VALUE $SLOT_SAVE_PATH",
+            "--keep VALUE",
+        ],
+    ),
+    (
+        NoEffect("candor has no speculative decoding, which changes speed but not replies"),
+        &[
+            "--spec-type VALUE $SPEC_TYPE",
+            "--spec-default",
+            "-md --model-draft --spec-draft-model VALUE $SPEC_DRAFT_MODEL",
+            "-ngld --gpu-layers-draft --n-gpu-layers-draft VALUE $N_GPU_LAYERS_DRAFT",
+            "--spec-draft-n-max --draft --draft-max VALUE $SPEC_DRAFT_N_MAX",
+            "--spec-draft-n-min --draft-min VALUE $SPEC_DRAFT_N_MIN",
+            "--spec-draft-p-min --draft-p-min VALUE $SPEC_DRAFT_P_MIN",
+        ],
+    ),
+    (
+        NoEffect("the routes and their time limits are always the same"),
+        &[
+            "--no-ui --no-webui $NO_UI",
+            "--no-slots $NO_ENDPOINT_SLOTS",
+            "--props $ENDPOINT_PROPS",
+            "-to --timeout VALUE $TIMEOUT",
+        ],
+    ),
+    (
+        NoEffect("the log has one level of detail"),
+        &[
+            "-v --verbose --log-verbose",
+            "-lv --verbosity --log-verbosity VALUE $LOG_VERBOSITY",
+            "--log-disable",
+            "--log-colors [on] $LOG_COLORS",
+            "--log-prefix --no-log-prefix $LOG_PREFIX",
+            "--log-timestamps --no-log-timestamps $LOG_TIMESTAMPS",
+            "--perf --no-perf $PERF",
+        ],
+    ),
+    (NoEffect("a fetched model needs no network, and HF_HUB_OFFLINE=1 forbids a fetch"), &["--offline $OFFLINE"]),
+    (
+        NoEffect("it tunes a sampler that is off"),
+        &[
+            "--mirostat-lr VALUE",
+            "--mirostat-ent VALUE",
+            "--xtc-threshold VALUE",
+            "--dynatemp-exp VALUE",
+            "--dry-base VALUE",
+            "--dry-allowed-length VALUE",
+            "--dry-penalty-last-n VALUE",
+        ],
+    ),
+    (
+        Refused("candor's samplers are the penalties, top-k, top-p, min-p and temperature, in that order"),
+        &[
+            "--samplers --sampler-seq --sampling-seq VALUE",
+            "--typical --typical-p VALUE =1",
+            "--top-nsigma --top-n-sigma VALUE =-1 =0",
+            "--mirostat VALUE =0",
+            "--xtc-probability VALUE =0",
+            "--dry-multiplier VALUE =0",
+            "--dynatemp-range VALUE =0",
+            "--adaptive-target VALUE =-1",
+        ],
+    ),
+    (
+        Refused("Only a request can ask for this"),
+        &[
+            "-l --logit-bias VALUE",
+            "--grammar VALUE",
+            "--grammar-file VALUE",
+            "-j --json-schema VALUE",
+            "-jf --json-schema-file VALUE",
+        ],
+    ),
+    (Refused("Reasoning stays in the reply's text"), &["--reasoning-format VALUE $THINK =none"]),
+    (
+        Refused("Merge it into the weights"),
+        &["--lora VALUE", "--lora-scaled VALUE", "--control-vector VALUE", "--control-vector-scaled VALUE"],
+    ),
+    (
+        Refused("To extend the window, use --rope-scaling, --rope-scale, --yarn-orig-ctx and --rope-magnitude"),
+        &[
+            "--override-kv VALUE",
+            "--yarn-ext-factor VALUE $YARN_EXT_FACTOR =-1",
+            "--yarn-attn-factor VALUE $YARN_ATTN_FACTOR =-1",
+            "--yarn-beta-fast VALUE $YARN_BETA_FAST =-1",
+            "--yarn-beta-slow VALUE $YARN_BETA_SLOW =-1",
+        ],
+    ),
+    (
+        Refused("--on-overflow truncate drops whole messages instead, and says so in the reply"),
+        &["--context-shift $CONTEXT_SHIFT"],
+    ),
+    (Refused("--ctx is the window of every request"), &["--kv-unified-per-slot VALUE $KV_UNIFIED_PER_SLOT =0"]),
+    (
+        Refused("Chats go through the file's Jinja template, or the one in --chat-template-file"),
+        &["--no-jinja $NO_JINJA", "--chat-template VALUE $CHAT_TEMPLATE", "--prefill-assistant $PREFILL_ASSISTANT"],
+    ),
+    (
+        Refused("candor only reads and generates text, without control tokens"),
+        &[
+            "-mm --mmproj VALUE $MMPROJ",
+            "--embedding --embeddings $EMBEDDINGS",
+            "--rerank --reranking $RERANKING",
+            "--pooling VALUE $POOLING",
+            "-sp --special",
+        ],
+    ),
+    (
+        Refused("Give one model, as a path or as hf:ORG/REPO[:QUANT], with any token in HF_TOKEN"),
+        &[
+            "-mu --model-url VALUE $MODEL_URL",
+            "-dr --docker-repo VALUE $DOCKER_REPO",
+            "--models-dir VALUE $MODELS_DIR",
+            "--models-preset VALUE $MODELS_PRESET",
+            "-hft --hf-token VALUE",
+        ],
+    ),
+    (
+        Refused("Put a reverse proxy in front of the server"),
+        &[
+            "--ssl-key-file VALUE $SSL_KEY_FILE",
+            "--ssl-cert-file VALUE $SSL_CERT_FILE",
+            "--api-prefix VALUE $API_PREFIX",
+            "--path VALUE $STATIC_PATH",
+            "--rpc VALUE $RPC",
+        ],
+    ),
+];
+
+pub(super) fn switch(value: &str) -> Option<bool> {
+    match value {
+        "on" | "enabled" | "true" | "1" => Some(true),
+        "off" | "disabled" | "false" | "0" => Some(false),
+        _ => None,
+    }
+}
+
+/// Every name is accepted in a request, so only the first alias matters.
+fn first(names: &str) -> Option<String> {
+    names.split(',').next().map(str::to_owned)
+}
+
+fn device(name: &str) -> Option<String> {
+    match name {
+        "none" => Some("cpu".into()),
+        "CUDA0" => Some("cuda".into()),
+        _ => Some(name.into()),
+    }
+}
+
+fn reciprocal(scale: &str) -> Option<String> {
+    scale.parse::<f64>().ok().map(|scale| scale.recip().to_string())
+}
+
+fn thinking(value: &str) -> Option<String> {
+    switch(value).map(|on| json!({"enable_thinking": on}).to_string())
+}
+
+fn budget(tokens: &str) -> Option<String> {
+    thinking("off").filter(|_| tokens == "0")
+}
+
+fn effort(level: &str) -> Option<String> {
+    Some(json!({"reasoning_effort": level}).to_string())
+}
