@@ -1,0 +1,89 @@
+"""lm-eval and llama-benchy, run as docs/switching.md says to."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+from pathlib import Path
+
+import pytest
+from conftest import REPOSITORY
+from huggingface_hub import hf_hub_download
+
+CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Germany": "Berlin"}
+
+
+def run(program, *args, **variables):
+    command = [Path(sys.executable).with_name(program), *map(str, args)]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=600, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def lm_eval(folder, task, *args):
+    """The results and the samples of a task over the capitals."""
+    cities = list(CAPITALS.values())
+    rows = [{"country": country, "cities": cities, "city": city} for country, city in CAPITALS.items()]
+    (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    data = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(folder / "rows.jsonl")}}}
+    (folder / "task.yaml").write_text(json.dumps({"task": "capitals", "test_split": "test"} | data | task))
+    output = ["--output_path", folder / "out", "--log_samples"]
+    run("lm_eval", "--tasks", folder / "task.yaml", *output, *args, HF_HOME=str(folder), HF_HUB_OFFLINE="1")
+    [results], [samples] = folder.glob("out/*/results*"), folder.glob("out/*/samples*")
+    return json.loads(results.read_text())["results"]["capitals"], list(map(json.loads, samples.read_text().splitlines()))
+
+
+def test_lm_eval_scores_choices(smollm, tmp_path):
+    task = {
+        "output_type": "multiple_choice",
+        "doc_to_text": "Question: What is the capital of {{country}}?\nAnswer:",
+        "doc_to_choice": "cities",
+        "doc_to_target": "city",
+        "metric_list": [{"metric": "acc"}],
+    }
+    model = f"model=any,base_url={smollm.url}/v1/completions,tokenizer_backend=remote,max_length=1024"
+    results, samples = lm_eval(tmp_path, task, "--model", "local-completions", "--model_args", model, "--batch_size", 4)
+    assert results["acc,none"] == 1
+    for sample in samples:
+        probabilities = [2.718282 ** float(logprob) for logprob, _ in sample["filtered_resps"]]
+        assert 0.01 < sum(probabilities) < 1
+
+
+def test_lm_eval_generates_answers(smollm, tmp_path):
+    task = {
+        "output_type": "generate_until",
+        "doc_to_text": "What is the capital of {{country}}?",
+        "doc_to_target": "city",
+        "generation_kwargs": {"until": ["."], "max_gen_toks": 20},
+        "filter_list": [{"name": "city", "filter": [{"function": "regex", "regex_pattern": r"is (\w+)"}, {"function": "take_first"}]}],
+        "metric_list": [{"metric": "exact_match"}],
+    }
+    model = f"model=any,base_url={smollm.url}/v1/chat/completions,max_length=1024"
+    flags = ["--model", "local-chat-completions", "--apply_chat_template", "--model_args", model]
+    results, samples = lm_eval(tmp_path, task, *flags)
+    assert results["exact_match,city"] == 1, [sample["resps"] for sample in samples]
+    assert not any("." in sample["resps"][0][0] for sample in samples)
+
+
+@pytest.fixture
+def book(tmp_path):
+    """The address of a text for llama-benchy to take its prompts from."""
+    (tmp_path / "book.txt").write_text(" ".join(f"On day {day} the ship sailed on." for day in range(500)))
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield f"http://127.0.0.1:{server.server_port}/book.txt"
+        server.shutdown()
+
+
+def test_llama_benchy_counts_every_token(smollm, book, tmp_path):
+    sizes = ["--pp", 64, "--tg", 12, "--exact-tg", "--no-cache", "--runs", 1, "--concurrency", 1, 2]
+    sources = ["--tokenizer", hf_hub_download(REPOSITORY, "tokenizer.json"), "--book-url", book]
+    output = ["--format", "json", "--save-result", tmp_path / "result.json", "--exit-on-first-fail"]
+    said = run("llama-benchy", "--base-url", f"{smollm.url}/v1", "--model", REPOSITORY, *sizes, *sources, *output, HOME=str(tmp_path))
+    assert "No complete token_ids" not in said
+    rows = json.loads((tmp_path / "result.json").read_text())["benchmarks"]
+    assert [(row["concurrency"], row["response_size"]) for row in rows] == [(1, 12), (2, 12)]
+    assert all(row["pp_throughput"]["mean"] > 0 and row["tg_throughput"]["mean"] > 0 for row in rows)
