@@ -166,6 +166,25 @@ fn nesting_is_limited_only_where_it_is_read() {
 }
 
 #[test]
+fn plan_objects_to_the_tokenizers_and_templates_that_serve_does() {
+    let unknown = rewrite(BYTE_MODEL, |file| file.set("tokenizer.ggml.pre", "unheard-of"));
+    let broken = TempFile::new("chat.jinja", "{% if %}");
+    for (flags, cause) in [
+        (&["--model", &*unknown][..], "unheard-of"),
+        (&["--model", BYTE_MODEL, "--chat-template-file", &broken], "does not compile"),
+        (&["--model", BYTE_MODEL, "--chat-template-file", "missing.jinja"], "cannot read"),
+    ] {
+        for command in ["plan", "serve"] {
+            let message = refusal(&[&[command, "--port", "0"], flags].concat(), b"");
+            assert!(message.contains(cause), "{message}");
+        }
+    }
+    let raw_only = rewrite(BYTE_MODEL, |file| file.set("tokenizer.chat_template", "{% if %}"));
+    let output = candor(&["plan", "--model", &raw_only], b"");
+    assert!(output.status.success() && String::from_utf8_lossy(&output.stderr).contains("chat requests will be"));
+}
+
+#[test]
 fn the_binary_describes_itself() {
     let printed = |args| String::from_utf8(candor(args, b"").stdout).unwrap();
     assert_eq!(printed(&["--version"]), concat!("candor ", env!("CARGO_PKG_VERSION"), "\n"));

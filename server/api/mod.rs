@@ -37,6 +37,8 @@ use axum::http::{Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
+use candor_models::gguf::Metadata;
+use candor_models::tokenizer::Tokenizer;
 use serde_json::json;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
@@ -49,7 +51,7 @@ use self::metrics::Metrics;
 use self::reply::Reply;
 use self::request::{OnOverflow, Options, Request};
 pub(crate) use self::served::{Served, Weights};
-use crate::chat::Templates;
+use crate::chat::{TemplateError, Templates};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -83,6 +85,14 @@ struct ServiceArgs {
     parse_special: bool,
     #[command(flatten)]
     defaults: defaults::Args,
+}
+
+impl Args {
+    /// Refuses what serving would refuse of the model's chat templates, or of the file that replaces them.
+    pub(crate) fn check_templates(&self, metadata: &Metadata, tokenizer: Tokenizer) -> Result<(), TemplateError> {
+        let ServiceArgs { chat_template_file, parse_special, .. } = &self.service;
+        Templates::load(metadata, &Arc::new(tokenizer), chat_template_file.as_deref(), *parse_special).map(drop)
+    }
 }
 
 /// What every route shares.

@@ -3,6 +3,8 @@
 use std::error::Error;
 use std::io::{self, Write};
 
+use candor_models::tokenizer::Tokenizer;
+
 use super::model::Planned;
 use super::serve;
 
@@ -19,6 +21,7 @@ pub(super) struct Args {
 pub(super) fn run(args: Args) -> Result<(), Box<dyn Error>> {
     let Planned { source, file, plan, .. } = args.serve.model.plan()?;
     args.serve.sampling.resolve(file.metadata(), &source.stored.unwrap_or_default())?;
+    args.serve.api.check_templates(file.metadata(), Tokenizer::new(file.metadata())?)?;
     let text = if args.json { serde_json::to_string_pretty(&plan)? } else { plan.to_string() };
     Ok(writeln!(io::stdout(), "{text}")?)
 }

@@ -20,7 +20,7 @@ pub(super) struct Args {
     #[command(flatten)]
     pub model: model::Args,
     #[command(flatten)]
-    api: api::Args,
+    pub api: api::Args,
     #[command(flatten)]
     pub sampling: sampling::Args,
     #[command(flatten)]
