@@ -90,7 +90,7 @@ fn read(words: Vec<String>) -> Result<Vec<Item>, String> {
         let (name, attached) = word.split_once('=').map_or((&*word, None), |(name, value)| (name, Some(value)));
         let name = if name.starts_with("--") { name.replace('_', "-") } else { name.to_owned() };
         let Some(flag) = flags().find(|flag| flag.names().any(|known| known == name)) else {
-            // clap would take `-mmu` for `-m mu`.
+            // clap would take `-mxy` for `-m xy`.
             if name != "-h" && name.strip_prefix('-').is_some_and(|rest| rest.starts_with(char::is_alphabetic)) {
                 return Err(format!("{name} is not a flag that candor knows. `candor serve --help` lists its own"));
             }

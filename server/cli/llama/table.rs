@@ -58,7 +58,7 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
     (Becomes("--log-file"), &["--log-file VALUE $LOG_FILE"]),
     (Becomes("--log-format=json"), &["--log-jsonl $LOG_JSONL"]),
     (Becomes("--max-tokens"), &["-n --predict --n-predict VALUE $N_PREDICT"]),
-    (Becomes("--stop"), &["-r --reverse-prompt VALUE"]),
+    (Converted("--stop", unescape), &["-r --reverse-prompt VALUE"]),
     (Becomes("--no-cache-prompt"), &["--no-cache-prompt $NO_CACHE_PROMPT"]),
     (Becomes("--seed"), &["-s --seed VALUE"]),
     (Becomes("--temperature"), &["--temp --temperature VALUE $TEMPERATURE"]),
@@ -88,6 +88,7 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
             "--no-mmproj --no-mmproj-auto $NO_MMPROJ",
             "--no-prefill-assistant $NO_PREFILL_ASSISTANT",
             "--ui --webui",
+            "-e --escape",
         ],
     ),
     (NoEffect("attention is always fused"), &["-fa --flash-attn [on] $FLASH_ATTN"]),
@@ -99,15 +100,20 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
             "-nocb --no-cont-batching $NO_CONT_BATCHING",
             "-tb --threads-batch VALUE",
             "--threads-http VALUE $THREADS_HTTP",
-            "--poll VALUE",
-            "--prio VALUE",
+            "--poll --poll-batch VALUE",
+            "--prio --prio-batch VALUE",
             "--warmup",
             "-bs --backend-sampling $BACKEND_SAMPLING",
         ],
     ),
     (
         NoEffect("use taskset or numactl to place the process"),
-        &["-C --cpu-mask VALUE", "-Cr --cpu-range VALUE", "--cpu-strict VALUE", "--numa VALUE $NUMA"],
+        &[
+            "-C --cpu-mask -Cb --cpu-mask-batch VALUE",
+            "-Cr --cpu-range -Crb --cpu-range-batch VALUE",
+            "--cpu-strict --cpu-strict-batch VALUE",
+            "--numa VALUE $NUMA",
+        ],
     ),
     (
         NoEffect("the plan decides what memory holds, and where"),
@@ -116,7 +122,7 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
             "--mlock $MLOCK",
             "-lm --load-mode VALUE $LOAD_MODE",
             "-dio --direct-io $DIO",
-            "-nr --no-repack $NO_REPACK",
+            "-nr --no-repack --repack $NO_REPACK",
             "--no-host $NO_HOST",
             "-fit --fit [on] $FIT",
             "-fitt --fit-target VALUE $FIT_TARGET",
@@ -126,8 +132,10 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
             "-ts --tensor-split VALUE $TENSOR_SPLIT",
             "-sm --split-mode VALUE $SPLIT_MODE",
             "-mg --main-gpu VALUE $MAIN_GPU",
-            "-nkvo --no-kv-offload $NO_KV_OFFLOAD",
-            "--no-op-offload",
+            "-nkvo --no-kv-offload -kvo --kv-offload $NO_KV_OFFLOAD",
+            "--no-op-offload --op-offload",
+            "--no-mmproj-offload --mmproj-offload",
+            "--sleep-idle-seconds VALUE",
         ],
     ),
     (
@@ -138,6 +146,8 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
             "--cache-reuse VALUE $CACHE_REUSE",
             "--swa-full $SWA_FULL",
             "-ctxcp --ctx-checkpoints --swa-checkpoints VALUE $CTX_CHECKPOINTS",
+            "-cms --checkpoint-min-step VALUE",
+            "--cache-idle-slots --no-cache-idle-slots",
             "-sps --slot-prompt-similarity VALUE",
             "-dt --defrag-thold VALUE $DEFRAG_THOLD",
             "--slot-save-path VALUE $SLOT_SAVE_PATH",
@@ -150,8 +160,13 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
             "--spec-type VALUE $SPEC_TYPE",
             "--spec-default",
             "-md --model-draft --spec-draft-model VALUE $SPEC_DRAFT_MODEL",
-            "-ngld --gpu-layers-draft --n-gpu-layers-draft VALUE $N_GPU_LAYERS_DRAFT",
-            "--spec-draft-n-max --draft --draft-max VALUE $SPEC_DRAFT_N_MAX",
+            "-hfd -hfrd --hf-repo-draft --spec-draft-hf VALUE",
+            "-cd --ctx-size-draft VALUE",
+            "-devd --device-draft --spec-draft-device VALUE",
+            "-ctkd --cache-type-k-draft --spec-draft-type-k VALUE",
+            "-ctvd --cache-type-v-draft --spec-draft-type-v VALUE",
+            "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl VALUE $N_GPU_LAYERS_DRAFT",
+            "--spec-draft-n-max --draft --draft-max --draft-n VALUE $SPEC_DRAFT_N_MAX",
             "--spec-draft-n-min --draft-min VALUE $SPEC_DRAFT_N_MIN",
             "--spec-draft-p-min --draft-p-min VALUE $SPEC_DRAFT_P_MIN",
         ],
@@ -163,6 +178,7 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
             "--no-slots $NO_ENDPOINT_SLOTS",
             "--props $ENDPOINT_PROPS",
             "-to --timeout VALUE $TIMEOUT",
+            "--sse-ping-interval VALUE",
         ],
     ),
     (
@@ -188,6 +204,8 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
             "--dry-base VALUE",
             "--dry-allowed-length VALUE",
             "--dry-penalty-last-n VALUE",
+            "--dry-sequence-breaker VALUE",
+            "--adaptive-decay VALUE",
         ],
     ),
     (
@@ -215,6 +233,19 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
     ),
     (Refused("Reasoning stays in the reply's text"), &["--reasoning-format VALUE $THINK =none"]),
     (
+        Refused("Set the template's own variable for this with --chat-template-kwargs"),
+        &["--reasoning-preserve $REASONING_PRESERVE", "--no-reasoning-preserve $NO_REASONING_PRESERVE"],
+    ),
+    (
+        Refused("candor calls no tools itself: a client does"),
+        &[
+            "--tools VALUE $TOOLS",
+            "-ag --agent $AGENT",
+            "--mcp-servers-config VALUE $MCP_SERVERS_CONFIG",
+            "--mcp-servers-json VALUE $MCP_SERVERS_JSON",
+        ],
+    ),
+    (
         Refused("Merge it into the weights"),
         &["--lora VALUE", "--lora-scaled VALUE", "--control-vector VALUE", "--control-vector-scaled VALUE"],
     ),
@@ -241,6 +272,7 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
         Refused("candor only reads and generates text, without control tokens"),
         &[
             "-mm --mmproj VALUE $MMPROJ",
+            "-mmu --mmproj-url VALUE $MMPROJ_URL",
             "--embedding --embeddings $EMBEDDINGS",
             "--rerank --reranking $RERANKING",
             "--pooling VALUE $POOLING",
@@ -254,6 +286,7 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
             "-dr --docker-repo VALUE $DOCKER_REPO",
             "--models-dir VALUE $MODELS_DIR",
             "--models-preset VALUE $MODELS_PRESET",
+            "--shard --ple VALUE $SHARD",
             "-hft --hf-token VALUE",
         ],
     ),
@@ -287,6 +320,27 @@ fn device(name: &str) -> Option<String> {
         "none" => Some("cpu".into()),
         "CUDA0" => Some("cuda".into()),
         _ => Some(name.into()),
+    }
+}
+
+/// llama-server reads a backslash in a stop string as C does, and leaves one that begins no escape.
+fn unescape(text: &str) -> Option<String> {
+    let (mut bytes, mut rest) = (Vec::new(), text.as_bytes());
+    let digit = |byte: &u8| char::from(*byte).to_digit(16).unwrap_or_default() as u8;
+    loop {
+        let (byte, after) = match rest {
+            [] => return String::from_utf8(bytes).ok(),
+            [b'\\', b'n', after @ ..] => (b'\n', after),
+            [b'\\', b'r', after @ ..] => (b'\r', after),
+            [b'\\', b't', after @ ..] => (b'\t', after),
+            [b'\\', same @ (b'\'' | b'"' | b'\\'), after @ ..] => (*same, after),
+            [b'\\', b'x', high, low, after @ ..] if high.is_ascii_hexdigit() && low.is_ascii_hexdigit() => {
+                (16 * digit(high) + digit(low), after)
+            }
+            [byte, after @ ..] => (*byte, after),
+        };
+        bytes.push(byte);
+        rest = after;
     }
 }
 

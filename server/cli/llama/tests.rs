@@ -38,6 +38,7 @@ fn flags_keep_their_meaning() {
         ("-hff m.gguf -hf a/b:Q8_0", "--model=hf:a/b:m.gguf"),
         ("--rope-freq-scale 0.25 --typical 1.0 -dev none", "--rope-scale=4 --device=cpu"),
         ("-a one,two -r -fa -m a=b_c", "--alias=one --stop=-fa --model=a=b_c"),
+        (r"-r \nUser:\x21\\n\q", "--stop=\nUser:!\\n\\q"),
         ("--reasoning-budget 0", r#"--chat-template-kwargs={"enable_thinking":false}"#),
     ];
     for (given, expected) in cases {
@@ -68,7 +69,8 @@ fn what_would_change_results_is_refused_by_name() {
         ("candor -ctk q8_0", "-ctv"),
         ("candor -ctk q4_0 -ctv q4_0", "q4_0"),
         ("candor --reasoning-budget 100", "--reasoning-budget 100"),
-        ("candor -mmu x", "-mmu"),
+        ("candor -mxy z", "-mxy"),
+        ("LLAMA_ARG_REASONING_PRESERVE=0 candor -m x", "LLAMA_ARG_REASONING_PRESERVE"),
         ("candor -c", "-c needs a value"),
         ("LLAMA_ARG_JINJA=false candor -m x", "LLAMA_ARG_JINJA"),
     ];
