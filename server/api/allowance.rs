@@ -10,7 +10,7 @@ use std::time::Duration;
 use axum::body::{Body, BodyDataStream, HttpBody};
 use futures_util::StreamExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::error::ApiError;
 use super::prompt::Prompt;
@@ -18,8 +18,9 @@ use super::request::Options;
 
 /// Parsing, rendering and tokenizing a body take up to this many times its size.
 const BODY_COPIES: usize = 16;
-/// Others may be waiting for the share of an upload that has stalled.
-const UPLOAD_SILENCE: Duration = Duration::from_secs(30);
+/// Others may be waiting for an upload's share, so it may fall only this far behind a pace of 100 kB a second.
+const UPLOAD_LAG: Duration = Duration::from_secs(30);
+const UPLOAD_TIME_PER_BYTE: Duration = Duration::from_micros(10);
 
 /// A choice's channel, sampler and job.
 const CHOICE_BYTES: usize = 5 << 10;
@@ -72,11 +73,16 @@ impl Allowance {
         if declared <= limit {
             let mut share = self.bodies.take(declared).await;
             let mut bytes = Vec::with_capacity(declared);
+            let mut deadline = Instant::now() + UPLOAD_LAG;
             loop {
-                let chunk = timeout(UPLOAD_SILENCE, chunks.next()).await.map_err(|_| ApiError::Stalled)?;
+                let chunk = timeout_at(deadline, chunks.next()).await.map_err(|_| ApiError::Stalled)?;
                 match chunk.transpose().map_err(|error| ApiError::Body(error.to_string()))? {
                     Some(chunk) if bytes.len() + chunk.len() > limit => break,
-                    Some(chunk) => bytes.extend_from_slice(&chunk),
+                    Some(chunk) => {
+                        bytes.extend_from_slice(&chunk);
+                        let earned = UPLOAD_TIME_PER_BYTE * chunk.len() as u32;
+                        deadline = (deadline + earned).min(Instant::now() + UPLOAD_LAG);
+                    }
                     None => {
                         drop(share.split(declared - bytes.len()));
                         return Ok((bytes, share));
@@ -116,7 +122,7 @@ impl Allowance {
 /// Reads the rest of a refused body for a while. A client that is cut off while it sends sees a broken connection
 /// instead of the answer.
 pub(super) fn discard(chunks: BodyDataStream) {
-    tokio::spawn(timeout(UPLOAD_SILENCE, chunks.take_while(|chunk| std::future::ready(chunk.is_ok())).count()));
+    tokio::spawn(timeout(UPLOAD_LAG, chunks.take_while(|chunk| std::future::ready(chunk.is_ok())).count()));
 }
 
 #[cfg(test)]

@@ -28,7 +28,7 @@ pub(super) enum ApiError {
          or log-probabilities at a time, or give the server more memory"
     )]
     ReplyTooLarge { needed: usize, limit: usize },
-    #[error("the request's body stopped arriving. Send it again")]
+    #[error("the request's body arrived too slowly. Send it again")]
     Stalled,
     #[error("`{field}` {problem}")]
     Field { field: String, problem: String },
