@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 use std::fs;
 use std::path::PathBuf;
+use std::process::Command;
 
 use candle_core::quantized::gguf_file::Content;
 use candle_core::{Device, Tensor};
@@ -12,7 +13,7 @@ use candor_models::tokenizer::Tokenizer;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::harness::{BYTE_MODEL, candor_json, command, fixture, refusal};
+use crate::harness::{BYTE_MODEL, candor_json, command, fixture, interrupt_writes, refusal};
 
 const RENAMES: [(&str, &str); 15] = [
     ("token_embd.", "model.embed_tokens."),
@@ -100,10 +101,15 @@ impl Checkpoint {
         files.filter(|path| !path.ends_with("lock")).map(|path| path.to_str().unwrap().to_owned()).collect()
     }
 
+    fn command(&self) -> Command {
+        let mut command = command(&["tokenize", "--model", self.folder.path().to_str().unwrap()]);
+        command.env_clear().env("HF_HOME", self.home.path());
+        command
+    }
+
     /// The converted file, or the refusal.
     fn convert(&self) -> Result<String, String> {
-        let mut command = command(&["tokenize", "--model", self.folder.path().to_str().unwrap()]);
-        let output = command.env_clear().env("HF_HOME", self.home.path()).output().unwrap();
+        let output = self.command().output().unwrap();
         let mut cached = self.cached();
         assert_eq!(cached.len(), usize::from(output.status.success()), "{cached:?}");
         cached.pop().ok_or_else(|| String::from_utf8(output.stderr).unwrap())
@@ -203,13 +209,17 @@ fn a_conversion_is_kept_until_the_checkpoint_changes() {
     let modified = || fs::metadata(checkpoint.convert().unwrap()).unwrap().modified().unwrap();
     assert_eq!(modified(), modified());
 
-    // This is what a killed conversion leaves.
-    let converted = PathBuf::from(checkpoint.convert().unwrap());
-    fs::rename(&converted, converted.with_file_name("incomplete")).unwrap();
-    assert_eq!(converted, checkpoint.convert().unwrap());
-
     checkpoint.edit("config.json", json!({"rope_theta": 50_000}));
     assert_eq!(rope(&checkpoint.convert().unwrap())["base"], 50_000.0);
+}
+
+#[test]
+fn a_conversion_that_is_killed_or_fills_the_disk_is_never_a_model() {
+    let checkpoint = Checkpoint::of(BYTE_MODEL, json!({}));
+    interrupt_writes(&checkpoint.command(), || {
+        assert!(checkpoint.cached().iter().all(|file| file.ends_with("incomplete")));
+    });
+    assert_eq!(tensors(&checkpoint.convert().unwrap()).len(), tensors(BYTE_MODEL).len());
 }
 
 #[test]

@@ -42,6 +42,20 @@ pub fn candor(args: &[&str], stdin: &[u8]) -> Output {
     })
 }
 
+/// Runs a command twice with room for only 20 KiB in any file, and calls `check` after each run. At that limit the first
+/// run is killed, and in the second the write fails, as on a full disk.
+pub fn interrupt_writes(command: &Command, check: impl Fn()) {
+    for (trap, status) in [("", None), ("trap '' XFSZ;", Some(1))] {
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", &format!(r#"ulimit -c 0; ulimit -f 40; {trap} exec "$@""#), "sh"]);
+        shell.env_clear().envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        let output = shell.arg(command.get_program()).args(command.get_args()).output().unwrap();
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert_eq!((output.status.code(), message.contains("too large")), (status, status.is_some()), "{message}");
+        check();
+    }
+}
+
 /// Runs the binary with `--json`, expecting success.
 pub fn candor_json(args: &[&str], stdin: &[u8]) -> Value {
     let output = candor(&[args, &["--json"]].concat(), stdin);

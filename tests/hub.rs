@@ -10,7 +10,7 @@ use std::thread;
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::harness::{BYTE_MODEL, command, fixture};
+use crate::harness::{BYTE_MODEL, command, fixture, interrupt_writes};
 
 const COMMIT: &str = "c0ffee";
 
@@ -97,7 +97,8 @@ fn answer(mut stream: TcpStream, state: &Mutex<State>, store: &str) {
     } else {
         ("404 Not Found".into(), b"")
     };
-    stream.write_all(&[format!("HTTP/1.1 {head}\r\nConnection: close\r\n\r\n").as_bytes(), body].concat()).unwrap();
+    // A client may be gone before it has read everything.
+    _ = stream.write_all(&[format!("HTTP/1.1 {head}\r\nConnection: close\r\n\r\n").as_bytes(), body].concat());
 }
 
 #[test]
@@ -136,6 +137,17 @@ fn a_broken_download_is_never_a_model_and_is_carried_on() {
     hub.state().cut = None;
     assert_eq!(hub.trained("hf:org/repo", &[]), Ok(4096));
     assert!(hub.downloads().last().unwrap().contains("range: bytes=4000-"));
+    let cached = hub.home.path().join("hub/models--org--repo/snapshots/c0ffee/m.gguf");
+    assert!(fs::read(cached).unwrap() == fs::read(BYTE_MODEL).unwrap());
+}
+
+#[test]
+fn a_download_that_is_killed_or_fills_the_disk_is_never_a_model() {
+    let hub = Hub::new(&[("m.gguf", BYTE_MODEL)]);
+    interrupt_writes(&hub.command("hf:org/repo", &[]), || {
+        assert!(hub.trained("hf:org/repo", &[("HF_HUB_OFFLINE", "1")]).unwrap_err().contains("HF_HUB_OFFLINE"));
+    });
+    assert_eq!(hub.trained("hf:org/repo", &[]), Ok(4096));
     let cached = hub.home.path().join("hub/models--org--repo/snapshots/c0ffee/m.gguf");
     assert!(fs::read(cached).unwrap() == fs::read(BYTE_MODEL).unwrap());
 }
