@@ -188,6 +188,18 @@ impl Reply {
         data.map(|data| serde_json::from_str(data).unwrap()).collect()
     }
 
+    /// The events of a stream in which each is named after its `type`.
+    #[track_caller]
+    pub fn named_events(&self) -> Vec<Value> {
+        assert_eq!(self.status, 200, "{}", self.text);
+        let read = |event: &str| {
+            let (name, data) = event.strip_prefix("event: ")?.split_once("\ndata: ")?;
+            serde_json::from_str(data).ok().filter(|data: &Value| data["type"] == name)
+        };
+        let events = self.text.split_terminator("\n\n").filter(|event| !event.starts_with(':'));
+        events.map(|event| read(event).expect(event)).collect()
+    }
+
     /// All the text of a streamed chat or completion.
     #[track_caller]
     pub fn streamed(&self) -> String {

@@ -1,8 +1,10 @@
 //! End-to-end tests, through the built binary.
 
+mod agents;
 mod bench;
 mod convert;
 mod decoder;
+mod dialects;
 mod engine;
 mod faulty_models;
 mod harness;

@@ -193,7 +193,7 @@ fn a_refusal_names_its_field() {
     let one_field = json!({
         "temperature": -1, "top_p": 1.5, "top_k": -2, "min_p": "low", "repeat_penalty": 0, "presence_penalty": 1e300,
         "n": 0, "max_tokens": -2, "seed": 1.5, "stop": [1], "logit_bias": {"288": 1}, "stream": "yes", "top_logprobs": 2,
-        "truncation": "left", "response_format": {"type": "json_object"}, "tool_choice": "required", "best_of": 2,
+        "truncation": "left", "response_format": {"type": "yaml"}, "tool_choice": "required", "best_of": 2,
         "grammar": "root ::= \"a\"", "mirostat": 2, "typical_p": 0.9, "min_tokens": 5, "reasoning_effort": "high",
     });
     let one_field = one_field.as_object().unwrap().iter().map(|(name, value)| (name.as_str(), json!({name: value})));

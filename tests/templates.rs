@@ -174,3 +174,91 @@ fn a_template_file_replaces_the_models_however_it_was_saved() {
         assert!(message.contains("t.jinja") && message.contains(cause), "{message}");
     }
 }
+
+fn prompt(server: &Server, body: Value) -> Value {
+    server.post("/apply-template", &body).ok()["prompt"].take()
+}
+
+#[test]
+fn system_messages_are_folded_only_for_a_template_that_would_lose_them() {
+    let roles = ["developer", "system", "user", "system", "assistant", "system", "user"];
+    let messages = Value::from_iter((0..).zip(roles).map(|(n, role)| json!({"role": role, "content": format!("{n}")})));
+    let each = "{{ m.role[0] }}:{{ m.content }}|{% endfor %}";
+    let cases = [
+        ("{% for m in messages %}", "s:0|s:1|u:2|s:3|a:4|s:5|u:6|"),
+        ("{% for m in messages if m.role != 'system' or m == messages[0] %}", "s:0++1|u:2++3|a:4|u:5++6|"),
+        (
+            "{% for m in messages %}{{ raise_exception('late') if m.role == 'system' and not loop.first }}",
+            "s:0++1|u:2++3|a:4|u:5++6|",
+        ),
+    ];
+    for (template, expected) in cases {
+        let server = serving(&format!("{template}{each}"), &["--ctx", "24"]);
+        assert_eq!(prompt(&server, json!({"messages": messages})), expected.replace('+', "\n"));
+        let trimmed = server.chat(messages.clone(), json!({"truncation": "auto"})).ok();
+        assert_eq!(trimmed["context"]["truncation"]["dropped_messages"], json!([2, 4]));
+        assert_eq!(trimmed["warnings"].as_array().unwrap().len(), 1);
+    }
+}
+
+#[test]
+fn what_agents_send_is_repaired_for_templates_that_fail_on_it() {
+    let server = serving(
+        "{% for t in tools or [] %}{{ '//' + t.function.description + t.function.name }}{% endfor %}\
+         {% for m in messages %}{{ raise_exception('both') if m.content and m.thinking }}{{ m.thinking }}\
+         {% for id in (m.tool_calls or []) | map(attribute='id') | list + ([m.tool_call_id] if m.tool_call_id else []) %}\
+         {{ raise_exception('id') if id | length != 9 }}|{{ id }}|{% endfor %}\
+         {% for c in m.tool_calls %}{{ '=' + c.function.arguments }}{% endfor %}{% endfor %}",
+        &[],
+    );
+    let mut call = calling(r#"{"a": 1}"#);
+    (call["content"], call["reasoning_content"]) = (json!("remark"), json!("thought"));
+    let messages = json!([user("Hi"), call, {"role": "tool", "tool_call_id": "c", "content": "rain"}]);
+    let text = prompt(&server, json!({"messages": messages, "tools": [tool("f")]}));
+    let parts: Vec<_> = text.as_str().unwrap().split('|').collect();
+    assert_eq!(parts, ["//fthought\n\nremark", parts[1], r#"={"a":1}"#, parts[1], ""]);
+}
+
+#[test]
+fn past_reasoning_is_a_part_only_for_a_template_that_reads_it_there() {
+    let parts = "{% if m.content is string %}{{ m.content }}{% else %}\
+        {% for p in m.content %}({{ p[p.type] }}){% endfor %}{% endif %}";
+    let messages = json!([user("Hi"), {"role": "assistant", "reasoning_content": "Hm", "content": "Yes"}]);
+    let both = format!("{{{{ m.reasoning_content }}}}{parts}");
+    for (each, expected) in [(parts, "Hi(Hm)(Yes)"), (&both, "HiHmYes"), ("{{ m.content }}", "HiYes")] {
+        let server = serving(&format!("{{% for m in messages %}}{each}{{% endfor %}}"), &[]);
+        assert_eq!(prompt(&server, json!({"messages": messages})), expected);
+    }
+}
+
+#[test]
+fn reasoning_is_set_as_far_as_the_template_allows() {
+    let server = serving(
+        "{{ messages[0].content }}{{ enable_thinking }}<think>",
+        &["--chat-template-kwargs", r#"{"enable_thinking": "flag"}"#],
+    );
+    let ask = |mut fields: Value| {
+        fields["messages"] = json!([user("Hi")]);
+        prompt(&server, fields)
+    };
+    assert_eq!(ask(json!({})), "Hiflag<think>");
+    assert_eq!(ask(json!({"reasoning_effort": "none"})), "HiFalse<think>");
+    assert_eq!(ask(json!({"reasoning_effort": "low"})), "HiTrue<think>");
+    assert_eq!(ask(json!({"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": 0}})), "Hi0<think>");
+    let warnings = |effort| server.chat(vec![user("Hi")], json!({"reasoning_effort": effort})).ok()["warnings"].take();
+    assert_eq!((&warnings("low")[0]["code"], warnings("none")), (&json!("reasoning_not_set"), json!([])));
+
+    let always = serving("{{ messages[0].content }}<think>", &[]);
+    assert_eq!(
+        always.chat(vec![user("Hi")], json!({"reasoning_effort": "none"})).error(400)["param"],
+        "reasoning_effort"
+    );
+    Server::start(BYTE_MODEL, &[]).chat(vec![user("Hi")], json!({"reasoning_effort": "none"})).ok();
+}
+
+#[test]
+fn a_final_message_can_be_continued() {
+    let messages = json!([user("Hi"), {"role": "assistant", "content": "It is "}]);
+    let fields = json!({"continue_final_message": true});
+    assert_prompt(&Server::start(BYTE_MODEL, &[]), messages, fields, "«user\nHi»\n«assistant\nIt is ");
+}

@@ -24,6 +24,8 @@ const UPLOAD_TIME_PER_BYTE: Duration = Duration::from_micros(10);
 
 /// A choice's channel, sampler and job.
 const CHOICE_BYTES: usize = 5 << 10;
+/// A grammar, and the states that following it usually builds up.
+const CONSTRAINT_BYTES: usize = 2 << 20;
 /// A token of a prompt or a reply, and the copies of its text.
 const TOKEN_BYTES: usize = 16;
 /// A scored token, and each of its alternatives, as numbers and then as JSON. Chat's shape is the longer.
@@ -106,7 +108,9 @@ impl Allowance {
         let stops: usize = options.stop.iter().map(|stop| stop.len() * (1 + size_of::<usize>())).sum();
         let per_choice = CHOICE_BYTES + stops + size_of_val(&options.sampling.logit_bias[..]);
         let (mut certain, mut possible) = (0, 0usize);
-        for length in prompts.iter().map(|prompt| prompt.tokens.len()) {
+        for Prompt { tokens, expected, constraint, .. } in prompts {
+            let length = tokens.len();
+            possible = possible.saturating_add(expected.bytes() + constraint.as_ref().map_or(0, |_| CONSTRAINT_BYTES));
             certain += options.samples * (per_choice + length * per_token(options.echo, ECHOED_SCORE_BYTES));
             let generated = options.max_tokens.unwrap_or(window).min(window - length);
             let bytes = generated.saturating_mul(options.samples * per_token(true, GENERATED_SCORE_BYTES));

@@ -4,7 +4,7 @@ use serde_json::{Map, Value};
 
 use super::Served;
 use super::request::Options;
-use crate::chat::{Conversation, Message, Role};
+use crate::chat::{Conversation, Demands, Message, Role};
 
 type Variables = Map<String, Value>;
 
@@ -26,6 +26,19 @@ pub(super) struct Args {
     /// Variables for the chat template, as a JSON object. A request's own replace them
     #[arg(long, value_name = "JSON", value_parser = variables)]
     chat_template_kwargs: Vec<Variables>,
+    /// Whether reasoning gets a field of its own or stays in the reply's text, unless a request says
+    #[arg(long, value_enum, default_value = "auto", value_name = "FORMAT")]
+    reasoning_format: ReasoningFormat,
+}
+
+/// The names are llama-server's.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum ReasoningFormat {
+    #[value(alias = "deepseek")]
+    #[serde(alias = "deepseek")]
+    Auto,
+    None,
 }
 
 pub(super) struct Defaults {
@@ -41,6 +54,8 @@ impl Defaults {
             max_tokens: args.max_tokens.or(stored.num_predict).and_then(|tokens| tokens.try_into().ok()),
             min_tokens: 0,
             sampling: sampling.clone(),
+            demands: Demands { inline_reasoning: args.reasoning_format == ReasoningFormat::None, ..Demands::default() },
+            reasoning_budget: None,
             stop: if args.stop.is_empty() { stored.stop.clone() } else { args.stop },
             ignore_eos: args.ignore_eos,
             logprobs: None,
@@ -57,15 +72,16 @@ impl Defaults {
         Defaults { options, system: stored.system.clone(), variables }
     }
 
-    /// Adds what a chat leaves out, and says how many messages that puts before its own.
-    pub(super) fn complete(&self, chat: &mut Conversation) -> usize {
-        for (name, value) in &self.variables {
+    /// Adds what a chat leaves out.
+    pub(super) fn complete(&self, chat: &mut Conversation) {
+        let is_set = |name| name == "enable_thinking" && chat.thinking.is_on().is_some();
+        for (name, value) in self.variables.iter().filter(|(name, _)| !is_set(name.as_str())) {
             chat.variables.entry(name).or_insert_with(|| value.clone());
         }
         let has_own = chat.messages.first().is_some_and(|first| matches!(first.role, Role::System | Role::Developer));
-        let Some(content) = self.system.clone().filter(|_| !has_own) else { return 0 };
-        chat.messages.insert(0, Message { role: Role::System, content, ..Message::default() });
-        1
+        if let Some(content) = self.system.clone().filter(|_| !has_own) {
+            chat.messages.insert(0, Message { role: Role::System, content, ..Message::default() });
+        }
     }
 }
 

@@ -119,7 +119,7 @@ fn separators(json: &str) -> usize {
     count
 }
 
-fn shorten(complaint: &str) -> String {
+pub(super) fn shorten(complaint: &str) -> String {
     complaint.chars().take(MAX_COMPLAINT_CHARS).collect()
 }
 

@@ -1,17 +1,19 @@
 //! HTTP.
 //!
-//! `listen` takes connections and `access` decides who gets in. A dialect (`openai`, `llama`, `ollama`) reads a body
-//! into the one [`request::Request`]. [`Service::start`] validates it, builds and fits its prompts, and gives a
-//! [`reply::Reply`]: one stream of parts, which the dialect writes in its own shape. Dialects hold no policy, so what
-//! candor promises about the window is kept in `prompt` and `reply` alone.
+//! `listen` takes connections and `access` decides who gets in. A dialect (`openai`, `responses`, `messages`, `llama`,
+//! `ollama`) reads a body into the one [`request::Request`]. [`Service::start`] validates it, builds and fits its
+//! prompts, and gives a [`reply::Reply`]: one stream of parts, which the dialect writes in its own shape. Dialects hold
+//! no policy, so what candor promises about the window is kept in `prompt` and `reply` alone.
 
 mod access;
 mod allowance;
+mod blocks;
 mod defaults;
 mod error;
 mod fields;
 mod listen;
 mod llama;
+mod messages;
 mod metrics;
 mod offsets;
 mod ollama;
@@ -21,7 +23,9 @@ mod prompt;
 mod reply;
 mod report;
 mod request;
+mod responses;
 mod served;
+mod structure;
 mod timings;
 mod wire;
 
@@ -51,6 +55,7 @@ use self::metrics::Metrics;
 use self::reply::Reply;
 use self::request::{OnOverflow, Options, Request};
 pub(crate) use self::served::{Served, Weights};
+use self::structure::Structure;
 use crate::chat::{TemplateError, Templates};
 
 #[derive(clap::Args)]
@@ -99,6 +104,7 @@ impl Args {
 struct Service {
     model: Served,
     templates: Templates,
+    structure: Structure,
     /// The source of the chat template, for clients that ask.
     template_text: Option<String>,
     parse_special: bool,
@@ -130,8 +136,10 @@ impl Service {
         model.name = alias.unwrap_or(model.name);
         let file = chat_template_file.as_deref();
         let capacity = model.parallel + usize::from(max_queue);
+        let templates = Templates::load(&model.metadata, &model.tokenizer, file, parse_special)?;
         Ok(Service {
-            templates: Templates::load(&model.metadata, &model.tokenizer, file, parse_special)?,
+            structure: Structure::new(&model, &templates),
+            templates,
             template_text: match file {
                 Some(file) => Some(fs::read_to_string(file)?),
                 None => model.metadata.string("tokenizer.chat_template")?.map(str::to_owned),
@@ -158,6 +166,8 @@ impl Service {
             .route("/v1/context", get(context))
             .route("/metrics", get(metrics::report))
             .merge(openai::routes())
+            .merge(responses::routes())
+            .merge(messages::routes())
             .merge(llama::routes())
             .merge(ollama::routes())
             .merge(page::routes())
@@ -225,6 +235,8 @@ async fn off_thread<T: Send + 'static>(
 fn refuse(path: &str, error: ApiError) -> Response {
     if path.starts_with("/api/") {
         ollama::Failure(error).into_response()
+    } else if path.starts_with(messages::PATH) {
+        messages::Failure(error).into_response()
     } else {
         openai::Failure(error).into_response()
     }

@@ -1,5 +1,7 @@
 //! From a request's input to tokens that fit the window, or to the overflow error.
 
+use std::sync::Arc;
+
 use candor_models::Token;
 use candor_models::tokenizer::{AtLeast, Tokenizer};
 
@@ -7,7 +9,8 @@ use super::error::{ApiError, Limit, Overflow};
 use super::report::{Report, Warning};
 use super::request::{Input, OnOverflow, Options, RawPrompt, known};
 use super::{Served, Service};
-use crate::chat::{Conversation, Role, Room, trim};
+use crate::chat::{Conversation, Expected, Role, Room, trim};
+use crate::engine::Constraint;
 
 /// An overflow is counted exactly up to this many windows, and at least this many tokens.
 const COUNTED_WINDOWS: usize = 4;
@@ -23,6 +26,10 @@ pub(super) struct Prompt {
     pub(super) tokens: Vec<Token>,
     /// The text to begin each reply with, if the request asks for an echo.
     pub(super) echo: Option<String>,
+    pub(super) expected: Arc<Expected>,
+    /// The control tokens that the parser must see in the replies.
+    pub(super) markers: Arc<[Token]>,
+    pub(super) constraint: Option<Constraint>,
 }
 
 /// The window that one request has.
@@ -43,7 +50,7 @@ pub(super) fn prepare(service: &Service, input: Input, options: &Options) -> Res
     };
     let (prompts, mut report) = match input {
         Input::Chat(conversation) => chat(window, conversation, options),
-        Input::Raw(prompts) => raw(window, prompts, options.echo),
+        Input::Raw(prompts) => raw(window, prompts, options),
     }?;
     if let Some(asked) = options.window.filter(|&asked| asked > plan.window) {
         report.warn(Warning::WindowNotGranted(asked));
@@ -54,12 +61,12 @@ pub(super) fn prepare(service: &Service, input: Input, options: &Options) -> Res
 /// The text that a whole chat would be given as, whether or not it fits. Its control tokens are to be parsed.
 pub(super) fn rendered(service: &Service, mut chat: Conversation) -> Result<String, ApiError> {
     service.defaults.complete(&mut chat);
-    Ok(service.templates.draft(&chat)?.render(&[])?)
+    Ok(service.templates.draft(chat)?.render(&[])?)
 }
 
 fn chat(window: Window, mut chat: Conversation, options: &Options) -> Result<(Vec<Prompt>, Report), ApiError> {
     let (service, model) = (window.service, &window.service.model);
-    let added = service.defaults.complete(&mut chat);
+    service.defaults.complete(&mut chat);
     let may_trim = options.on_overflow.unwrap_or(service.on_overflow) == OnOverflow::Truncate;
     let advice = if may_trim { TRIMMED_ADVICE } else { CHAT_ADVICE };
     // Rendering copies a message several times, so a question that alone is many windows long is refused before that.
@@ -70,15 +77,18 @@ fn chat(window: Window, mut chat: Conversation, options: &Options) -> Result<(Ve
         return Err(window.overflow(&counted, "messages", advice));
     }
 
-    let draft = service.templates.draft(&chat)?;
+    let draft = service.templates.draft(chat)?;
     let encode_without = |dropped: &[usize], limit| {
         draft.render(dropped).map(|text| encode_after(model, &options.history, &text, limit))
     };
-    let mut counted = encode_without(&[], window.counting_limit())?;
+    let text = draft.render(&[])?;
+    let (start, mut counted) =
+        (draft.start(&text), encode_after(model, &options.history, &text, window.counting_limit()));
+    drop(text);
 
     let room = Room::new(window.size, options.max_tokens);
     let mut truncation = if may_trim && !room.holds(length(&counted)) {
-        trim(&chat.messages, room, |dropped, limit| encode_without(dropped, limit).map(|counted| length(&counted)))?
+        trim(draft.messages(), room, |dropped, limit| encode_without(dropped, limit).map(|counted| length(&counted)))?
     } else {
         None
     };
@@ -88,30 +98,52 @@ fn chat(window: Window, mut chat: Conversation, options: &Options) -> Result<(Ve
     }
     let tokens = window.admit(counted, "messages", advice)?;
 
-    // The report's positions are the request's, so they do not count a system message that the server added.
-    let skipped: Vec<_> = draft.skipped(dropped).into_iter().filter_map(|index| index.checked_sub(added)).collect();
-    truncation.iter_mut().flat_map(|cut| &mut cut.dropped_messages).for_each(|index| *index -= added);
+    let skipped = draft.skipped(dropped);
+    if let Some(cut) = &mut truncation {
+        cut.dropped_messages = draft.origins(&cut.dropped_messages);
+    }
     service.metrics.count(|totals| totals.truncations += u64::from(truncation.is_some()));
     let mut report = Report::new(window.size, tokens.len(), truncation);
     if !skipped.is_empty() {
-        report.warn(Warning::NotRendered(skipped));
+        report.warn(Warning::NotRendered(draft.origins(&skipped)));
     }
-    if !chat.tools.is_empty() {
+    if let Some(what) = draft.unheeded() {
+        report.warn(Warning::ReasoningNotSet(what));
+    }
+    let expected = draft.into_expected(start, options.demands.clone());
+    if expected.misses_calls() {
         report.warn(Warning::ToolCallsNotParsed);
     }
-    Ok((vec![Prompt { tokens, echo: None }], report))
+    let (markers, constraint) = (Arc::clone(&service.structure.markers), constraint(service, &expected, options)?);
+    Ok((vec![Prompt { tokens, echo: None, expected, markers, constraint }], report))
 }
 
-fn raw(window: Window, prompts: Vec<RawPrompt>, echo: bool) -> Result<(Vec<Prompt>, Report), ApiError> {
-    let model = &window.service.model;
+fn constraint(service: &Service, expected: &Expected, options: &Options) -> Result<Option<Constraint>, ApiError> {
+    let constraint = service.structure.constraint(&service.model, expected)?;
+    if constraint.is_some() && (options.ignore_eos || options.min_tokens > 0) {
+        let problem = "decides where the reply ends, so it cannot go with `ignore_eos` or `min_tokens`";
+        return Err(ApiError::field(expected.demanding_field(), problem));
+    }
+    Ok(constraint)
+}
+
+fn raw(window: Window, prompts: Vec<RawPrompt>, options: &Options) -> Result<(Vec<Prompt>, Report), ApiError> {
+    let (model, expected) = (&window.service.model, Expected::raw(options.demands.clone()));
+    let constraint = constraint(window.service, &expected, options)?;
     let prepare = |prompt| {
         let (counted, text) = match prompt {
             RawPrompt::Text(text) => (encode(model, &text, window.counting_limit()), Some(text)),
             RawPrompt::Tokens(tokens) => (Ok(tokens), None),
         };
         let tokens = window.admit(counted, "prompt", RAW_ADVICE)?;
-        let echo = echo.then(|| text.unwrap_or_else(|| model.tokenizer.decode(&tokens, true)));
-        Ok(Prompt { tokens, echo })
+        let echo = options.echo.then(|| text.unwrap_or_else(|| model.tokenizer.decode(&tokens, true)));
+        Ok(Prompt {
+            tokens,
+            echo,
+            expected: Arc::clone(&expected),
+            markers: Arc::default(),
+            constraint: constraint.clone(),
+        })
     };
     let prompts: Vec<_> = prompts.into_iter().map(prepare).collect::<Result<_, ApiError>>()?;
     let longest = prompts.iter().map(|prompt| prompt.tokens.len()).max().unwrap_or(0);

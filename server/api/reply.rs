@@ -17,6 +17,7 @@ use super::report::{Report, Warning};
 use super::request::Options;
 use super::timings::Timings;
 use super::{Place, Service};
+use crate::chat::{Parser, Said};
 use crate::engine::{Characters, Event, Finish, Job, Scored, Stats};
 
 /// A request that the engine is working on. Dropping it cancels that work.
@@ -40,6 +41,8 @@ pub(super) struct Usage {
     pub(super) prompt_tokens: usize,
     pub(super) cached_tokens: usize,
     pub(super) completion_tokens: usize,
+    /// Those of the completion tokens that were reasoning.
+    pub(super) reasoning_tokens: usize,
 }
 
 /// The next piece of one choice, or all of it if the request is not streamed.
@@ -47,7 +50,9 @@ pub(super) struct Usage {
 pub(super) struct Part {
     pub(super) choice: usize,
     pub(super) opens_choice: bool,
-    pub(super) text: String,
+    pub(super) said: Said,
+    /// How many tool calls the choice's earlier parts had.
+    pub(super) earlier_calls: usize,
     /// Empty unless the request asks for log-probabilities.
     pub(super) scores: Vec<TokenScore>,
     /// Both are empty unless the request asks for token ids. The prompt's are in the part that opens the choice.
@@ -69,6 +74,8 @@ pub(super) struct TokenScore {
 struct Choice {
     /// What has not been handed on yet.
     part: Part,
+    parser: Parser,
+    reasoning_tokens: usize,
     prompt_tokens: usize,
     /// How many of the part's scores, which begin with the echoed prompt's, the engine has filled in.
     scored_prompt: usize,
@@ -127,7 +134,7 @@ impl Reply {
                     let part = &mut choice.part;
                     // An id waits for the next text, because llama-benchy counts only the ids that come with some.
                     part.token_ids.extend(self.options.token_ids.then_some(token));
-                    if self.options.stream && (part.opens_choice || !part.text.is_empty() || !part.scores.is_empty()) {
+                    if self.options.stream && (part.opens_choice || !part.said.is_empty() || !part.scores.is_empty()) {
                         return Ok(Some(choice.take()));
                     }
                 }
@@ -176,8 +183,13 @@ impl Reply {
         if matches!(finish, Finish::Window) {
             self.report.warn(Warning::WindowReached);
         }
+        self.usage.reasoning_tokens += choice.reasoning_tokens;
+        if let Some(budget) = self.options.reasoning_budget.filter(|&budget| choice.reasoning_tokens > budget) {
+            self.report.warn(Warning::ReasoningOverBudget(budget));
+        }
         choice.finished = true;
-        choice.part.text += text;
+        choice.parser.push(text, &mut choice.part.said);
+        choice.parser.finish(&mut choice.part.said).iter().for_each(|&flaw| self.report.warn(Warning::Reply(flaw)));
         Part { finish: Some(finish), timings: Some(timings), ..choice.take() }
     }
 }
@@ -192,6 +204,8 @@ fn job(prompt: &Prompt, options: &Options, sample: usize, window: usize) -> Job 
         max_tokens: options.max_tokens.unwrap_or(window).min(window),
         min_tokens: options.min_tokens,
         sampling,
+        constraint: prompt.constraint.clone(),
+        spelled: Arc::clone(&prompt.markers),
         stop: options.stop.clone(),
         ignore_eos: options.ignore_eos,
         logprobs: options.logprobs,
@@ -212,11 +226,20 @@ impl Choice {
         let prompt_ids = if options.token_ids { prompt.tokens.clone() } else { Vec::new() };
         Choice {
             prompt_tokens: prompt.tokens.len(),
+            parser: Parser::new(Arc::clone(&prompt.expected)),
+            reasoning_tokens: 0,
             scored_prompt: 1,
             characters: Characters::default(),
             offset: text.chars().count(),
             finished: false,
-            part: Part { choice: index, opens_choice: true, text, scores, prompt_ids, ..Part::default() },
+            part: Part {
+                choice: index,
+                opens_choice: true,
+                said: Said { text, ..Said::default() },
+                scores,
+                prompt_ids,
+                ..Part::default()
+            },
         }
     }
 
@@ -228,7 +251,8 @@ impl Choice {
     }
 
     fn add(&mut self, token: Token, text: &str, scored: Option<Scored>, tokenizer: &Tokenizer) {
-        self.part.text += text;
+        self.parser.push(text, &mut self.part.said);
+        self.reasoning_tokens += usize::from(self.parser.is_reasoning());
         if scored.is_some() {
             self.part.scores.push(TokenScore { token, offset: self.offset, scored });
             // The event's text lags while it may be a stop string, so offsets follow the token's own bytes.
@@ -237,7 +261,8 @@ impl Choice {
     }
 
     fn take(&mut self) -> Part {
-        let next = Part { choice: self.part.choice, ..Part::default() };
+        let earlier_calls = self.part.earlier_calls + self.part.said.calls.len();
+        let next = Part { choice: self.part.choice, earlier_calls, ..Part::default() };
         mem::replace(&mut self.part, next)
     }
 }

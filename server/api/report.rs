@@ -4,7 +4,7 @@ use axum::http::{HeaderMap, HeaderName};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::chat::Truncation;
+use crate::chat::{Flaw, Truncation};
 
 const DROPPED_HEADER: HeaderName = HeaderName::from_static("x-context-dropped-messages");
 
@@ -32,6 +32,11 @@ pub(super) enum Warning {
     /// The positions of messages that the template leaves out of the prompt.
     NotRendered(Vec<usize>),
     ToolCallsNotParsed,
+    Reply(Flaw),
+    /// What the request asked about reasoning, and the template has no way to say.
+    ReasoningNotSet(&'static str),
+    /// The budget that the reasoning went past.
+    ReasoningOverBudget(usize),
     /// The window that the request asked for, which is more than the server has.
     WindowNotGranted(usize),
 }
@@ -65,14 +70,33 @@ impl Report {
                     self.context.window
                 ),
             ),
+            Warning::NotRendered(messages) if messages.is_empty() => {
+                ("messages_not_rendered", "the model's chat template leaves out the system prompt".into())
+            }
             Warning::NotRendered(messages) => (
                 "messages_not_rendered",
                 format!("the model's chat template leaves out the text or the tool calls of messages {messages:?}"),
             ),
             Warning::ToolCallsNotParsed => (
                 "tool_calls_not_parsed",
-                "the model was given the tools, but any call that it makes comes back as text in the content".into(),
+                "the chat template writes tool calls in a syntax that is not known, so any call comes back as text"
+                    .into(),
             ),
+            Warning::Reply(Flaw::MalformedCall) => {
+                ("tool_call_malformed", "a tool call was malformed or cut off, so it is given as text".into())
+            }
+            Warning::Reply(Flaw::ExtraCalls) => (
+                "tool_calls_dropped",
+                "the model made several tool calls where the request or the chat template allows one, so only the \
+                 first is given"
+                    .into(),
+            ),
+            Warning::ReasoningNotSet(what) => {
+                ("reasoning_not_set", format!("the model's chat template has no setting for {what}"))
+            }
+            Warning::ReasoningOverBudget(tokens) => {
+                ("reasoning_over_budget", format!("the model reasoned for more than the budget of {tokens} tokens"))
+            }
         };
         if self.warnings.iter().all(|note| note.code != code) {
             self.warnings.push(Note { code, message });
@@ -94,5 +118,11 @@ impl Report {
 
     pub(super) fn headers(&self) -> HeaderMap {
         self.context.truncation.iter().map(|cut| (DROPPED_HEADER, cut.dropped_messages.len().into())).collect()
+    }
+}
+
+impl From<&Report> for Value {
+    fn from(report: &Report) -> Value {
+        json!(report)
     }
 }

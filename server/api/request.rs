@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use candor_models::Token;
 
 use super::error::ApiError;
-use crate::chat::Conversation;
+use crate::chat::{Conversation, Demands};
 use crate::engine::Sampling;
 
 const MAX_SAMPLES: usize = 128;
@@ -39,6 +39,9 @@ pub(super) struct Options {
     pub(super) max_tokens: Option<usize>,
     pub(super) min_tokens: usize,
     pub(super) sampling: Sampling,
+    pub(super) demands: Demands,
+    /// The tokens of reasoning that the client hopes for at most.
+    pub(super) reasoning_budget: Option<usize>,
     pub(super) stop: Vec<String>,
     pub(super) ignore_eos: bool,
     /// Asks for log-probabilities, with this many alternatives to each token.

@@ -10,16 +10,25 @@ use axum::response::sse::{Event, KeepAlive};
 use axum::response::{IntoResponse, Response, Sse};
 use futures_util::{Stream, StreamExt, stream};
 use serde::Serialize;
+use serde_json::Value;
 use tokio::time::timeout;
 
 pub(super) const JSON: [(HeaderName, &str); 1] = [(CONTENT_TYPE, "application/json")];
 
 /// Filler goes out after this much silence, so that no proxy gives up on a long prefill or a queue.
-const KEEP_ALIVE: Duration = Duration::from_secs(10);
+pub(super) const KEEP_ALIVE: Duration = Duration::from_secs(10);
 const STRING_KEYS: &str = "every key in a reply is a string";
 
 pub(super) fn encode(data: impl Serialize) -> Vec<u8> {
     serde_json::to_vec(&data).expect(STRING_KEYS)
+}
+
+/// An object with the fields of another added.
+pub(super) fn merged(mut object: Value, more: impl Into<Value>) -> Value {
+    if let (Value::Object(object), Value::Object(more)) = (&mut object, more.into()) {
+        object.extend(more);
+    }
+    object
 }
 
 pub(super) fn event(data: impl Serialize) -> Event {

@@ -108,7 +108,7 @@ impl Cuts {
             if starts_with_user && drops_more && !parts_a_call {
                 cuts.at.push(cuts.droppable.len());
             }
-            if !matches!(message.role, Role::System | Role::Developer) && Some(index) != last_user {
+            if !message.role.instructs() && Some(index) != last_user {
                 cuts.droppable.push(index);
             }
             answered_at = answered_at.max(last_results[index]);

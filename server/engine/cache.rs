@@ -139,7 +139,8 @@ impl Cache {
             table.reverse();
             tables.push(table);
         }
-        self.mark(&found.path, found.reusable);
+        self.tree.resume(&found.path);
+        self.mark(&found.path, found.reusable, false);
         if !found.reusable.is_multiple_of(PAGE_TOKENS) {
             let sources: Vec<_> = (0..tables.len()).map(|group| self.tree.page(found.path[whole], group)).collect();
             for (group, from) in sources.into_iter().enumerate() {
@@ -196,7 +197,7 @@ impl Cache {
                 }
             }
             if (before / PAGE_TOKENS..path.len()).contains(&(lease.fork / PAGE_TOKENS)) {
-                self.mark(&path, lease.fork);
+                self.mark(&path, lease.fork, false);
             }
             lease.path = Some(path);
         }
@@ -208,21 +209,27 @@ impl Cache {
         }
     }
 
+    /// Makes the end of a prompt a point to resume from. A prompt that was mostly known is the latest turn of a
+    /// conversation, so its end is held while an agent's side requests come and go.
+    pub fn checkpoint(&mut self, lease: &Lease, tokens: &[Token]) {
+        self.keep_end(lease, tokens, lease.fork * 2 > tokens.len());
+    }
+
     /// Makes the sequence's present end a point to resume from, down to its last token. The sequence may go on
     /// writing to its last page: it only appends, and others only copy.
-    pub fn checkpoint(&mut self, lease: &Lease, tokens: &[Token]) {
+    fn keep_end(&mut self, lease: &Lease, tokens: &[Token], hold: bool) {
         let Some(path) = &lease.path else { return };
-        self.mark(path, lease.computed);
+        self.mark(path, lease.computed, hold);
         let tail = &tokens[path.len() * PAGE_TOKENS..lease.computed];
         if !tail.is_empty() {
             let node = self.insert(tip(path), tail, &lease.pages_at(path.len()));
-            self.tree.mark(node);
+            self.tree.mark(node, hold);
         }
     }
 
     /// Ends a sequence. What it computed stays cached until the room is needed.
     pub fn close(&mut self, lease: Lease, tokens: &[Token]) {
-        self.checkpoint(&lease, tokens);
+        self.keep_end(&lease, tokens, false);
         self.tree.unpin(tip(lease.path.as_deref().unwrap_or_default()));
         for (group, pool) in self.pools.iter_mut().enumerate() {
             lease.held(group).iter().for_each(|&page| pool.release(page));
@@ -235,11 +242,11 @@ impl Cache {
     }
 
     /// Favours the sliding pages that resuming at `position`, or a little before it, needs.
-    fn mark(&mut self, path: &[NodeId], position: usize) {
+    fn mark(&mut self, path: &[NodeId], position: usize, hold: bool) {
         let sliding = self.groups.iter().filter(|group| group.window.is_some());
         let Some(first) = sliding.map(|group| group.first_held(position)).min() else { return };
         for &node in path.iter().take(position / PAGE_TOKENS + 1).skip(first) {
-            self.tree.mark(node);
+            self.tree.mark(node, hold);
         }
     }
 

@@ -1,9 +1,12 @@
 //! What the engine is asked and what it answers: one validated job in, one stream of events out.
 
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::time::Duration;
 
 use candor_models::Token;
+
+use super::Constraint;
 
 /// How the next token is chosen. The steps apply in llama.cpp's order: penalties and bias, top-k, top-p, min-p,
 /// temperature.
@@ -66,6 +69,9 @@ pub(crate) struct Job {
     /// This many tokens come before an end token or a stop string can end the reply.
     pub min_tokens: usize,
     pub sampling: Sampling,
+    pub constraint: Option<Constraint>,
+    /// Control tokens that are spelled out in the text, where the others print nothing.
+    pub spelled: Arc<[Token]>,
     /// Text that ends the reply, or the spelling of a control token that does.
     pub stop: Vec<String>,
     /// Bans the end tokens, as llama-server does.

@@ -2,9 +2,11 @@
 //!
 //! An [`Engine`] takes a [`Job`] and returns a stream of [`Event`]s. Behind it, the `worker` runs the steps that the
 //! `scheduler` plans. The scheduler gets pages from the `cache`, which is a `pool` for each group of layers, sized by
-//! the [`Layout`], and a `prefix` tree over them. Each job's `reply` turns logits into tokens (`sampler`) and `text`.
+//! the [`Layout`], and a `prefix` tree over them. Each job's `reply` turns logits into tokens (`sampler`,
+//! `constraint`) and `text`.
 
 mod cache;
+mod constraint;
 mod job;
 mod layout;
 mod load;
@@ -30,6 +32,7 @@ use candor_models::Model;
 use candor_models::tokenizer::Tokenizer;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
+pub(crate) use constraint::{Compiler, Constraint};
 pub(crate) use job::{Event, Finish, Job, Sampling, Scored, Stats};
 pub(crate) use layout::Layout;
 pub(crate) use load::Load;

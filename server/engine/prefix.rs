@@ -15,6 +15,9 @@ pub(super) struct NodeId(usize);
 
 pub(super) const ROOT: NodeId = NodeId(0);
 
+/// For how many other requests the place where a conversation stands is held.
+const HELD_FOR: u64 = 32;
+
 #[derive(Default)]
 struct Node {
     parent: NodeId,
@@ -28,6 +31,8 @@ struct Node {
     used: u64,
     /// When this node was last just before a point from which a request is likely to resume; 0 for never.
     marked: u64,
+    /// Until which request its sliding pages outlast all that are only marked.
+    held_until: u64,
 }
 
 pub(super) struct Tree {
@@ -38,6 +43,7 @@ pub(super) struct Tree {
     /// For each sliding group, the nodes that have a page in it.
     sliding: Vec<Option<BTreeSet<NodeId>>>,
     clock: u64,
+    requests: u64,
 }
 
 pub(super) fn common_prefix(a: &[Token], b: &[Token]) -> usize {
@@ -49,7 +55,7 @@ impl Tree {
     pub fn new(slides: impl Iterator<Item = bool>) -> Self {
         let sliding = slides.map(|slides| slides.then(BTreeSet::new)).collect();
         let root = Node { pins: 1, ..Node::default() };
-        Self { nodes: vec![root], vacant: Vec::new(), leaves: BTreeSet::new(), sliding, clock: 0 }
+        Self { nodes: vec![root], vacant: Vec::new(), leaves: BTreeSet::new(), sliding, clock: 0, requests: 0 }
     }
 
     pub fn len(&self) -> usize {
@@ -98,11 +104,12 @@ impl Tree {
     /// Records that `pages` hold `block` after `parent`. Where the tree already has a page for it, that one stays.
     pub fn insert(&mut self, parent: NodeId, block: &[Token], pages: &[PageId], pools: &mut [Pool]) -> NodeId {
         // The block replaces any leaf that is only its beginning.
-        let mut marked = 0;
+        let (mut marked, mut held_until) = (0, 0);
         for shorter in 1..block.len() {
             if let Ok(index) = self.search(parent, &block[..shorter]) {
                 let leaf = self.nodes[parent.0].children[index];
                 marked = marked.max(self.nodes[leaf.0].marked);
+                held_until = held_until.max(self.nodes[leaf.0].held_until);
                 self.remove(leaf, pools);
             }
         }
@@ -129,6 +136,7 @@ impl Tree {
             }
         }
         self.nodes[id.0].marked = self.nodes[id.0].marked.max(marked);
+        self.nodes[id.0].held_until = self.nodes[id.0].held_until.max(held_until);
         self.touch(id);
         id
     }
@@ -149,17 +157,28 @@ impl Tree {
         self.edit(node, |node| node.used = now);
     }
 
-    /// Keeps this node's sliding pages in preference to those marked earlier or never.
-    pub fn mark(&mut self, node: NodeId) {
+    /// Keeps this node's sliding pages in preference to those marked earlier or never. With `hold`, they also
+    /// outlast those that other requests mark in the next while.
+    pub fn mark(&mut self, node: NodeId, hold: bool) {
         self.clock += 1;
         self.nodes[node.0].marked = self.clock;
+        if hold {
+            self.nodes[node.0].held_until = self.requests + HELD_FOR;
+        }
+    }
+
+    /// Counts a request that begins with `path`. Whatever was held there was held for this, and is let go.
+    pub fn resume(&mut self, path: &[NodeId]) {
+        self.requests += 1;
+        path.iter().for_each(|node| self.nodes[node.0].held_until = 0);
     }
 
     /// Gives up the least valuable thing that may free a page of `group`. False if there is nothing left.
     pub fn evict(&mut self, group: usize, pools: &mut [Pool]) -> bool {
         let Some(nodes) = &self.sliding[group] else { return self.evict_leaf(pools) };
         let idle = nodes.iter().filter(|&&id| self.page(id, group).is_some_and(|page| !pools[group].is_in_use(page)));
-        let victim = idle.copied().min_by_key(|id| (self.nodes[id.0].marked, self.nodes[id.0].used));
+        let worth = |node: &Node| (node.held_until > self.requests, node.marked, node.used);
+        let victim = idle.copied().min_by_key(|id| worth(&self.nodes[id.0]));
         victim.inspect(|&id| self.drop_page(id, group, pools)).is_some()
     }
 

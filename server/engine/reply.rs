@@ -1,11 +1,13 @@
 //! One job's side of generation: it turns rows of logits into events and knows when the reply is over.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use candor_models::Token;
 use candor_models::tokenizer::Tokenizer;
 use tokio::sync::mpsc::UnboundedSender;
 
+use super::constraint::Constraint;
 use super::job::{Event, Finish, Job, Scored, Stats};
 use super::logits;
 use super::sampler::Sampler;
@@ -49,6 +51,8 @@ pub(super) struct Reply {
     /// None once the last event has been sent.
     events: Option<UnboundedSender<Event>>,
     sampler: Sampler,
+    constraint: Option<Constraint>,
+    spelled: Arc<[Token]>,
     text: TextStream,
     max_tokens: usize,
     min_tokens: usize,
@@ -75,6 +79,8 @@ impl Reply {
             reply: Self {
                 events: Some(events),
                 sampler: Sampler::new(job.sampling),
+                constraint: job.constraint,
+                spelled: job.spelled,
                 text: TextStream::new(job.stop),
                 max_tokens: job.max_tokens,
                 min_tokens: job.min_tokens,
@@ -129,14 +135,22 @@ impl Reply {
         }
         let too_short = self.stats.completion_tokens < self.min_tokens;
         let banned = if too_short || self.ignore_eos { vocabulary.end_tokens() } else { &[] };
-        let Some(token) = self.sampler.sample(&mut row[..named], tokens, banned) else {
-            return self.fail("logit_bias bans every token; leave at least one allowed".into());
+        let mut draw = |logits: &mut [f32]| self.sampler.sample(logits, tokens, banned);
+        let drawn = match &mut self.constraint {
+            Some(constraint) => constraint.choose(&mut row[..named], draw),
+            None => Ok(draw(&mut row[..named])),
+        };
+        let token = match drawn {
+            Ok(Some(token)) => token,
+            Ok(None) => return self.fail("logit_bias bans every token; leave at least one allowed".into()),
+            Err(cause) => return self.fail(format!("the reply could not be held to its schema: {cause}")),
         };
         tokens.push(token);
         self.stats.completion_tokens += 1;
 
         let is_end = vocabulary.end_tokens().contains(&token);
-        let (text, stop) = match vocabulary.piece(token) {
+        let piece = if self.spelled.contains(&token) { vocabulary.spelling(token) } else { vocabulary.piece(token) };
+        let (text, stop) = match piece {
             piece if too_short => (self.text.pass(piece), None),
             _ if is_end => (String::new(), None),
             [] => (String::new(), self.text.stop_spelled(vocabulary.spelling(token))),

@@ -168,6 +168,8 @@ pub fn job(prompt: &[Token], max_tokens: usize) -> Job {
         max_tokens,
         min_tokens: 0,
         sampling: Sampling { seed: Some(1), ..Sampling::default() },
+        constraint: None,
+        spelled: Arc::default(),
         stop: Vec::new(),
         ignore_eos: true,
         logprobs: Some(1),

@@ -105,6 +105,21 @@ fn a_growing_chat_keeps_hitting_despite_side_requests_and_edited_endings() {
     }
 }
 
+/// One loop follows another, as after a compaction, and each reply comes back rewritten from its first token.
+#[test]
+fn a_tool_loop_outlasts_many_side_requests_in_a_sliding_group() {
+    let mut engine = Simulation::new(32768, MIXED, 1);
+    for session in [1000, 2000, 3000, 4000] {
+        let mut prompt = text(session, 2000);
+        for turn in 1..6 {
+            let cached = engine.complete(job(&prompt, 200)).stats.cached_tokens;
+            assert!(turn < 3 || cached >= prompt.len() - 300, "turn {turn} of {session}: {cached}");
+            prompt.extend(text(session + turn, 300));
+            (0..6).for_each(|side| _ = engine.complete(job(&text(session + 10 * turn + side, 600), 5)));
+        }
+    }
+}
+
 #[test]
 fn a_sliding_group_learns_where_prompts_fork() {
     let mut engine = Simulation::new(16384, MIXED, 1);

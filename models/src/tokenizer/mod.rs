@@ -86,6 +86,18 @@ impl Tokenizer {
         Ok(output.into_tokens())
     }
 
+    /// The special tokens that `text` spells. Unlike encoding, this costs nothing at start.
+    pub fn markers_in(&self, text: &str) -> Vec<Token> {
+        let mut tokens = Vec::new();
+        _ = self.specials.split(text, true, &mut |fragment| {
+            if let Fragment::Token(token) = fragment {
+                tokens.push(token);
+            }
+            Ok(())
+        });
+        tokens
+    }
+
     /// Disguises the markers spelled in untrusted text, so that `encode(_, true)` takes them as the plain text they
     /// were, even after a template has trimmed the text, joined it to other escaped text or written it as JSON.
     pub fn escape<'a>(&self, text: &'a str) -> Cow<'a, str> {

@@ -95,7 +95,7 @@ fn piece<'a>(part: &'a Part, reply: &'a Reply, model: &'a Served) -> impl Serial
     });
     Piece {
         index: part.choice,
-        content: &part.text,
+        content: &part.said.text,
         tokens: &part.token_ids,
         stop: ending.is_some(),
         completion_probabilities: (!part.scores.is_empty())

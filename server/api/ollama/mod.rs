@@ -20,7 +20,9 @@ use serde_json::{Value, json};
 use super::error::{ApiError, Overflow};
 use super::openai::{finish_reason, logprobs};
 use super::reply::{Part, Reply};
-use super::{Service, off_thread, wire};
+use super::wire::{self, merged};
+use super::{Service, off_thread};
+use crate::chat::{Call, Said};
 
 /// Clients turn features on by Ollama's version, so this is the one whose API is followed here.
 const API_VERSION: &str = "0.32.0";
@@ -135,12 +137,24 @@ impl Answer {
 
 /// The fields that every line has.
 fn opening(service: &Service, route: Route, part: &Part) -> Value {
-    let (name, said) = match route {
-        Route::Chat => ("message", json!({"role": "assistant", "content": part.text})),
-        Route::Generate => ("response", json!(part.text)),
+    let Said { reasoning, text, calls } = &part.said;
+    let mut said = match route {
+        Route::Chat => json!({"role": "assistant", "content": text}),
+        Route::Generate => json!({"response": text}),
     };
+    if !reasoning.is_empty() {
+        said["thinking"] = json!(reasoning);
+    }
+    if !calls.is_empty() {
+        let call = |(index, Call { id, name, arguments }): (usize, &Call)| {
+            let function = json!({"index": index, "name": name, "arguments": arguments});
+            json!({"id": id, "function": function})
+        };
+        said["tool_calls"] = (part.earlier_calls..).zip(calls).map(call).collect();
+    }
+    let said = if matches!(route, Route::Chat) { json!({"message": said}) } else { said };
     let now = jiff::Timestamp::now().to_string();
-    json!({"model": service.model.name, "created_at": now, name: said, "done": part.finish.is_some()})
+    merged(json!({"model": service.model.name, "created_at": now, "done": part.finish.is_some()}), said)
 }
 
 /// An error in Ollama's shape.

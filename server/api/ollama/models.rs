@@ -58,7 +58,7 @@ pub(super) async fn show(State(service): State<Arc<Service>>) -> Json<Value> {
         "template": service.template_text.as_deref().unwrap_or_default(),
         "system": service.defaults.system.as_deref().unwrap_or_default(),
         "details": details(model),
-        "capabilities": capabilities(),
+        "capabilities": capabilities(&service),
         "modified_at": service.started.to_string(),
     }))
 }
@@ -73,12 +73,15 @@ fn entry(service: &Service) -> Value {
         "size": model.weights.bytes,
         "digest": identifier(model),
         "details": details(model),
-        "capabilities": capabilities(),
+        "capabilities": capabilities(service),
     })
 }
 
-fn capabilities() -> Value {
-    json!(["completion"])
+/// Clients offer tools and show reasoning only for a model that lists them.
+fn capabilities(service: &Service) -> Value {
+    let all =
+        [("completion", true), ("tools", service.templates.calls_tools()), ("thinking", service.templates.reasons())];
+    all.into_iter().filter_map(|(name, has)| has.then_some(name)).collect()
 }
 
 fn details(model: &Served) -> Value {

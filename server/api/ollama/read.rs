@@ -1,17 +1,17 @@
 //! The requests of `/api/chat` and `/api/generate`. One with no input is `None`.
 
 use serde::Deserialize;
-use serde_json::Map;
+use serde_json::{Value, json};
 
 use crate::api::error::ApiError;
 use crate::api::fields::Fields;
 use crate::api::openai;
 use crate::api::openai::chat::{Content, alternatives, conversation};
+use crate::api::openai::tools;
 use crate::api::request::{Input, OnOverflow, Options, RawPrompt, Request};
-use crate::chat::{Conversation, Message, Role};
+use crate::chat::{Conversation, Message, Role, Thinking};
 
 const UNSUPPORTED: &[(&str, &[&str])] = &[
-    ("format", &[r#""""#]),
     ("template", &[r#""""#]),
     ("suffix", &[r#""""#]),
     ("images", &["[]"]),
@@ -49,18 +49,17 @@ pub(super) fn generate(fields: &Fields, defaults: &Options) -> Result<Option<Req
         |(role, content): (Role, Option<String>)| Some(Message { role, content: content?, ..Message::default() });
     let chat = Conversation {
         messages: [(Role::System, system), (Role::User, Some(prompt))].into_iter().filter_map(message).collect(),
-        tools: Vec::new(),
-        variables: Map::new(),
-        reasoning_effort: None,
-        add_generation_prompt: true,
+        ..Conversation::default()
     };
     Ok(Some(Request { input: with_thinking(fields, chat)?, options: Options { history, token_ids: true, ..options } }))
 }
 
 fn with_thinking(fields: &Fields, mut chat: Conversation) -> Result<Input, ApiError> {
     match fields.get("think")? {
-        Some(Think::Switch(on)) => _ = chat.variables.insert("enable_thinking".into(), on.into()),
-        Some(Think::Level(level)) => chat.reasoning_effort = Some(level),
+        Some(Think::Switch(on)) => chat.thinking = Thinking { enabled: Some(on), effort: None, binding: None },
+        Some(Think::Level(level)) => {
+            chat.thinking = Thinking { enabled: None, effort: Some(level), binding: Some("think") }
+        }
         None => {}
     }
     Ok(Input::Chat(chat))
@@ -69,11 +68,20 @@ fn with_thinking(fields: &Fields, mut chat: Conversation) -> Result<Input, ApiEr
 fn options(fields: &Fields, defaults: &Options) -> Result<Options, ApiError> {
     fields.refuse_unless_neutral(UNSUPPORTED)?;
     let policy = |truncate| if truncate { OnOverflow::Truncate } else { OnOverflow::Error };
+    let mut nested = nested(&fields.object("options")?, defaults).map_err(|error| error.inside("options"))?;
+    match fields.get::<Value>("format")?.filter(|format| format != "") {
+        Some(word) if word == "json" => {
+            nested.demands.schema = tools::bare_schema("format", json!({"type": "object"}))?
+        }
+        Some(schema) => nested.demands.schema = tools::bare_schema("format", schema)?,
+        None => {}
+    }
+    tools::choice(fields)?.demand(fields, &mut nested.demands)?;
     Ok(Options {
         logprobs: alternatives(fields)?,
         on_overflow: fields.get("truncate")?.map(policy),
         stream: fields.get("stream")?.unwrap_or(true),
-        ..nested(&fields.object("options")?, defaults).map_err(|error| error.inside("options"))?
+        ..nested
     })
 }
 

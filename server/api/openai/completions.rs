@@ -49,7 +49,7 @@ impl Route for Completions {
     fn choice<'a>(part: &'a Part, options: &Options, tokenizer: &'a Tokenizer) -> impl Serialize + 'a {
         Choice {
             index: part.choice,
-            text: &part.text,
+            text: &part.said.text,
             logprobs: (!part.scores.is_empty()).then(|| logprobs::columns(&part.scores, tokenizer)),
             finish_reason: finish_reason(part),
             prompt_token_ids: &part.prompt_ids,

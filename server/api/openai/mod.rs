@@ -4,6 +4,7 @@ pub(super) mod chat;
 pub(super) mod completions;
 pub(super) mod logprobs;
 pub(super) mod options;
+pub(super) mod tools;
 
 use std::sync::Arc;
 
@@ -144,7 +145,7 @@ impl Answer {
     }
 }
 
-fn usage(Usage { prompt_tokens, cached_tokens, completion_tokens }: Usage) -> Value {
+fn usage(Usage { prompt_tokens, cached_tokens, completion_tokens, .. }: Usage) -> Value {
     json!({
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,

@@ -6,17 +6,18 @@ use candor_models::Token;
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::tools;
+use crate::api::defaults::ReasoningFormat;
 use crate::api::error::ApiError;
 use crate::api::fields::Fields;
 use crate::api::request::{OnOverflow, Options};
+use crate::chat::Demands;
 use crate::engine::Sampling;
 
 /// Fields that change the result on other servers and are not implemented here, with the values at which they do not.
 const UNSUPPORTED: &[(&str, &[&str])] = &[
     // Constraints on the reply.
-    ("response_format", &[r#"{"type": "text"}"#, "{}"]),
     ("grammar", &[r#""""#]),
-    ("json_schema", &[]),
     ("structured_outputs", &[]),
     ("guided_json", &[]),
     ("guided_regex", &[]),
@@ -85,6 +86,7 @@ pub(in crate::api) fn read(fields: &Fields, defaults: &Options) -> Result<Option
         max_tokens: max_tokens.or(defaults.max_tokens),
         min_tokens: fields.get("min_tokens")?.unwrap_or(0),
         sampling: sampling(fields, &defaults.sampling)?,
+        demands: demands(fields, &defaults.demands)?,
         stop: match fields.get("stop")? {
             Some(Stop::One(stop)) => vec![stop],
             Some(Stop::Many(stops)) => stops,
@@ -101,6 +103,17 @@ pub(in crate::api) fn read(fields: &Fields, defaults: &Options) -> Result<Option
         stream_usage: stream_options.and_then(|options| options.include_usage).unwrap_or(false),
         ..defaults.clone()
     })
+}
+
+fn demands(fields: &Fields, defaults: &Demands) -> Result<Demands, ApiError> {
+    let format = fields.get("response_format")?.map(|format| tools::schema("response_format", format));
+    let bare = fields.get("json_schema")?.map(|schema| tools::bare_schema("json_schema", schema));
+    let schema = match (format.transpose()?.flatten(), bare.transpose()?.flatten()) {
+        (Some(_), Some(_)) => return Err(ApiError::field("json_schema", "cannot go with `response_format`")),
+        (format, bare) => format.or(bare),
+    };
+    let inline = fields.get("reasoning_format")?.map(|format: ReasoningFormat| format == ReasoningFormat::None);
+    Ok(Demands { schema, inline_reasoning: inline.unwrap_or(defaults.inline_reasoning), ..Demands::default() })
 }
 
 fn sampling(fields: &Fields, defaults: &Sampling) -> Result<Sampling, ApiError> {

@@ -70,6 +70,7 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
     (Becomes("--frequency-penalty"), &["--frequency-penalty VALUE $FREQUENCY_PENALTY"]),
     (Becomes("--chat-template-file"), &["--chat-template-file VALUE $CHAT_TEMPLATE_FILE"]),
     (Becomes(VARIABLES), &["--chat-template-kwargs VALUE $CHAT_TEMPLATE_KWARGS"]),
+    (Becomes("--reasoning-format"), &["--reasoning-format VALUE $THINK"]),
     (Converted(VARIABLES, thinking), &["-rea --reasoning VALUE $REASONING =auto"]),
     (Converted(VARIABLES, budget), &["--reasoning-budget VALUE $THINK_BUDGET =-1"]),
     (Converted(VARIABLES, effort), &["--reasoning-effort VALUE $REASONING_EFFORT =default"]),
@@ -231,7 +232,6 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
             "-jf --json-schema-file VALUE",
         ],
     ),
-    (Refused("Reasoning stays in the reply's text"), &["--reasoning-format VALUE $THINK =none"]),
     (
         Refused("Set the template's own variable for this with --chat-template-kwargs"),
         &["--reasoning-preserve $REASONING_PRESERVE", "--no-reasoning-preserve $NO_REASONING_PRESERVE"],
