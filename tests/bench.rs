@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::harness::{BYTE_MODEL, candor, fixture, refusal};
+use crate::harness::{BYTE_MODEL, TempFile, candor, candor_json, fixture, refusal};
 
 /// The work, depth and streams of each line.
 fn measured(model: &str, flags: &[&str]) -> Vec<String> {
@@ -29,4 +29,17 @@ fn every_depth_is_measured_alone_and_in_streams() {
 fn a_depth_past_the_window_is_refused_if_asked_for() {
     assert_eq!(measured(BYTE_MODEL, &["--parallel", "1"]), ["prefill 0 1", "decode 0 1"]);
     assert!(refusal(&["bench", "--model", BYTE_MODEL, "--depths", "4k"], b"").contains("room for 4096"));
+}
+
+#[test]
+fn synth_writes_a_model_of_the_real_size_and_overwrites_nothing() {
+    let taken = TempFile::new("model", "precious");
+    assert!(refusal(&["synth", "qwen3-0.6b", "Q4_0", &taken], b"").contains("exists"));
+    assert_eq!(std::fs::read(&*taken).unwrap(), b"precious");
+
+    let model = format!("{}.gguf", &*taken);
+    assert!(candor(&["synth", "qwen3-0.6b", "q4_0", &model], b"").status.success());
+    let plan = candor_json(&["plan", "--model", &model], b"");
+    // 28 layers, each with 8 keys and 8 values of 128 halves.
+    assert_eq!([&plan["trained"], &plan["kv"]["bytes_per_token"]], [40960, 28 * 16 * 128 * 2]);
 }

@@ -38,10 +38,11 @@ fn steps(tokens: &[Token]) -> impl Iterator<Item = (usize, &[Token])> {
 /// The logits after each step of a prompt, with the `leading` layers on other devices.
 fn run_on(file: &Gguf, leading: &[(Device, usize)], device: Device, length: usize) -> Result<Vec<f32>, ModelError> {
     let spec = Spec::read(file, &RopeOverrides::default())?;
-    let (groups, pages) = (spec.cache_groups(KvType::F16)?.len(), length.div_ceil(PAGE_TOKENS));
+    let (groups, pages) = (spec.cache_groups(KvType::F16).len(), length.div_ceil(PAGE_TOKENS));
     let limits = Limits { batch_tokens: length, logit_rows: 1, sequences: 1 };
-    let setup = Setup { device, kv: KvType::F16, limits, pages: vec![pages; groups] };
-    let mut model = Model::load_split(spec, &setup, leading)?;
+    let rest = spec.layer_count() - leading.iter().map(|(_, layers)| layers).sum::<usize>();
+    let devices = [leading, &[(device, rest)]].concat();
+    let mut model = Model::load(spec, &Setup { devices, kv: KvType::F16, limits, pages: vec![pages; groups] })?;
     let (tables, mut logits) = (vec![(0..pages as u32).map(PageId).collect(); groups], Vec::new());
     for (start, tokens) in steps(&prompt(length)) {
         model.forward(&[Chunk { tokens, start, pages: &tables, outputs: 1 }])?;

@@ -27,7 +27,8 @@ pub fn fixture(name: &str) -> String {
 
 pub fn command(args: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_candor"));
-    command.args(args);
+    // A test must not depend on whether this machine has a GPU.
+    command.args(args).env("CUDA_VISIBLE_DEVICES", "");
     command
 }
 

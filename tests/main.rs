@@ -3,6 +3,8 @@
 mod agents;
 mod bench;
 mod convert;
+#[cfg(target_os = "linux")]
+mod cuda;
 mod decoder;
 mod dialects;
 mod engine;

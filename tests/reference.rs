@@ -44,27 +44,44 @@ fn errors(found: &[Value], expected: &[f64]) -> Vec<f64> {
     found.iter().zip(expected).map(|(found, expected)| (found.as_f64().unwrap() - expected).abs()).collect()
 }
 
-fn prefill_error(server: &Server, text: &Text) -> f64 {
-    let reply = server.complete(text.prompt.clone(), json!({"echo": true, "logprobs": 1})).ok();
-    let found = reply["choices"][0]["logprobs"]["token_logprobs"].as_array().unwrap();
-    errors(&found[1..text.prompt.len()], &text.prompt_logprobs).iter().sum::<f64>() / (text.prompt.len() - 1) as f64
+/// The mean error of a prompt's scores, and the scores of so many greedy tokens after it.
+fn score(server: &Server, text: &Text, more: usize) -> (f64, Vec<Value>) {
+    let reply = server.complete(text.prompt.clone(), json!({"echo": true, "logprobs": 1, "max_tokens": more})).ok();
+    let (prompt, rest) =
+        reply["choices"][0]["logprobs"]["token_logprobs"].as_array().unwrap().split_at(text.prompt.len());
+    (errors(&prompt[1..], &text.prompt_logprobs).iter().sum::<f64>() / (prompt.len() - 1) as f64, rest.to_vec())
+}
+
+impl Case {
+    pub fn flags(&self) -> Vec<&str> {
+        ["--ctx", "4096"].into_iter().chain(self.flags.iter().map(String::as_str)).collect()
+    }
+
+    #[track_caller]
+    fn judge(&self, prefill: f64, decoded: &[Value], how: &str) {
+        // The median, because a near tie between two experts may go either way, and change the tokens after it.
+        let mut decode = errors(decoded, &self.greedy_logprobs);
+        decode.sort_by(f64::total_cmp);
+        let decode = decode[decode.len() / 2];
+        let result = format!("{} {how}: prefill is off by {prefill:.4}, decode by {decode:.4}", self.model);
+        println!("{result}");
+        assert!(prefill.max(decode) < self.tolerance, "{result}; compare {}", self.mean_error_of_known_mistakes);
+    }
+}
+
+/// Checks prefill and decode with one pass over the prompt.
+#[cfg(target_os = "linux")]
+pub fn agree(case: &Case, server: &Server, how: &str) {
+    let (prefill, decoded) = score(server, &case.text, case.greedy_logprobs.len());
+    case.judge(prefill, &decoded, how);
 }
 
 fn check(case: &Case, more: &[&str]) {
-    let flags = ["--ctx", "4096"].into_iter().chain(case.flags.iter().map(String::as_str)).chain(more.iter().copied());
-    let server = Server::start(&fixture(&case.model), &flags.collect::<Vec<_>>());
-    let reply = server
-        .complete(case.text.prompt.clone(), json!({"max_tokens": case.greedy_logprobs.len(), "logprobs": 1}))
-        .ok();
-    // The median, because a near tie between two experts may go either way, and change the tokens after it.
-    let mut decode =
-        errors(reply["choices"][0]["logprobs"]["token_logprobs"].as_array().unwrap(), &case.greedy_logprobs);
-    decode.sort_by(f64::total_cmp);
-    let (prefill, decode) = (prefill_error(&server, &case.text), decode[decode.len() / 2]);
-
-    let result = format!("{} {more:?}: prefill is off by {prefill:.4}, decode by {decode:.4}", case.model);
-    println!("{result}");
-    assert!(prefill.max(decode) < case.tolerance, "{result}; compare {}", case.mean_error_of_known_mistakes);
+    let server = Server::start(&fixture(&case.model), &[&case.flags(), more].concat());
+    let fields = json!({"max_tokens": case.greedy_logprobs.len(), "logprobs": 1});
+    let reply = server.complete(case.text.prompt.clone(), fields).ok();
+    let decoded = reply["choices"][0]["logprobs"]["token_logprobs"].as_array().unwrap();
+    case.judge(score(&server, &case.text, 1).0, decoded, &more.join(" "));
 }
 
 #[test]
@@ -84,7 +101,7 @@ fn every_tier_agrees() {
 #[test]
 fn a_real_model_in_eight_bits_stays_close_to_f32() {
     for kv in ["f16", "q8_0"] {
-        let error = prefill_error(&Server::start(CHAT_MODEL, &["--ctx", "2048", "--kv-type", kv]), &read(REAL));
+        let (error, _) = score(&Server::start(CHAT_MODEL, &["--ctx", "2048", "--kv-type", kv]), &read(REAL), 1);
         println!("with a cache of {kv}, the real model is off by {error:.4}");
         assert!(error < 0.057, "{kv}: {error}");
     }

@@ -31,7 +31,7 @@ impl Output {
 /// The largest things that a back end will be asked to hold for one token.
 #[derive(Clone, Default)]
 pub struct Layout {
-    /// The greatest width of each buffer.
+    /// The greatest width of each buffer. The first is as wide as any embedding or feed-forward result.
     pub buffers: Vec<usize>,
     /// The values between a gated network's two halves, over all of a token's experts.
     pub hidden: usize,

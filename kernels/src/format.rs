@@ -8,7 +8,7 @@ use half::{bf16, f16};
 macro_rules! formats {
     ($($name:ident = $id:literal, $weights:literal in $bytes:literal;)*) => {
         /// How a tensor's weights are stored. Variants have their GGUF names.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[allow(non_camel_case_types, clippy::upper_case_acronyms)]
         pub enum Format { $($name = $id),* }
 

@@ -1,12 +1,14 @@
 //! The arithmetic of a decoder.
 //!
 //! A model is described with [`Matrix`] and [`Vector`] views of its file, gathered into [`Linear`],
-//! [`Attention`] and [`FeedForward`]. A [`Backend`] applies those to a batch of [`Chunk`]s. [`cpu`] makes the
-//! fast back end, for one [`Tier`] of vector instructions; [`Reference`] is the slow one that it is tested against.
+//! [`Attention`] and [`FeedForward`]. A [`Backend`] applies those to a batch of [`Chunk`]s. [`cpu`] makes a
+//! back end for one [`Tier`] of vector instructions, and [`cuda`] one for a GPU; [`Reference`] is the slow one that they
+//! are tested against.
 
 mod backend;
 mod batch;
 pub mod cpu;
+pub mod cuda;
 mod format;
 mod layers;
 mod noise;

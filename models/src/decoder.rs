@@ -1,5 +1,7 @@
 //! The one forward pass, for every architecture and back end, over a flat batch of tokens from many sequences.
 
+use std::ops::Range;
+
 use candor_kernels::{Backend, Buffer, Chunk, Input, Layout, Linear, Norm, Output};
 
 use crate::spec::{Layer, Mixer, Mixing, Spec};
@@ -14,11 +16,12 @@ const MIXED: Buffer = Buffer(4);
 const SPARE: Buffer = Buffer(5);
 
 /// What a back end must hold to run `layers`.
-pub(crate) fn layout(spec: &Spec, layers: &[Layer]) -> Layout {
-    let mut layout = Layout { vocab: spec.vocab(), ..Layout::default() };
+pub(crate) fn layout(spec: &Spec, layers: Range<usize>) -> Layout {
+    let vocab = if layers.end == spec.layers.len() { spec.vocab() } else { 0 };
+    let mut layout = Layout { vocab, ..Layout::default() };
     let width = spec.embedding.cols();
     layout.allow_width(STREAM, width);
-    for layer in layers {
+    for layer in &spec.layers[layers] {
         let Mixing { mixer, attention, output, .. } = &layer.mixing;
         let (query, spare) = match mixer {
             Mixer::Grouped { query, gate, .. } => (query, gate.as_ref()),

@@ -11,6 +11,7 @@ pub mod gguf;
 mod keys;
 mod model;
 mod rope;
+mod share;
 pub mod source;
 mod spec;
 pub mod tokenizer;
@@ -19,6 +20,7 @@ pub use arch::architectures;
 pub use error::ModelError;
 pub use model::{Device, Model, Setup};
 pub use rope::{RopeOverrides, RopeReport, RopeScaling, explain_rope};
+pub use share::Share;
 pub use spec::{CacheGroup, Spec};
 
 pub type Token = u32;

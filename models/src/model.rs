@@ -3,28 +3,31 @@
 use std::ops::Range;
 use std::sync::LazyLock;
 
+use candor_kernels::cuda::Gpu;
 use candor_kernels::{Allocation, Backend, Chunk, Input, KvType, Limits, PageId, Reference, Tier};
 
 use crate::decoder::{self, STREAM};
 use crate::error::{Result, refuse};
 use crate::spec::{Mixer, Spec};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub enum Device {
     Cpu {
         threads: usize,
         tier: Tier,
     },
+    Cuda(Gpu),
     /// The slow back end that the others are tested against.
     Reference,
 }
 
 #[derive(Clone, Debug)]
 pub struct Setup {
-    pub device: Device,
+    /// The devices in the order of their layers, each with how many it runs.
+    pub devices: Vec<(Device, usize)>,
     pub kv: KvType,
     pub limits: Limits,
-    /// The pages of each cache group. Memory is committed as pages are first written.
+    /// The pages of each cache group. On the CPU, memory is committed as pages are first written.
     pub pages: Vec<usize>,
 }
 
@@ -41,24 +44,21 @@ pub struct Model {
 
 impl Model {
     pub fn load(spec: Spec, setup: &Setup) -> Result<Model> {
-        Model::load_split(spec, setup, &[])
-    }
-
-    /// Places the first layers on other devices, so many on each, and the rest on the setup's own.
-    pub fn load_split(spec: Spec, setup: &Setup, leading: &[(Device, usize)]) -> Result<Model> {
         assert_eq!(setup.pages.len(), spec.windows.len(), "one pool for each cache group");
-        let placed: usize = leading.iter().map(|(_, layers)| layers).sum();
-        assert!(placed < spec.layers.len(), "the last device has the last layer");
+        let placed: usize = setup.devices.iter().map(|(_, layers)| layers).sum();
+        assert_eq!(placed, spec.layers.len(), "each layer has one device");
         let mut runs: Vec<Run> = Vec::new();
-        for &(device, count) in leading.iter().chain([&(setup.device, spec.layers.len() - placed)]) {
+        for (device, count) in setup.devices.iter().filter(|(_, count)| *count > 0) {
             let start = runs.last().map_or(0, |run| run.layers.end);
-            let layout = &decoder::layout(&spec, &spec.layers[start..start + count]);
+            let layers = start..start + count;
+            let layout = &decoder::layout(&spec, layers.clone());
             let allocation = Allocation { layout, limits: setup.limits, kv: setup.kv, pages: &setup.pages };
             let backend = match device {
-                Device::Cpu { threads, tier } => candor_kernels::cpu::backend(tier, threads, allocation)?,
+                Device::Cpu { threads, tier } => candor_kernels::cpu::backend(*tier, *threads, allocation)?,
+                Device::Cuda(gpu) => gpu.load(&spec.manifest(layers.clone())).and_then(|()| gpu.backend(allocation))?,
                 Device::Reference => Box::new(Reference::new(layout)),
             };
-            runs.push(Run { backend, layers: start..start + count });
+            runs.push(Run { backend, layers });
         }
         for layer in &spec.layers {
             if let Mixer::Latent { key_up, .. } = &layer.mixing.mixer {

@@ -2,6 +2,8 @@
 //! Before any of them, `llama` puts a command line that was written for llama-server into candor's words.
 
 mod bench;
+mod check_gpu;
+mod gpus;
 mod inspect;
 mod llama;
 mod log;
@@ -9,6 +11,7 @@ mod model;
 mod plan;
 mod sampling;
 mod serve;
+mod synth;
 mod tokenize;
 mod window;
 
@@ -47,6 +50,10 @@ enum Command {
     Tokenize(tokenize::Args),
     /// Measure prefill and decode speed at chosen depths
     Bench(bench::Args),
+    /// Write a model with a real one's shape and random weights, to measure speed without a download
+    Synth(synth::Args),
+    /// Compare every CUDA kernel with the CPU reference, on each GPU
+    CheckGpu(check_gpu::Args),
     /// Print a script that makes a shell complete candor's commands and flags
     Completions { shell: Shell },
 }
@@ -80,6 +87,8 @@ fn start(collected: &mut bool) -> Result<(), Box<dyn Error>> {
         Command::Inspect(args) => inspect::run(args),
         Command::Tokenize(args) => tokenize::run(args),
         Command::Bench(args) => bench::run(args),
+        Command::Synth(args) => synth::run(args),
+        Command::CheckGpu(args) => check_gpu::run(args),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "candor", &mut script);

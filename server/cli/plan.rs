@@ -19,7 +19,7 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: Args) -> Result<(), Box<dyn Error>> {
-    let Planned { source, file, plan, .. } = args.serve.model.plan()?;
+    let Planned { source, file, plan, .. } = args.serve.model.estimate()?;
     args.serve.sampling.resolve(file.metadata(), &source.stored.unwrap_or_default())?;
     args.serve.api.check_templates(file.metadata(), Tokenizer::new(file.metadata())?)?;
     let text = if args.json { serde_json::to_string_pretty(&plan)? } else { plan.to_string() };

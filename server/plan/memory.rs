@@ -23,6 +23,10 @@ pub(crate) struct Memory {
 pub(crate) enum Source {
     System,
     Cgroup,
+    /// A GPU's free memory.
+    Driver,
+    /// An integrated GPU's memory, which is the host's.
+    Shared,
     MemoryLimit,
     AssumeMemory,
 }

@@ -2,9 +2,11 @@
 //!
 //! [`Memory`] is a measurement, [`Needs`] is what the model costs, and a [`Request`] is what the flags ask for.
 //! [`Request::decide`] is a pure function from those to a [`Plan`], or to a [`Refusal`] that shows the arithmetic.
+//! With GPUs, a [`Placement`] first settles which layers each [`Card`] holds.
 
 mod budget;
 mod memory;
+mod placement;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -18,6 +20,7 @@ use serde::Serialize;
 use crate::engine::Layout;
 pub(crate) use budget::Needs;
 pub(crate) use memory::{Memory, Source};
+pub(crate) use placement::{Card, GpuLayers, Placement, Run};
 use table::size;
 
 /// The decision, in the shape that `plan --json` and `GET /v1/context` give it.
@@ -66,11 +69,13 @@ struct Kv {
 #[derive(Clone, Debug, Serialize)]
 pub(crate) struct Device {
     pub name: String,
+    pub layers: Vec<usize>,
     measured_by: Source,
     available_bytes: u64,
     pub weights_bytes: u64,
     pub scratch_bytes: u64,
     reserve_bytes: u64,
+    reserve_is_estimate: bool,
     pub kv_bytes: u64,
 }
 
@@ -87,11 +92,14 @@ pub(crate) struct Request {
     pub context: Context,
     pub min_context: Option<usize>,
     pub trained: usize,
+    /// The host's.
     pub memory: Memory,
     pub kv: KvType,
     pub needs: Needs,
     /// Flags that could be added, and what the model would need then.
-    pub alternatives: Vec<(&'static str, Needs)>,
+    pub alternatives: Vec<(String, Needs)>,
+    /// What it would need under `--ctx auto`, if its layers might be placed otherwise then.
+    pub automatic: Option<Needs>,
     pub rope: Vec<RopeReport>,
 }
 
@@ -134,16 +142,17 @@ impl Request {
             _ => (LimitedBy::Memory, self.memory_remedies(window, trained)),
         };
         let pool_pages = needs.largest_pool(memory, window);
-        let device = needs.cost(memory, window, pool_pages);
+        let devices = needs.cost(memory, window, pool_pages);
+        let host = &devices[needs.runs.len()];
         let pool_tokens = pool_pages.saturating_mul(PAGE_TOKENS).min(window.saturating_mul(needs.limits.sequences));
         Ok(Plan {
             window,
             trained,
             limited_by,
             kv: Kv { kind: self.kv.to_string(), bytes_per_token: needs.bytes_per_token(), pool_tokens },
-            paged_bytes: needs.weights_bytes - device.weights_bytes,
-            request_bytes: needs.request_bytes(&device, window),
-            devices: vec![device],
+            paged_bytes: needs.host.weights_bytes - host.weights_bytes,
+            request_bytes: needs.request_bytes(host, window),
+            devices,
             rope: self.rope.clone(),
             remedies,
             layout: needs.layout(pool_pages),
@@ -157,9 +166,13 @@ impl Request {
         }
     }
 
+    fn automatic_window(&self) -> usize {
+        self.automatic.as_ref().unwrap_or(&self.needs).largest_window(self.memory, self.trained)
+    }
+
     /// What `--ctx auto` would give, if that is more than `window`.
     fn without_context_flag(&self, window: usize) -> Option<String> {
-        let auto = self.needs.largest_window(self.memory, self.trained);
+        let auto = self.automatic_window();
         (auto > window).then(|| format!("--ctx auto would give a window of {auto}"))
     }
 
@@ -176,6 +189,18 @@ impl Request {
 
     fn more_memory(&self, goal: usize) -> String {
         let needed = self.needs.memory_for(self.memory.source, goal).div_ceil(1 << 20);
+        if !self.needs.runs.is_empty() {
+            let short = self.needs.least_cost(self.memory, goal).into_iter().filter(|device| !device.fits());
+            let on_device = |device: Device| match device.measured_by {
+                Source::Shared => None,
+                _ if device.is_gpu() => {
+                    Some(format!("{} MiB on {}", device.total_bytes().div_ceil(1 << 20), device.name))
+                }
+                _ => Some(format!("{needed} MiB on the host")),
+            };
+            let needed = short.filter_map(on_device).collect::<Vec<_>>().join(" and ");
+            return format!("with the layers placed as they are, {needed} would give a window of {goal}");
+        }
         match self.memory.source {
             Source::MemoryLimit => {
                 format!("--memory-limit {needed}MiB, if that much is free, would give a window of {goal}")
@@ -187,7 +212,8 @@ impl Request {
     /// The refusal of a `required` window when only `window` fits.
     fn shortage(&self, required: usize, window: usize) -> Refusal {
         let goal = required.div_ceil(PAGE_TOKENS).saturating_mul(PAGE_TOKENS).min(self.wanted());
-        let device = self.needs.least_cost(self.memory, goal);
+        let devices = self.needs.least_cost(self.memory, goal);
+        let device = devices.iter().find(|device| !device.fits()).unwrap_or(&devices[0]);
         let what = match self.context {
             _ if device.weights_bytes > device.available_bytes => "the weights alone".into(),
             _ if window == 0 => "even the smallest window".into(),
@@ -195,6 +221,7 @@ impl Request {
             Context::Max => format!("--ctx max, the trained window of {required} tokens"),
             Context::Exactly(_) => format!("--ctx {required}"),
         };
+        let what = if self.needs.runs.is_empty() { what } else { format!("{what} on {}", device.name) };
         let arithmetic = format!(
             "weights {} + cache for {goal} tokens {} + scratch {} + reserve {} = {}, but {} is available {}",
             size(device.weights_bytes),
@@ -209,7 +236,7 @@ impl Request {
         let first = match (window, self.context) {
             (0, _) => "a smaller model or quantization would need less".into(),
             (_, Context::Auto) => format!("a lower --min-ctx would give a window of {window}"),
-            _ => format!("--ctx auto would give a window of {window}"),
+            _ => format!("--ctx auto would give a window of {}", self.automatic_window()),
         };
         remedies.insert(0, first);
         if goal < self.wanted() {

@@ -23,6 +23,8 @@ impl fmt::Display for Source {
         f.write_str(match self {
             Self::System => "on the system",
             Self::Cgroup => "in the cgroup",
+            Self::Driver => "on the card",
+            Self::Shared => "in the memory that it shares with the host",
             Self::MemoryLimit => "under --memory-limit",
             Self::AssumeMemory => "by --assume-memory",
         })
@@ -47,13 +49,18 @@ impl fmt::Display for Plan {
         )?;
         for device in &self.devices {
             row(&device.name, format_args!("{:>11}  available {}", size(device.available_bytes), device.measured_by))?;
+            if let (true, [first, .., last] | [first @ last]) = (self.devices.len() > 1, &device.layers[..]) {
+                row("", format_args!("{:>11}  layers", format!("{first} to {last}")))?;
+            }
             let reserve = match device.measured_by {
+                _ if device.reserve_is_estimate => "reserve for the context, cuBLAS and graphs (an estimate)",
+                _ if device.is_gpu() => "reserve for the context, cuBLAS and graphs (measured)",
                 Source::System => "reserve for the program, requests and the rest of the system",
                 _ => "reserve for the program and requests",
             };
             let uses = [
                 (device.weights_bytes, "weights"),
-                (device.kv_bytes, "cache, taken as it fills"),
+                (device.kv_bytes, if device.is_gpu() { "cache" } else { "cache, taken as it fills" }),
                 (device.scratch_bytes, "scratch"),
                 (device.reserve_bytes, reserve),
                 (device.free_bytes(), "left free"),

@@ -1,10 +1,12 @@
 //! The plan's rules, on made-up models and readings.
 
+use std::ops::Range;
+
 use candor_kernels::{KvType, Limits, PAGE_TOKENS};
-use candor_models::CacheGroup;
+use candor_models::{CacheGroup, Share};
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
-use super::{Context, LimitedBy, Memory, Needs, Request, Source};
+use super::{Card, Context, GpuLayers, LimitedBy, Memory, Needs, Placement, Request, Source};
 
 const GIB: u64 = 1 << 30;
 
@@ -14,13 +16,15 @@ fn group(window: Option<usize>, bytes_per_token: u64) -> CacheGroup {
 
 /// Qwen3-30B-A3B at four bits.
 fn request(gib: u64) -> Request {
+    let host =
+        |per_token| Share { weights_bytes: 17 * GIB, scratch_bytes: 100 << 20, groups: vec![group(None, per_token)] };
     let needs = Needs {
-        weights_bytes: 17 * GIB,
-        scratch_bytes: 100 << 20,
+        host: host(98_304),
+        cpu_layers: 48,
+        runs: Vec::new(),
         vocabulary_bytes: 60 << 20,
         logits: 151_936,
         threads: 16,
-        groups: vec![group(None, 98_304)],
         limits: Limits { batch_tokens: 512, logit_rows: 32, sequences: 4 },
         page_weights: false,
     };
@@ -31,9 +35,10 @@ fn request(gib: u64) -> Request {
         memory: Memory { bytes: gib * GIB, source: Source::System },
         kv: KvType::F16,
         alternatives: vec![
-            ("--kv-type q8_0", Needs { groups: vec![group(None, 52_224)], ..needs.clone() }),
-            ("--page-weights", Needs { page_weights: true, ..needs.clone() }),
+            ("--kv-type q8_0".into(), Needs { host: host(52_224), ..needs.clone() }),
+            ("--page-weights".into(), Needs { page_weights: true, ..needs.clone() }),
         ],
+        automatic: None,
         needs,
         rope: Vec::new(),
     }
@@ -52,7 +57,7 @@ fn any_plan_fits_and_no_larger_window_would() {
         request.trained = 1 << rng.random_range(3..64);
         request.needs.limits.sequences = rng.random_range(1..9);
         request.needs.page_weights = rng.random_bool(0.2);
-        request.needs.groups = (0..rng.random_range(1..4))
+        request.needs.host.groups = (0..rng.random_range(1..4))
             .map(|_| group(rng.random_bool(0.5).then(|| rng.random_range(1..5000)), rng.random_range(1..500_000)))
             .collect();
         let Ok(plan) = request.decide() else {
@@ -62,7 +67,7 @@ fn any_plan_fits_and_no_larger_window_would() {
         let device = &plan.devices[0];
         assert!(device.total_bytes() <= device.available_bytes);
         assert!((plan.window..=plan.window * request.needs.limits.sequences).contains(&plan.kv.pool_tokens));
-        let pools = plan.layout.groups.iter().zip(&request.needs.groups);
+        let pools = plan.layout.groups.iter().zip(&request.needs.host.groups);
         assert_eq!(device.kv_bytes, pools.map(|(pool, group)| pool.pages as u64 * group.page_bytes).sum::<u64>());
         if plan.limited_by == LimitedBy::Memory {
             seen[1] += 1;
@@ -148,9 +153,70 @@ fn weights_are_paged_only_when_asked() {
 #[test]
 fn sliding_layers_are_charged_for_their_window() {
     let mut laguna = request(64);
-    laguna.needs.groups = vec![group(None, 40_960), group(Some(512), 122_880)];
+    laguna.needs.host.groups = vec![group(None, 40_960), group(Some(512), 122_880)];
     laguna.needs.limits.sequences = 1;
     let plan = laguna.decide().unwrap();
     assert_eq!((plan.window, plan.kv.bytes_per_token), (262_144, 40_960));
     assert_eq!(plan.devices[0].kv_bytes >> 20, 10_240 + 375);
+}
+
+/// The same model on cards of these sizes in MiB, with a host of `host_gib`.
+fn on_cards(mib: &[u64], source: Source, asked: GpuLayers, host_gib: u64) -> Request {
+    let share = |layers: Range<usize>| Share {
+        weights_bytes: 17 * GIB / 48 * layers.len() as u64,
+        scratch_bytes: 100 << 20,
+        groups: vec![group(None, 2048 * layers.len() as u64)],
+    };
+    let card = |(index, mib): (usize, &u64)| {
+        let memory = Memory { bytes: mib << 20, source };
+        Card { name: format!("cuda{index}"), memory, overhead_bytes: 600 << 20, estimated: false }
+    };
+    let (mut request, cards) = (request(host_gib), &mib.iter().enumerate().map(card).collect::<Vec<_>>());
+    let runs = Placement { cards, layers: 48, share: &share, limits: request.needs.limits }.place(asked, 4096, 262_144);
+    let cpu_layers = runs.first().map_or(48, |run| run.layers.start);
+    request.needs = Needs { host: share(0..cpu_layers), cpu_layers, runs, ..request.needs };
+    Request { alternatives: Vec::new(), ..request }
+}
+
+#[test]
+fn any_placement_has_each_layer_once_and_wastes_no_card() {
+    let mut rng = StdRng::seed_from_u64(2);
+    for _ in 0..200 {
+        let mut cards: Vec<u64> = (0..rng.random_range(1..5)).map(|_| rng.random_range(500..50_000)).collect();
+        cards.sort_by(|a, b| b.cmp(a));
+        let plan = on_cards(&cards, Source::Driver, GpuLayers::Auto, 500).decide().unwrap();
+        let (host, gpus) = plan.devices.split_last().unwrap();
+        assert!([host].into_iter().chain(gpus).flat_map(|device| device.layers.clone()).eq(0..48), "{cards:?}");
+        assert!(plan.window >= 4096 && plan.devices.iter().all(|device| device.fits()), "{cards:?}");
+        assert_eq!(plan.kv.bytes_per_token, 98_304);
+        if !host.layers.is_empty() {
+            let more = on_cards(&cards, Source::Driver, GpuLayers::Last(49 - host.layers.len()), 500).decide();
+            assert!(more.map_or(0, |plan| plan.window) < 4096, "{cards:?}");
+        } else if gpus.len() > 1 {
+            let fewer = on_cards(&cards[..gpus.len() - 1], Source::Driver, GpuLayers::Last(48), 500).decide();
+            assert!(fewer.map_or(0, |plan| plan.window) < plan.window, "{cards:?}");
+        }
+    }
+}
+
+#[test]
+fn equal_cards_get_equal_runs() {
+    let plan = on_cards(&[16_384; 2], Source::Driver, GpuLayers::Auto, 64).decide().unwrap();
+    assert_eq!(plan.devices.iter().map(|device| device.layers.len()).collect::<Vec<_>>(), [24, 24, 0]);
+}
+
+#[test]
+fn a_number_of_layers_is_met_or_refused() {
+    let plan = on_cards(&[8192], Source::Driver, GpuLayers::Last(5), 64).decide().unwrap();
+    assert_eq!(plan.devices[0].layers, [43, 44, 45, 46, 47]);
+    let message = refusal(on_cards(&[8192], Source::Driver, GpuLayers::Last(999), 64));
+    assert!(message.contains("the weights alone on cuda0") && message.contains("MiB on cuda0 would"), "{message}");
+}
+
+#[test]
+fn an_integrated_gpu_and_the_host_share_one_budget() {
+    let plan = on_cards(&[0], Source::Shared, GpuLayers::Auto, 24).decide().unwrap();
+    let used: u64 = plan.devices.iter().map(|device| device.total_bytes()).sum();
+    assert_eq!(plan.devices[0].layers.len(), 48);
+    assert!((24 * GIB - (4 << 20)..=24 * GIB).contains(&used), "{used}");
 }

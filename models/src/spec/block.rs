@@ -159,7 +159,7 @@ impl Block<'_, '_> {
         let both =
             self.tensors.matrix(&self.name("attn_kv_b.weight"), [1, heads * (plain + value_dim), rank])?.split(heads);
         let keys = both.slice(0..plain);
-        self.tensors.bytes += Format::F16.bytes_for(heads * rank * plain) as u64;
+        self.tensors.made_bytes += Format::F16.bytes_for(heads * rank * plain) as u64;
         Ok((LazyLock::new(Box::new(move || transposed(&keys))), both.slice(plain..plain + value_dim)))
     }
 

@@ -5,13 +5,15 @@ mod block;
 mod layer;
 mod tensors;
 
-use candor_kernels::{KvType, Limits, Linear, Matrix, Norm};
+use std::ops::Range;
 
+use candor_kernels::{KvType, Linear, Matrix, Norm};
+
+use crate::arch;
 use crate::error::{ModelError, Result, refuse};
 use crate::gguf::Gguf;
 use crate::keys::Keys;
 use crate::rope::{Positions, RopeOverrides, RopeReport};
-use crate::{arch, decoder};
 pub(crate) use block::Block;
 pub(crate) use layer::{Layer, Mixer, Mixing};
 pub(crate) use tensors::ANY;
@@ -31,6 +33,8 @@ pub struct Spec {
     rope: Vec<RopeReport>,
     warnings: Vec<String>,
     weights_bytes: u64,
+    /// The part of the weights that is not mapped from the file, and so stays on the host even for layers on a GPU.
+    pub(crate) made_bytes: u64,
     /// The window of each cache group.
     pub(crate) windows: Vec<Option<usize>>,
     pub(crate) embedding: Matrix,
@@ -102,7 +106,8 @@ impl Spec {
             trained_context,
             rope,
             warnings,
-            weights_bytes: tensors.bytes,
+            weights_bytes: tensors.bytes + tensors.made_bytes,
+            made_bytes: tensors.made_bytes,
             windows,
             embedding,
             embedding_scale: if architecture.scales_embedding { (width as f32).sqrt() } else { 1.0 },
@@ -143,17 +148,16 @@ impl Spec {
         self.weights_bytes
     }
 
-    /// All that running on the CPU takes besides weights and cache. It does not depend on the window.
-    pub fn scratch_bytes(&self, limits: Limits, threads: usize) -> u64 {
-        candor_kernels::cpu::scratch_bytes(&decoder::layout(self, &self.layers), limits, threads) as u64
+    pub fn cache_groups(&self, kv: KvType) -> Vec<CacheGroup> {
+        self.groups_of(0..self.layers.len(), kv)
     }
 
-    pub fn cache_groups(&self, kv: KvType) -> Result<Vec<CacheGroup>> {
+    pub(crate) fn groups_of(&self, layers: Range<usize>, kv: KvType) -> Vec<CacheGroup> {
         let mut groups: Vec<_> = self.windows.iter().map(|&window| CacheGroup { window, page_bytes: 0 }).collect();
-        for attention in self.layers.iter().map(|layer| &layer.mixing.attention) {
+        for attention in self.layers[layers].iter().map(|layer| &layer.mixing.attention) {
             groups[attention.group].page_bytes += attention.page_bytes(kv) as u64;
         }
-        Ok(groups)
+        groups
     }
 }
 
@@ -168,7 +172,7 @@ fn assign_groups(layers: &mut [Layer]) -> Vec<Option<usize>> {
     windows
 }
 
-fn skip_known_unused(tensors: &mut Tensors, prediction_layers: std::ops::Range<usize>) {
+fn skip_known_unused(tensors: &mut Tensors, prediction_layers: Range<usize>) {
     let layer_of = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse::<usize>().ok();
     let predictors = tensors.skip(|name| layer_of(name).is_some_and(|layer| prediction_layers.contains(&layer)));
     let towers = tensors.skip(|name| ["v.", "mm.", "a."].iter().any(|prefix| name.starts_with(prefix)));

@@ -22,11 +22,17 @@ pub(crate) struct Tensors<'a> {
     unread: BTreeMap<&'a str, &'a Tensor>,
     /// The memory that the tensors taken so far will occupy.
     pub bytes: u64,
+    /// What matrices that are made from those tensors will take.
+    pub made_bytes: u64,
 }
 
 impl<'a> Tensors<'a> {
     pub fn new(tensors: &'a [Tensor]) -> Tensors<'a> {
-        Tensors { unread: tensors.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect(), bytes: 0 }
+        Tensors {
+            unread: tensors.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect(),
+            bytes: 0,
+            made_bytes: 0,
+        }
     }
 
     fn find(&self, name: &str) -> Option<&'a Tensor> {

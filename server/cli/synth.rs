@@ -1,28 +1,25 @@
-//! Writes a GGUF with a real model's shapes and types, and random weights. Its text is noise; its cost per token
-//! is that of the real model, in candor and in llama-server.
-//!
-//!     cargo bench --bench synth -- llama-1b Q4_K_M model.gguf
+//! `candor synth`: a GGUF with a real model's shapes and types, and random weights. Its text is noise; its cost per
+//! token is that of the real model, in candor and in llama-server.
 
 use std::collections::HashMap;
+use std::error::Error;
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use bytes::Bytes;
 use candor_kernels::{Format, Noise};
 use candor_models::gguf::Writer;
-use clap::{Parser, ValueEnum};
+use clap::ValueEnum;
 
-#[derive(Parser)]
-struct Args {
-    /// With no arguments, as under a plain `cargo bench`, nothing is written
-    #[arg(requires = "out")]
-    shape: Option<Name>,
+#[derive(clap::Args)]
+#[group(skip)]
+pub(super) struct Args {
+    /// The model to imitate
+    shape: Name,
+    /// The mix of block formats
     #[arg(ignore_case = true)]
-    quant: Option<Recipe>,
-    out: Option<PathBuf>,
-    /// Passed by cargo
-    #[arg(long, hide = true)]
-    bench: bool,
+    quant: Recipe,
+    /// The file to write
+    out: PathBuf,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -124,20 +121,15 @@ impl Recipe {
     }
 }
 
-fn main() -> ExitCode {
-    let Args { shape: Some(name), quant: Some(recipe), out: Some(out), .. } = Args::parse() else {
-        println!("synth writes nothing without SHAPE QUANT OUT; see `cargo bench --bench synth -- --help`");
-        return ExitCode::SUCCESS;
-    };
-    let (shape, mut file) = (name.shape(), Writer::default());
+pub(super) fn run(Args { shape, quant, out }: Args) -> Result<(), Box<dyn Error>> {
+    if out.exists() {
+        return Err(format!("{} exists; delete it or name another file", out.display()).into());
+    }
+    let (shape, mut file) = (shape.shape(), Writer::default());
     add_keys(&mut file, &shape);
     add_vocabulary(&mut file, shape.vocab);
-    add_tensors(&mut file, &shape, recipe);
-    if let Err(error) = file.write(&out) {
-        eprintln!("error: cannot write {}: {error}", out.display());
-        return ExitCode::FAILURE;
-    }
-    ExitCode::SUCCESS
+    add_tensors(&mut file, &shape, quant);
+    Ok(file.write(&out).map_err(|error| format!("cannot write {}: {error}", out.display()))?)
 }
 
 fn add_keys(file: &mut Writer, shape: &Shape) {

@@ -1,0 +1,33 @@
+// One layer's paged cache, and where a batch's tokens are in it.
+//
+// A page holds, for each head, 32 tokens one after another. A token is its key and then its value, each padded to a
+// multiple of 32; latent attention has only the key. In q8_0, all the tokens' bytes come first and then their scales.
+#pragma once
+#include "basics.cuh"
+
+constexpr int PAGE_TOKENS = 32;
+
+struct Cache {
+    u8* pages;
+    int kv_heads, head_bytes;
+
+    DEVICE u8* head(u32 page, int head) const { return pages + ((i64)page * kv_heads + head) * head_bytes; }
+};
+
+struct Row {
+    int position, chunk;
+};
+
+struct Chunk {
+    int first_row, count, start;
+};
+
+struct Batch {
+    const Row* rows;
+    const Chunk* chunks;
+    // For each chunk, where in `pages` the entry for position 0 would be. Only those in its window are there.
+    const int* tables;
+    const u32* pages;
+
+    DEVICE u32 page(int chunk, int index) const { return __ldg(pages + (__ldg(tables + chunk) + index)); }
+};

@@ -1,0 +1,81 @@
+// Normalizing and rotating heads: keys on their way to the cache, and queries on their way to attention.
+// A warp takes 32 values of one head of one row.
+#include "cache.cuh"
+
+struct Rope {
+    // Each pair's angle per position, in 2^-64 of a turn. Multiplying it wraps, which reduces the angle exactly.
+    const u64* rates;
+    int pairs, first, adjacent;
+    float magnitude;
+};
+
+struct Heads {
+    const float* values;
+    Norm norm;
+    int count, dim;
+
+    DEVICE const float* head(int row, int head) const { return values + ((i64)row * count + head) * dim; }
+};
+
+// Value `at` of a head, or zero past its end. The whole warp must call this.
+DEVICE float rotated(const float* head, int at, Heads heads, Rope rope, int position) {
+    float factor = 1.0f;
+    if (heads.norm.len > 0) {
+        float squares = 0.0f;
+        for (int i = lane(); i < heads.norm.len; i += 32) squares += head[i] * head[i];
+        factor = heads.norm.factor(warp_sum(squares));
+    }
+    if (at >= heads.dim) return 0.0f;
+    const float own = heads.norm.apply(head[at], at, factor);
+    const int index = at - rope.first;
+    if (index < 0 || index >= 2 * rope.pairs) return own;
+    const bool second = rope.adjacent ? index % 2 : index >= rope.pairs;
+    const int distance = rope.adjacent ? 1 : rope.pairs, partner = second ? at - distance : at + distance;
+    const u64 angle = __ldg(rope.rates + (rope.adjacent ? index / 2 : index - second * rope.pairs)) * position;
+    float sine, cosine;
+    sincospif((int)(angle >> 32) / 2147483648.0f, &sine, &cosine);
+    return rope.magnitude * (own * cosine + heads.norm.apply(head[partner], partner, factor) * (second ? sine : -sine));
+}
+
+struct Place {
+    int row, head, at;
+};
+
+DEVICE Place place(int heads, int width) {
+    const int index = blockIdx.x * (blockDim.x / 32) + warp(), head = index / (width / 32);
+    return {head / heads, head % heads, index % (width / 32) * 32 + lane()};
+}
+
+// What is stored is finite, so a token that is masked out can never spoil a sum.
+KERNEL(128) store(Batch batch, int rows, Heads keys, Heads values, Rope rope, Cache cache, int width, int q8) {
+    const Place p = place(keys.count, width);
+    if (p.row >= rows) return;
+    const Row row = batch.rows[p.row];
+    const int past_key = p.at - divide_up(keys.dim, 32) * 32;
+    const float exact = past_key < 0            ? rotated(keys.head(p.row, p.head), p.at, keys, rope, row.position)
+                        : past_key < values.dim ? values.head(p.row, p.head)[past_key]
+                                                : 0.0f;
+    const float value = clamp(exact, LARGEST_HALF);
+    u8* const head = cache.head(batch.page(row.chunk, row.position / PAGE_TOKENS), p.head);
+    const int at = row.position % PAGE_TOKENS * width + p.at;
+    if (q8) {
+        // Attention expands these to halves again, and the largest step keeps that finite.
+        const float step = half_to_float(pack_halves(fminf(warp_max(fabsf(value)) / 127.0f, 515.0f), 0.0f));
+        head[at] = (u8)__float2int_rn(step > 0.0f ? clamp(value / step, 127.0f) : 0.0f);
+        if (lane() == 0) ((u16*)(head + PAGE_TOKENS * width))[at / 32] = (u16)pack_halves(step, 0.0f);
+    } else {
+        ((u16*)head)[at] = (u16)pack_halves(value, 0.0f);
+    }
+}
+
+// Writes halves, scaled so that their products with keys are logits in base 2.
+KERNEL(128)
+prepare_queries(Batch batch, int rows, Heads queries, Rope rope, float scale, float beta, int length, u16* out) {
+    const int width = divide_up(queries.dim, 32) * 32;
+    const Place p = place(queries.count, width);
+    if (p.row >= rows) return;
+    const int position = batch.rows[p.row].position;
+    if (position >= length) scale *= 1.0f + beta * log1pf(position / length);
+    const float value = rotated(queries.head(p.row, p.head), p.at, queries, rope, position);
+    out[((i64)p.row * queries.count + p.head) * width + p.at] = (u16)pack_halves(value * scale * LOG2_E, 0.0f);
+}

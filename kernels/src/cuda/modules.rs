@@ -1,0 +1,136 @@
+//! The kernels' sources, and the variants that are compiled from them. A model compiles only those that it uses.
+
+use super::weights::Blocks;
+use super::{Result, fail, padded};
+use crate::format::{IQ4_LEVELS, MXFP4_LEVELS};
+use crate::{Attention, Format, KvType, PAGE_TOKENS};
+
+macro_rules! source {
+    ($name:literal) => {
+        ($name, include_str!(concat!("kernels/", $name)))
+    };
+}
+
+pub(super) const HEADERS: [(&str, &str); 4] =
+    [source!("ptx.cuh"), source!("basics.cuh"), source!("formats.cuh"), source!("cache.cuh")];
+
+/// What any block may use without asking for more.
+const USUAL_SHARED_BYTES: usize = 48 << 10;
+
+/// The widths of key and value in published models, and whether the cache is latent.
+pub(super) const KNOWN_HEADS: [(usize, usize, bool); 5] =
+    [(64, 64, false), (128, 128, false), (256, 256, false), (320, 256, true), (576, 512, true)];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Module {
+    Rows,
+    Experts,
+    Heads,
+    Products(Format),
+    Attention(Tiling),
+}
+
+impl Module {
+    /// Every variant that a card with this much shared memory runs for a published model.
+    pub fn all(shared_bytes: usize) -> Result<Vec<Module>> {
+        let mut all = vec![Module::Rows, Module::Experts, Module::Heads];
+        all.extend(Format::ALL.iter().map(|format| Module::Products(*format)));
+        for (heads, q8) in KNOWN_HEADS.into_iter().flat_map(|heads| [(heads, false), (heads, true)]) {
+            all.push(Module::Attention(Tiling::fit(heads, q8, shared_bytes)?));
+        }
+        Ok(all)
+    }
+
+    /// The file's name and text.
+    pub fn source(self) -> (&'static str, &'static str) {
+        match self {
+            Module::Rows => source!("rows.cu"),
+            Module::Experts => source!("experts.cu"),
+            Module::Heads => source!("heads.cu"),
+            Module::Products(_) => source!("products.cu"),
+            Module::Attention(_) => source!("attention.cu"),
+        }
+    }
+
+    pub fn kernels(self) -> &'static [&'static str] {
+        match self {
+            Module::Rows => &["split_blocks", "stage_few", "stage_many", "normalize", "copy_columns", "move_rows"],
+            Module::Experts => &["route", "sort_slots", "combine"],
+            Module::Heads => &["store", "prepare_queries"],
+            Module::Products(_) => &["multiply_one", "multiply_four", "multiply_tiles", "expand_panel", "expand_rows"],
+            Module::Attention(_) => &["attend", "merge"],
+        }
+    }
+
+    pub fn shared_bytes(self) -> usize {
+        match self {
+            Module::Attention(tiling) => tiling.shared_bytes(),
+            _ => USUAL_SHARED_BYTES,
+        }
+    }
+
+    /// The compiler's options that choose this variant.
+    pub fn definitions(self) -> Vec<String> {
+        let define = |(name, value): (&str, usize)| format!("-D{name}={value}");
+        match self {
+            Module::Rows | Module::Experts | Module::Heads => Vec::new(),
+            Module::Products(format) => {
+                let Blocks { weights, body, rest, .. } = Blocks::of(format);
+                let levels = if format == Format::MXFP4 { MXFP4_LEVELS } else { IQ4_LEVELS }.map(|level| level as u8);
+                let words = levels.as_chunks().0.iter().map(|four| u32::from_le_bytes(*four)).enumerate();
+                let sizes = [("BLOCK_WEIGHTS", weights), ("BODY_BYTES", body), ("REST_BYTES", rest)].map(define);
+                let levels = words.map(|(index, word)| format!("-DLEVELS_{index}={word}u"));
+                levels.chain(sizes).chain([format!("-DFORMAT_{format:?}=1")]).collect()
+            }
+            Module::Attention(Tiling { key, value, latent, q8, sharing, stages }) => {
+                let cache = [("KEY", key), ("VALUE", value), ("LATENT", latent.into()), ("Q8", q8.into())];
+                cache.into_iter().chain([("SHARING", sharing), ("STAGES", stages)]).map(define).collect()
+            }
+        }
+    }
+}
+
+/// How attention is laid out in a block. `attention.cu` explains the names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Tiling {
+    pub key: usize,
+    pub value: usize,
+    latent: bool,
+    pub q8: bool,
+    sharing: usize,
+    stages: usize,
+}
+
+impl Tiling {
+    /// The most queries in a block.
+    pub const MOST_QUERIES: usize = 64;
+    /// The widest value whose sums fit in one warp's registers.
+    const WARP_VALUES: usize = 256;
+
+    pub fn of(attention: &Attention, kv: KvType, shared_bytes: usize) -> Result<Tiling> {
+        Tiling::fit((attention.key_dim, attention.value_dim, attention.latent), kv == KvType::Q8_0, shared_bytes)
+    }
+
+    /// The fastest tiling that the shared memory allows.
+    fn fit((key, value, latent): (usize, usize, bool), q8: bool, shared_bytes: usize) -> Result<Tiling> {
+        let tiling = |sharing, stages| Tiling { key: padded(key), value: padded(value), latent, q8, sharing, stages };
+        let mut tilings = [1, 2, 4].into_iter().flat_map(|sharing| [2, 1].map(|stages| tiling(sharing, stages)));
+        match tilings.find(|t| t.value <= t.sharing * Tiling::WARP_VALUES && t.shared_bytes() <= shared_bytes) {
+            Some(tiling) => Ok(tiling),
+            None => fail!("heads with keys of {key} and values of {value} are too wide for this GPU"),
+        }
+    }
+
+    pub fn queries(self) -> usize {
+        Tiling::MOST_QUERIES / self.sharing
+    }
+
+    /// The values that a token has in the cache, for one head.
+    pub fn width(self) -> usize {
+        self.key + if self.latent { 0 } else { self.value }
+    }
+
+    pub fn shared_bytes(self) -> usize {
+        2 * (self.queries() * (self.key + 8) + self.stages * PAGE_TOKENS * (self.width() + 8))
+    }
+}
