@@ -1,8 +1,8 @@
-//! Arithmetic on one row of activations. Call these inside [`Simd::enter`], where the plain loops are vectorized too.
+//! Arithmetic on one row of activations. Call these inside `vectorized!`, where the plain loops are vectorized too.
 
 use std::f32::consts::LOG2_E;
 
-use super::simd::Simd;
+use super::simd::{SHIFTER, Simd};
 use crate::{Activation, Norm, Pairing, Rope};
 
 #[inline(always)]
@@ -86,8 +86,6 @@ pub(super) fn quantize<const N: usize>(values: &[f32; N], top: f32) -> ([i32; N]
     }
     let step = f32::from_bits(peak as u32) / top;
     let per_step = if step > 1e-30 { 1.0 / step } else { 0.0 };
-    // Adding this leaves the nearest integer in a float's lowest bits.
-    const SHIFTER: f32 = 12_582_912.0;
     let mut steps = [0; N];
     for (steps, value) in steps.iter_mut().zip(values) {
         *steps = ((value * per_step + SHIFTER).to_bits() as i32).wrapping_sub(SHIFTER.to_bits() as i32);

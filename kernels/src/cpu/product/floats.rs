@@ -1,14 +1,14 @@
 //! Products with F32, F16 and BF16 weights, which are converted as they are loaded.
 
-use std::sync::atomic::{Ordering, compiler_fence};
-
 use super::{Product, TILE_ROWS};
 use crate::Format;
 use crate::cpu::simd::{Simd, with_const};
 
-/// Four rows by three tokens leave AVX2 a register for each token and one for weights.
-const ROWS: usize = 4;
-const TOKENS: usize = 3;
+/// The rows in a tile, as many as leave registers to spare beside the sums, the weights and one token's input.
+const fn tile_rows<S: Simd>() -> usize {
+    S::LANES / 4
+}
+const TOKENS: usize = 6;
 /// With these columns at a time, a tile's activations stay in the first-level cache.
 const COLS: usize = 1024;
 
@@ -16,14 +16,14 @@ pub(super) fn multiply<S: Simd, const TYPE_ID: u32>(s: S, product: Product, out:
     out.fill(0.0);
     let most = TOKENS.min(S::TILE_TOKENS);
     // With one tile of tokens nothing is used twice, and memory is best read in whole rows.
-    let band = if product.tokens.len() <= most { ROWS } else { TILE_ROWS };
+    let band = if product.tokens.len() <= most { tile_rows::<S>() } else { TILE_ROWS };
     for (index, weights) in product.weights.chunks(band * product.row_bytes).enumerate() {
         let (product, out) =
             (Product { weights, rows: weights.len() / product.row_bytes, ..product }, &mut out[index * band..]);
         for first in (0..product.x.cols).step_by(COLS) {
             let cols = first..product.x.cols.min(first + COLS);
             for (tokens, out) in product.tokens.chunks(most).zip(out.chunks_mut(most * TILE_ROWS)) {
-                with_const!(T = tokens.len(), in [1, 2, 3] up to S::TILE_TOKENS => {
+                with_const!(T = tokens.len(), in [1, 2, 3, 4, 5, 6] up to S::TILE_TOKENS => {
                     add_columns::<S, TYPE_ID, T>(s, Product { tokens, ..product }, cols.clone(), out)
                 });
             }
@@ -43,37 +43,37 @@ fn add_columns<S: Simd, const TYPE_ID: u32, const T: usize>(
     let tokens = product.activations::<T>().map(|row| row.cast::<f32>());
     let whole = cols.end - cols.len() % S::LANES;
     vectorized!(s, {
-        for first in (0..product.rows).step_by(ROWS) {
+        for first in (0..product.rows).step_by(tile_rows::<S>()) {
             // Past the last row, that row is read again and the result dropped.
-            let mut rows = [product.weights; ROWS];
+            let mut rows = [product.weights; 4];
             for (r, row) in rows.iter_mut().enumerate() {
                 *row = &product.weights[(first + r).min(product.rows - 1) * product.row_bytes..][..product.row_bytes];
             }
-            let (mut sums, mut inputs) = ([[s.splat(0.0); T]; ROWS], [s.splat(0.0); T]);
+            let (rows, mut sums) = (&rows[..tile_rows::<S>()], [[s.splat(0.0); T]; 4]);
             for col in (cols.start..whole).step_by(S::LANES) {
-                for (input, token) in inputs.iter_mut().zip(tokens) {
-                    // SAFETY: a whole vector starts at this column, in rows of activations and of weights alike.
-                    *input = unsafe { s.load(token.add(col)) };
-                }
-                for (sums, row) in sums.iter_mut().zip(rows) {
-                    // Keeps the compiler from loading rows early, into registers that the sums need.
-                    compiler_fence(Ordering::SeqCst);
-                    // SAFETY: as above.
-                    let weights = unsafe {
-                        let at = row.as_ptr().add(col * size);
+                let mut weights = [s.splat(0.0); 4];
+                for (weights, row) in weights.iter_mut().zip(rows) {
+                    let at = row.as_ptr().wrapping_add(col * size);
+                    s.prefetch_far(at.wrapping_add(rows.len() * product.row_bytes));
+                    // SAFETY: a whole vector starts at this column, in rows of weights and of activations alike.
+                    *weights = unsafe {
                         match TYPE_ID {
                             id if id == Format::F32 as u32 => s.load(at.cast()),
                             id if id == Format::F16 as u32 => s.load_f16(at.cast()),
                             _ => s.load_bf16(at.cast()),
                         }
                     };
-                    for (sum, input) in sums.iter_mut().zip(inputs) {
-                        *sum = s.mul_add(weights, input, *sum);
+                }
+                for (t, token) in tokens.into_iter().enumerate() {
+                    // SAFETY: as above.
+                    let input = unsafe { s.load(token.add(col)) };
+                    for (sums, weights) in sums[..rows.len()].iter_mut().zip(weights) {
+                        sums[t] = s.mul_add(weights, input, sums[t]);
                     }
                 }
             }
-            // A tile's width is a multiple of `ROWS`, so there is room for the dropped results too.
-            for (r, sums) in sums.into_iter().enumerate() {
+            // `TILE_ROWS` is a multiple of these rows, so there is room for the dropped results too.
+            for (r, sums) in sums.into_iter().enumerate().take(rows.len()) {
                 for (t, sum) in sums.into_iter().enumerate() {
                     out[t * TILE_ROWS + first + r] += s.sum(sum);
                 }

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::cpu::region::Region;
 use crate::cpu::rowwise::{quantize, round_to_bytes};
-use crate::cpu::simd::Simd;
+use crate::cpu::simd::{SHIFTER, Simd};
 use crate::{DeviceError, Format};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -23,6 +23,9 @@ pub(super) struct Bytes {
     pub step: f32,
     /// Of the rounded values, for the weights' min.
     pub sum: f32,
+    /// What to start a sum of products from, with codes whose zero is 128. Read as a float, the sum is then the true
+    /// one plus [`SHIFTER`], which saves converting it and taking off the codes' zero.
+    pub start: u32,
 }
 
 /// 256 activations as bytes, for K-quants.
@@ -97,7 +100,9 @@ impl Staged {
             Form::Bytes => {
                 for (out, values) in bytemuck::cast_slice_mut::<_, Bytes>(out).iter_mut().zip(values.as_chunks().0) {
                     out.step = round_to_bytes(values, &mut out.steps);
-                    out.sum = f32::from(sum(&out.steps)) * out.step;
+                    let sum = sum(&out.steps);
+                    out.sum = f32::from(sum) * out.step;
+                    out.start = SHIFTER.to_bits().wrapping_add_signed(-128 * i32::from(sum));
                 }
             }
             Form::LongBytes => {

@@ -61,6 +61,8 @@ impl<S: Simd, C: Codes, const R: usize, const T: usize> Sums<S, C, R, T> {
         (true, false) => 8,
         (true, true) => 4,
     };
+    /// Whether sums begin at [`Bytes::start`].
+    const SHIFTED: bool = C::CENTRED && S::WIDE_BYTE_SUMS;
     /// A large tile on AVX2 needs every register. Its memory accesses are volatile, or the compiler would move them
     /// earlier and then spill the sums.
     const IN_ORDER: bool = R > 1 && S::LANES == 8;
@@ -139,12 +141,17 @@ impl<S: Simd, C: Codes, const R: usize, const T: usize> Sums<S, C, R, T> {
     #[inline(always)]
     pub fn add_short(&mut self, operands: impl Fn(usize, usize) -> S::I, factors: impl Fn(usize, usize) -> S::F) {
         let (s, mut sums) = (self.s, [[self.s.splat_int(0); R]; T]);
+        if const { Self::SHIFTED } {
+            for (t, sums) in sums.iter_mut().enumerate() {
+                *sums = [self.four(t, offset_of!(Bytes, start)); R];
+            }
+        }
         unrolled!(STEP in [0, 1, 2, 3, 4, 5, 6, 7] {
             if const { as_words::<S, C>() } {
                 self.step(&mut sums, &operands, 2 * STEP, STEP == 0);
                 self.step(&mut sums, &operands, 2 * STEP + 1, false);
             } else {
-                self.step(&mut sums, &operands, STEP, STEP.is_multiple_of(Self::CHAIN));
+                self.step(&mut sums, &operands, STEP, !Self::SHIFTED && STEP.is_multiple_of(Self::CHAIN));
             }
             if const { STEP == 3 && Self::CHAIN == 4 } {
                 for (t, sums) in sums.iter().enumerate() {
@@ -159,6 +166,11 @@ impl<S: Simd, C: Codes, const R: usize, const T: usize> Sums<S, C, R, T> {
                 self.number(t, if as_words::<S, C>() { offset_of!(Words, step) } else { offset_of!(Bytes, step) });
             for (r, mut sum) in sums.into_iter().enumerate() {
                 let mut result = Self::get(self.results, t, r);
+                if const { Self::SHIFTED } {
+                    let scaled = s.unshift(s.bits_to_float(sum), factors(r, 0), factors(r, 1));
+                    Self::set(self.results, t, r, s.mul_add(scaled, step, result));
+                    continue;
+                }
                 if const { !as_words::<S, C>() } {
                     result = s.mul_sub_from(factors(r, 1), self.number(t, offset_of!(Bytes, sum)), result);
                     sum = s.widen(sum);

@@ -2,7 +2,7 @@
 //! its weights to a [`Sink`] in groups of 32. What happens to them then does not depend on the format.
 
 use crate::Format;
-use crate::cpu::simd::{Simd, ZERO};
+use crate::cpu::simd::{SHIFTER, Simd, ZERO};
 use crate::format::{IQ4_LEVELS, MXFP4_LEVELS};
 
 /// How a format's codes can be summed.
@@ -16,6 +16,8 @@ pub(super) trait Codes {
     const MIN_PAIRS: usize = if Self::HALVES { 8 } else { 4 };
     /// Whether codes are whole signed bytes.
     const SIGNED: bool = false;
+    /// Whether small blocks have no min, so that the unpacker calls [`Block::centred`].
+    const CENTRED: bool = false;
 }
 
 macro_rules! codes {
@@ -28,7 +30,9 @@ macro_rules! codes {
 codes! {
     FourBits { const CHAIN: usize = 8; }
     FiveBits { const CHAIN: usize = 4; }
-    SignedBytes { const CHAIN: usize = 8; const SIGNED: bool = true; }
+    CentredFourBits { const CHAIN: usize = 8; const CENTRED: bool = true; }
+    CentredFiveBits { const CHAIN: usize = 4; const CENTRED: bool = true; }
+    SignedBytes { const CHAIN: usize = 8; const SIGNED: bool = true; const CENTRED: bool = true; }
     LongFourBits { const CHAIN: usize = 8; const LONG: bool = true; }
     LongFiveBits { const CHAIN: usize = 4; const LONG: bool = true; }
     SmallHalves { const CHAIN: usize = 4; const LONG: bool = true; const HALVES: bool = true; }
@@ -37,7 +41,7 @@ codes! {
 
 /// Takes weights in order, 32 at a time. `codes(j)` has the codes of weights `4j..4j + 4`, one to a byte.
 pub(super) trait Sink<S: Simd> {
-    /// A weight is `scale · code - min`.
+    /// A weight is `scale · code - min`, unless these come from [`Block::centred`].
     fn short(&mut self, scale_and_min: [S::F; 2], codes: impl Fn(usize) -> S::I);
 
     /// A group of a K-quant, with the scale of each half as [`Block::scale`] gives it.
@@ -120,17 +124,33 @@ impl<S: Simd> Block<S> {
         s.and(s.mul_int(four, s.splat_int(0x0204_0810)), s.splat_int(0x1010_1010))
     }
 
-    /// The scale and min of codes whose zero is `centre`.
+    /// The units of a K-quant whose codes have their zero at `centre`.
     #[inline(always)]
-    fn centred(self, scale: S::F, centre: f32) -> [S::F; 2] {
-        [scale, self.s.mul(scale, self.s.splat(centre))]
+    fn units(self, unit: S::F, centre: f32) -> [S::F; 2] {
+        [unit, self.s.mul(unit, self.s.splat(centre))]
     }
 
-    /// Gives the sink a group of signed bytes: as they are, or raised by 128 if the tier multiplies them as bytes.
+    /// Gives the sink a group whose codes have their zero at `centre`. Tiers with wide byte sums get every such format
+    /// alike: codes stretched to have their zero at 128, and in place of a min what takes [`SHIFTER`] out of a sum.
     #[inline(always)]
-    fn signed(self, sink: &mut impl Sink<S>, scale: S::F, codes: impl Fn(usize) -> S::I) {
-        let sign = self.s.splat_int(if S::WIDE_BYTE_SUMS { 0x8080_8080 } else { 0 });
-        sink.short(self.centred(scale, 128.0), inlined!(|j| self.s.xor(codes(j), sign)));
+    fn centred(self, sink: &mut impl Sink<S>, scale: S::F, centre: u8, codes: impl Fn(usize) -> S::I) {
+        let s = self.s;
+        if const { S::WIDE_BYTE_SUMS } {
+            let scale = s.mul(scale, s.splat(f32::from(centre) / 128.0));
+            sink.short(self.units(scale, -SHIFTER), inlined!(|j| s.shl(codes(j), centre.leading_zeros() as usize)));
+        } else {
+            sink.short(self.units(scale, centre.into()), codes);
+        }
+    }
+
+    /// The same for codes that stand for `levels`. Without wide byte sums, those are raised by `narrow_centre`.
+    #[inline(always)]
+    fn looked_up(self, sink: &mut impl Sink<S>, scale: S::F, levels: [i8; 16], narrow_centre: u8, bytes: [S::I; 4]) {
+        let (centre, mut table) = (if S::WIDE_BYTE_SUMS { 128 } else { narrow_centre }, [0; 16]);
+        for (entry, level) in table.iter_mut().zip(levels) {
+            *entry = centre.wrapping_add_signed(level);
+        }
+        self.centred(sink, scale, centre, inlined!(|j| self.s.look_up(table, self.nibbles(bytes, j))));
     }
 
     /// Two bytes of each lane as 16-bit words.
@@ -190,14 +210,15 @@ macro_rules! unpackers {
 }
 
 unpackers! {
-    Q8_0, SignedBytes, |_s, block, sink| {
-        let codes = block.thirty_two(2);
-        block.signed(sink, block.half(block.sixteen(0)[0], 0), inlined!(|j| codes[j]));
+    Q8_0, SignedBytes, |s, block, sink| {
+        let (codes, centre) = (block.thirty_two(2), if S::WIDE_BYTE_SUMS { 128 } else { 0 });
+        let raised = inlined!(|j: usize| s.xor(codes[j], s.splat_int(u32::from_le_bytes([centre; 4]))));
+        block.centred(sink, block.half(block.sixteen(0)[0], 0), centre, raised);
     }
 
-    Q4_0, FourBits, |_s, block, sink| {
+    Q4_0, CentredFourBits, |_s, block, sink| {
         let (scale, codes) = (block.half(block.sixteen(0)[0], 0), block.sixteen(2));
-        sink.short(block.centred(scale, 8.0), inlined!(|j| block.nibbles(codes, j)));
+        block.centred(sink, scale, 8, inlined!(|j| block.nibbles(codes, j)));
     }
 
     Q4_1, FourBits, |s, block, sink| {
@@ -206,10 +227,10 @@ unpackers! {
         sink.short(factors, inlined!(|j| block.nibbles(codes, j)));
     }
 
-    Q5_0, FiveBits, |s, block, sink| {
+    Q5_0, CentredFiveBits, |s, block, sink| {
         let ([first, second, ..], low) = (block.sixteen(0), block.sixteen(6));
-        let (factors, high) = (block.centred(block.half(first, 0), 16.0), s.or(s.shr(first, 16), s.shl(second, 16)));
-        sink.short(factors, inlined!(|j| s.or(block.nibbles(low, j), block.fifth_bits(high, j))));
+        let (scale, high) = (block.half(first, 0), s.or(s.shr(first, 16), s.shl(second, 16)));
+        block.centred(sink, scale, 16, inlined!(|j| s.or(block.nibbles(low, j), block.fifth_bits(high, j))));
     }
 
     Q5_1, FiveBits, |s, block, sink| {
@@ -249,7 +270,7 @@ unpackers! {
                 sink.group([block.scale(&scales, 2 * g, true), block.scale(&scales, 2 * g + 1, true)], codes);
             }
         }
-        sink.end(block.centred(block.half(block.sixteen(94)[3], 2), 4.0), inlined!(|pair| block.pair(&scales, pair, true)));
+        sink.end(block.units(block.half(block.sixteen(94)[3], 2), 4.0), inlined!(|pair| block.pair(&scales, pair, true)));
     }
 
     Q4_K, LongFourBits, |_s, block, sink| {
@@ -289,12 +310,11 @@ unpackers! {
                 sink.group([block.scale(scales, 2 * G, true), block.scale(scales, 2 * G + 1, true)], codes);
             });
         }
-        sink.end(block.centred(block.half(block.sixteen(194)[3], 2), 32.0), inlined!(|pair| block.pair(&scales, pair, true)));
+        sink.end(block.units(block.half(block.sixteen(194)[3], 2), 32.0), inlined!(|pair| block.pair(&scales, pair, true)));
     }
 
-    IQ4_NL, SignedBytes, |s, block, sink| {
-        let (scale, codes) = (block.half(block.sixteen(0)[0], 0), block.sixteen(2));
-        block.signed(sink, scale, inlined!(|j| s.look_up(const { raised(IQ4_LEVELS, 0) }, block.nibbles(codes, j))));
+    IQ4_NL, SignedBytes, |_s, block, sink| {
+        block.looked_up(sink, block.half(block.sixteen(0)[0], 0), IQ4_LEVELS, 0, block.sixteen(2));
     }
 
     IQ4_XS, SignedBytes, |s, block, sink| {
@@ -302,23 +322,12 @@ unpackers! {
         let unit = block.half(head, 0);
         for g in 0..8 {
             let scale = s.mul_add(block.number(head, 16 + 2 * g, 2), s.splat(16.0), block.number(lower, 4 * g, 4));
-            let (scale, codes) = (s.mul(unit, s.sub(scale, s.splat(32.0))), block.sixteen(8 + 16 * g));
-            block.signed(sink, scale, inlined!(|j| s.look_up(const { raised(IQ4_LEVELS, 0) }, block.nibbles(codes, j))));
+            block.looked_up(sink, s.mul(unit, s.sub(scale, s.splat(32.0))), IQ4_LEVELS, 0, block.sixteen(8 + 16 * g));
         }
     }
 
-    MXFP4, FiveBits, |s, block, sink| {
-        let (exponent, codes) = (s.and(block.sixteen(0)[0], s.splat_int(255)), block.sixteen(1));
-        let factors = block.centred(s.mul(s.bits_to_float(s.shl(exponent, 23)), s.splat(0.5)), 12.0);
-        sink.short(factors, inlined!(|j| s.look_up(const { raised(MXFP4_LEVELS, 12) }, block.nibbles(codes, j))));
+    MXFP4, CentredFiveBits, |s, block, sink| {
+        let power = s.bits_to_float(s.shl(s.and(block.sixteen(0)[0], s.splat_int(255)), 23));
+        block.looked_up(sink, s.mul(power, s.splat(0.5)), MXFP4_LEVELS, 12, block.sixteen(1));
     }
-}
-
-const fn raised(levels: [i8; 16], by: i8) -> [u8; 16] {
-    let (mut table, mut code) = ([0; 16], 0);
-    while code < 16 {
-        table[code] = (levels[code] + by) as u8;
-        code += 1;
-    }
-    table
 }

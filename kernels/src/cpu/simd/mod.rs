@@ -1,7 +1,7 @@
 //! The vector instructions that kernels are written in. Each tier supplies them in one short file.
 //!
 //! A value of a [`Simd`] type exists only if the CPU has its instructions, which makes its methods safe to call.
-//! They become single instructions only inside [`Simd::enter`], so every function between that and them is
+//! They become single instructions only inside `vectorized!`, so every function between that and them is
 //! `#[inline(always)]`, closures included.
 
 #[cfg(target_arch = "x86_64")]
@@ -14,6 +14,8 @@ pub(super) mod portable;
 pub(super) const LINE: usize = 64;
 /// For [`Simd::pick_bytes`].
 pub(super) const ZERO: u8 = 0x80;
+/// Floats near this one are a whole number apart, so adding to it and adding to its bits are the same thing.
+pub(super) const SHIFTER: f32 = 12_582_912.0;
 
 pub(super) trait Simd: Copy + Send + Sync + 'static {
     /// The 32-bit lanes in a vector: 8 or 16.
@@ -79,6 +81,8 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
 
     /// A hint; `at` may point anywhere.
     fn prefetch(self, at: *const u8);
+    /// The same, but only as far as the second-level cache.
+    fn prefetch_far(self, at: *const u8);
 
     /// # Safety
     /// Here and below: the pointer is valid for `LANES` values. It need not be aligned.
@@ -95,11 +99,16 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
     /// `at + r · stride` is valid for 16 bytes, for every lane `r`.
     unsafe fn columns(self, at: *const u8, stride: usize) -> [Self::I; 4];
 
+    /// `(a - SHIFTER) · scale` with one rounding, given `-SHIFTER · scale`.
+    #[inline(always)]
+    fn unshift(self, a: Self::F, scale: Self::F, shifted_scale: Self::F) -> Self::F {
+        self.mul_add(a, scale, shifted_scale)
+    }
+
     /// `2^x`, with `x` taken to be within ±60 so that no product with it is denormal. The error is under 3e-7.
     #[inline(always)]
     fn exp2(self, x: Self::F) -> Self::F {
-        // Adding this leaves the nearest integer in a float's lowest bits.
-        let shifter = self.splat(12_582_912.0);
+        let shifter = self.splat(SHIFTER);
         let x = self.min(self.splat(60.0), self.max(self.splat(-60.0), x));
         let shifted = self.add(x, shifter);
         let rest = self.sub(x, self.sub(shifted, shifter));

@@ -6,7 +6,7 @@ use std::array::from_fn;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::{Simd, ZERO};
+use super::{SHIFTER, Simd, ZERO};
 
 const LANES: usize = 16;
 type F = [f32; LANES];
@@ -45,6 +45,7 @@ impl Simd for Portable {
         fn div(a: F, b: F) -> F { a[i] / b[i] }
         fn mul_add(a: F, b: F, c: F) -> F { a[i] * b[i] + c[i] }
         fn mul_sub_from(a: F, b: F, c: F) -> F { c[i] - a[i] * b[i] }
+        fn unshift(a: F, scale: F, _shifted_scale: F) -> F { (a[i] - SHIFTER) * scale[i] }
         fn max(a: F, b: F) -> F { if a[i] > b[i] { a[i] } else { b[i] } }
         fn min(a: F, b: F) -> F { if a[i] < b[i] { a[i] } else { b[i] } }
         fn add_int(a: I, b: I) -> I { a[i].wrapping_add(b[i]) }
@@ -118,6 +119,8 @@ impl Simd for Portable {
     }
 
     fn prefetch(self, _: *const u8) {}
+
+    fn prefetch_far(self, _: *const u8) {}
 
     unsafe fn load(self, at: *const f32) -> F {
         // SAFETY: the caller vouches for the pointer, as in each access below.
