@@ -19,7 +19,7 @@ const SHORT_ID: usize = 9;
 pub(super) type Repair = fn(&mut Conversation);
 
 /// Each repair, with a change to [`sample`] that calls for it.
-const REPAIRS: [(Repair, fn(&mut Conversation)); 4] = [
+const REPAIRS: [(Repair, Repair); 4] = [
     (quote_arguments, |_| {}),
     (complete_tools, |chat| chat.tools = vec![json!({"type": "function", "function": {"name": "probe_tool"}})]),
     (shorten_ids, |chat| ids(chat).for_each(|id| *id = "call_with_a_long_id".into())),

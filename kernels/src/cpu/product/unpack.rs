@@ -59,6 +59,8 @@ pub(super) trait Unpack {
     fn unpack<S: Simd>(block: Block<S>, sink: &mut impl Sink<S>);
 }
 
+type EightBytes<S> = [<S as Simd>::I; 2];
+
 /// One block in each of `LANES` rows.
 #[derive(Clone, Copy)]
 pub(super) struct Block<S> {
@@ -179,14 +181,16 @@ impl<S: Simd> Block<S> {
         self.words(bytes[pair / 2], [pair % 2 * 2, pair % 2 * 2 + 1], signed)
     }
 
-    /// The units, scales and mins of a Q4_K or Q5_K block.
+    /// The units of a Q4_K or Q5_K block, then its scales and its mins.
     #[inline(always)]
-    fn six_bit_head(self) -> ([S::F; 2], [S::I; 2], [S::I; 2]) {
+    fn six_bit_head(self) -> ([S::F; 2], [EightBytes<S>; 2]) {
         let (s, [units, scales, mins, rest]) = (self.s, self.sixteen(0));
         (
             [self.half(units, 0), self.half(units, 2)],
-            [self.bits(scales, 0, 6, 0), s.or(self.bits(rest, 0, 4, 0), self.bits(scales, 6, 2, 4))],
-            [self.bits(mins, 0, 6, 0), s.or(self.bits(rest, 4, 4, 0), self.bits(mins, 6, 2, 4))],
+            [
+                [self.bits(scales, 0, 6, 0), s.or(self.bits(rest, 0, 4, 0), self.bits(scales, 6, 2, 4))],
+                [self.bits(mins, 0, 6, 0), s.or(self.bits(rest, 4, 4, 0), self.bits(mins, 6, 2, 4))],
+            ],
         )
     }
 }
@@ -274,7 +278,7 @@ unpackers! {
     }
 
     Q4_K, LongFourBits, |_s, block, sink| {
-        let (units, scales, mins) = block.six_bit_head();
+        let (units, [scales, mins]) = block.six_bit_head();
         unrolled!(RUN in [0, 1, 2, 3] {
             let codes = block.thirty_two(16 + 32 * RUN);
             unrolled!(NIBBLE in [0, 1] {
@@ -286,7 +290,7 @@ unpackers! {
     }
 
     Q5_K, LongFiveBits, |s, block, sink| {
-        let ((units, scales, mins), mut high) = (block.six_bit_head(), block.thirty_two(16));
+        let ((units, [scales, mins]), mut high) = (block.six_bit_head(), block.thirty_two(16));
         for run in 0..4 {
             let low = block.thirty_two(48 + 32 * run);
             unrolled!(NIBBLE in [0, 1] {
