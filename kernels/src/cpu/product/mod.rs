@@ -50,6 +50,10 @@ impl<'a> Product<'a> {
     pub fn compute<'o, S: Simd>(self, s: S, out: &'o mut [f32], panel: &mut [u8]) -> &'o mut [f32] {
         assert!(self.x.form == Form::of::<S>(self.format));
         let out = &mut out[..self.tokens.len() * TILE_ROWS];
+        // An expert may have no token in a run of the batch.
+        if out.is_empty() {
+            return out;
+        }
         macro_rules! by_format {
             ($($float:ident)*; $($packed:ident)*) => {
                 match self.format {
