@@ -23,8 +23,8 @@ const TILE_VECTORS: usize = 2;
 const STRIP_VECTORS: usize = PANEL_COLS / 32 * 17;
 pub(crate) const PANEL_BYTES: usize = TILE_ROWS * STRIP_VECTORS * 4;
 
-/// Memory is read a fifth faster in four streams than in one, as the hardware runs ahead in each.
-const STREAMS: usize = 4;
+/// Memory is read a quarter faster in eight streams than in one, as the hardware runs ahead in each.
+const STREAMS: usize = 8;
 
 pub(super) fn multiply<S: Simd, U: Unpack>(s: S, product: Product, out: &mut [f32], panel: &mut [u8]) {
     let tile = TILE_VECTORS * S::LANES;
@@ -56,9 +56,9 @@ impl<S: Simd, U: Unpack, const T: usize> Direct<S, U, T> {
     #[inline(always)]
     fn fetch(&mut self) {
         let step = S::LANES * U::FORMAT.bytes_for(256) / 8 / STREAMS;
-        for line in 0..((step + LINE / 2) / LINE).max(1) {
+        for line in 0..step.div_ceil(LINE) {
             for stream in 0..STREAMS {
-                self.s.prefetch(self.ahead.wrapping_add(stream * self.spread + line * LINE));
+                self.s.prefetch_far(self.ahead.wrapping_add(stream * self.spread + line * LINE));
             }
         }
         self.ahead = self.ahead.wrapping_add(step);
@@ -96,9 +96,8 @@ fn direct<S: Simd, U: Unpack, const T: usize>(s: S, product: Product, mut row: u
             // Rows that do not fill a vector are done one at a time, with the same row in every lane.
             let (stride, rows) = if row + S::LANES <= product.rows { (product.row_bytes, S::LANES) } else { (0, 1) };
             let start = product.weights[row * product.row_bytes..].as_ptr();
-            // Each vector of rows is a stream. While some are read, the next as many are fetched, side by side.
-            let (spread, turn) = (S::LANES * stride, row / S::LANES % STREAMS);
-            let ahead = start.wrapping_add((STREAMS - turn) * spread + turn * spread / STREAMS);
+            // While a vector of rows is read, the next is fetched.
+            let (spread, ahead) = (S::LANES / STREAMS * stride, start.wrapping_add(S::LANES * stride));
             let (mut results, mut totals) = ([s.splat(0.0); T], [s.splat_int(0); T]);
             let cells =
                 (Cells { start: results.as_mut_ptr(), stride: 1 }, Cells { start: totals.as_mut_ptr(), stride: 1 });
