@@ -230,9 +230,16 @@ fn multiply_panel<S: Simd, C: Codes, const T: usize>(
         let (operands, factors) = (Packer::<S, C>::OPERANDS, Packer::<S, C>::FACTORS);
         let mut totals = [[s.splat_int(0); TILE_VECTORS]; T];
         for strip in (0..panel.rows / S::LANES).step_by(TILE_VECTORS) {
-            let results = Cells { start: out.wrapping_add(strip), stride: TILE_ROWS / S::LANES };
+            // In a copy of their own, which nothing else can point to, the results may stay in registers.
+            let place = |t: usize| out.wrapping_add(t * TILE_ROWS / S::LANES + strip).cast::<[S::F; TILE_VECTORS]>();
+            let mut held = [[s.splat(0.0); TILE_VECTORS]; T];
+            for (t, held) in held.iter_mut().enumerate() {
+                // SAFETY: `out` is aligned, and has whole tiles for each token.
+                *held = unsafe { place(t).read() };
+            }
+            let results = Cells { start: held.as_flattened_mut().as_mut_ptr(), stride: TILE_VECTORS };
             let totals = Cells { start: totals.as_flattened_mut().as_mut_ptr(), stride: TILE_VECTORS };
-            // SAFETY: the cells are in `out` and `totals`, and the tokens' rows are as long as the weights'.
+            // SAFETY: the cells are in `held` and `totals`, and the tokens' rows are as long as the weights'.
             let mut sums = unsafe { Sums::<S, C, TILE_VECTORS, T>::new(s, tokens, panel.cols.start, results, totals) };
             let vector = inlined!(|at: *const S::I, r: usize, index: usize| {
                 // SAFETY: the packer wrote these vectors, in the order in which they are read below.
@@ -242,7 +249,7 @@ fn multiply_panel<S: Simd, C: Codes, const T: usize>(
             let (line_step, groups) = (if line < ahead.end { LINE } else { 0 }, if C::LONG { 8 } else { 1 });
             for _ in 0..panel.cols.len() / (32 * groups) {
                 for _ in 0..groups {
-                    s.prefetch(line);
+                    s.prefetch_far(line);
                     line = line.wrapping_add(line_step);
                     let codes = inlined!(|r, index| vector(at, r, index));
                     if const { C::LONG } {
@@ -259,6 +266,10 @@ fn multiply_panel<S: Simd, C: Codes, const T: usize>(
                 }
             }
             ahead.start = line;
+            for (t, held) in held.into_iter().enumerate() {
+                // SAFETY: as above.
+                unsafe { place(t).write(held) };
+            }
         }
     })
 }
