@@ -149,6 +149,7 @@ impl Bench {
             rope,
             temperature,
             sinks,
+            compression: None,
         };
         let layer_bytes = layer.page_bytes(kv) * DEPTH / PAGE_TOKENS;
         let layers = STREAMED_BYTES / layer_bytes;

@@ -106,6 +106,7 @@ fn layers_may_be_split_between_devices() {
         ("laguna-xs.gguf", vec![(cpu(), 1), (cpu(), 2)]),
         ("gemma3.gguf", vec![(cpu(), 5)]),
         ("deepseek-v3.gguf", vec![(cpu(), 1)]),
+        ("deepseek4.gguf", vec![(cpu(), 2)]),
     ] {
         assert_eq!(run_on(&open(&fixture(name)), &leading, cpu(), TOKENS).unwrap(), logits(&fixture(name)), "{name}");
     }

@@ -10,7 +10,7 @@ use crate::decoder::{open, run};
 use crate::harness::{BYTE_MODEL, fixture, refusal, rewrite};
 
 /// Between them, these have every kind of layer.
-const CASES: [&str; 5] = ["llama3", "gemma3", "gpt-oss", "laguna-xs", "deepseek-v3"];
+const CASES: [&str; 6] = ["llama3", "gemma3", "gpt-oss", "laguna-xs", "deepseek-v3", "deepseek4"];
 
 #[track_caller]
 fn assert_refused(model: &str, words: &[&str], change: impl FnOnce(&mut Writer) -> &mut Writer) {
@@ -53,7 +53,7 @@ fn an_impossible_key_is_named() {
         ("attention.causal", false.into(), "embedding model"),
         ("expert_used_count", 9.into(), "expert_used_count is 9"),
         ("expert_group_count", 3.into(), "of 3 groups"),
-        ("expert_gating_func", 4.into(), "expert_gating_func is 4"),
+        ("expert_gating_func", 3.into(), "expert_gating_func is 3"),
     ] {
         assert_refused(&fixture("deepseek-v3.gguf"), &[words], |file| file.set(&format!("deepseek2.{name}"), value));
     }

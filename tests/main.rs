@@ -2,6 +2,7 @@
 
 mod agents;
 mod bench;
+mod compressed;
 mod convert;
 #[cfg(target_os = "linux")]
 mod cuda;

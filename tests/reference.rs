@@ -92,7 +92,7 @@ fn every_case_agrees_in_prefill_and_decode() {
 #[test]
 fn every_tier_agrees() {
     for tier in Tier::available().filter(|tier| *tier != Tier::best()) {
-        for name in ["gpt-oss.json", "deepseek-v3.json"] {
+        for name in ["gpt-oss.json", "deepseek-v3.json", "deepseek4-other-ratios.json"] {
             check(&read(name), &["--cpu-tier", &tier.to_string()]);
         }
     }

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use crate::{Attention, Chunk, FeedForward, KvType, Limits, Linear, Matrix, Norm, PageId};
+use crate::{Attention, Chunk, FeedForward, Gating, KvType, Limits, Linear, Matrix, Norm, PageId};
 
 /// One row of activations for each token of the batch. Its width is set by whatever wrote it last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,6 +96,21 @@ pub trait Backend: Send {
     /// `gate`, which has a value for each head or for each output. `out` differs from both.
     fn attend(&mut self, chunks: &[Chunk], cache: usize, queries: Buffer, gate: Option<Buffer>, out: Buffer);
 
+    /// Takes tokens' values and gates into one of a layer's [`Attention::poolings`], and stores the entries that they
+    /// finish. The values are overwritten.
+    fn pool(&mut self, chunks: &[Chunk], cache: usize, pooling: usize, values_and_gates: [Buffer; 2]);
+
+    /// Attends to a latent cache whose values are its whole keys, and to the layer's entries, and then rotates the
+    /// result back. An indexer reads its queries and its heads' weights from `index`.
+    fn attend_compressed(&mut self, chunks: &[Chunk], cache: usize, queries: Buffer, index: [Buffer; 2], out: Buffer);
+
+    /// Turns the logits in `gates` into gates, and reads the streams through them. The three buffers differ.
+    fn collapse(&mut self, streams: Buffer, gates: Buffer, gating: &Gating, out: Buffer);
+
+    /// Mixes `count` streams and adds `x` to them, through the gates that `collapse` left. Without gates, each stream
+    /// starts as `x`.
+    fn expand(&mut self, x: Buffer, gates: Option<Buffer>, count: usize, streams: Buffer);
+
     fn feed_forward(&mut self, x: Input, network: &FeedForward, out: Output);
 
     /// Moves the rows that need logits to the front of `x`.
@@ -103,7 +118,7 @@ pub trait Backend: Send {
 
     fn logits(&mut self, x: Input, rows: Range<usize>, head: &Linear) -> Result<&mut [f32], DeviceError>;
 
-    /// Copies a page in every cache of a group.
+    /// Copies a page in every cache of a group. Models that pool never need it.
     fn copy_page(&mut self, group: usize, from: PageId, to: PageId);
 
     /// With `write`, carries activations from one device's layers to the next one's.

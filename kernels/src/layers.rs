@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{KvType, Matrix, Routing, Vector};
+use crate::{Compression, KvType, Matrix, Routing, Vector};
 
 /// `weight · x + bias`. The bias of a stack has one run per part.
 #[derive(Clone)]
@@ -82,6 +82,7 @@ pub struct Attention {
     pub temperature: Option<Temperature>,
     /// For each head, a logit that joins the softmax and has no value.
     pub sinks: Option<Vector>,
+    pub compression: Option<Box<Compression>>,
 }
 
 impl Attention {
@@ -113,6 +114,8 @@ pub enum Activation {
     Gelu,
     /// `(u + 1) · g · sigmoid(1.702 g)`, with `g` at most 7 and `u` within ±7.
     ClampedSilu,
+    /// `u · g · sigmoid(g)`, with `g` at most this limit and `u` within it.
+    BoundedSilu(f32),
 }
 
 /// `down(activation(gate(x), up(x)))`: one network, or a stack with one for each expert.

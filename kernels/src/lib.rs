@@ -7,6 +7,7 @@
 
 mod backend;
 mod batch;
+mod compression;
 pub mod cpu;
 pub mod cuda;
 mod format;
@@ -14,14 +15,17 @@ mod layers;
 mod noise;
 mod reference;
 mod routing;
+mod streams;
 mod weights;
 
 pub use backend::{Allocation, Backend, Buffer, DeviceError, Input, Layout, Output};
 pub use batch::{Chunk, KvType, Limits, PAGE_TOKENS, PageId};
+pub use compression::{Compression, Indexer, Pooling};
 pub use cpu::{Tier, default_threads};
 pub use format::Format;
 pub use layers::{Activation, Attention, Experts, FeedForward, Gated, Linear, Norm, Pairing, Rope, Temperature};
 pub use noise::Noise;
 pub use reference::Reference;
 pub use routing::{Groups, Routing, Scoring};
+pub use streams::{Gating, MOST_STREAMS};
 pub use weights::{Matrix, Vector};

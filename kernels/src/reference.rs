@@ -7,11 +7,13 @@ use std::ops::Range;
 use crate::batch::rows_of;
 use crate::routing::Choice;
 use crate::{
-    Activation, Attention, Backend, Buffer, Chunk, DeviceError, FeedForward, Gated, Input, Layout, Linear, Matrix,
-    Norm, Output, PAGE_TOKENS, PageId, Pairing,
+    Activation, Attention, Backend, Buffer, Chunk, DeviceError, FeedForward, Gated, Gating, Input, Layout, Linear,
+    Matrix, Norm, Output, PAGE_TOKENS, PageId, Pairing, Pooling, Rope,
 };
 
 type Rows = Vec<Vec<f32>>;
+/// A cache, one of its poolings, and a page and slot.
+type PooledCell = (usize, usize, (PageId, usize));
 
 /// What one token left in one cache, by head.
 #[derive(Clone)]
@@ -23,8 +25,11 @@ struct Entry {
 pub struct Reference {
     attention: Vec<Attention>,
     caches: Vec<HashMap<(PageId, usize), Entry>>,
+    /// Each token's values and gates.
+    brought: HashMap<PooledCell, [Vec<f32>; 2]>,
+    entries: HashMap<PooledCell, Vec<f32>>,
     buffers: Vec<Rows>,
-    rows: usize,
+    tokens: Vec<u32>,
     read_back: Vec<f32>,
 }
 
@@ -34,13 +39,15 @@ impl Reference {
             attention: layout.attention.clone(),
             caches: vec![HashMap::new(); layout.attention.len()],
             buffers: vec![Rows::new(); layout.buffers.len()],
-            rows: 0,
+            brought: HashMap::new(),
+            entries: HashMap::new(),
+            tokens: Vec::new(),
             read_back: Vec::new(),
         }
     }
 
     fn input(&self, Input(buffer, norm): Input) -> Rows {
-        self.buffers[buffer.0][..self.rows].iter().map(|row| normalized(row, norm)).collect()
+        self.buffers[buffer.0][..self.tokens.len()].iter().map(|row| normalized(row, norm)).collect()
     }
 
     fn output(&mut self, out: Output, rows: Rows) {
@@ -72,9 +79,13 @@ fn normalized(row: &[f32], norm: Option<&Norm>) -> Vec<f32> {
 }
 
 fn rotated(head: &[f32], norm: Option<&Norm>, attention: &Attention, position: usize) -> Vec<f32> {
-    let (mut head, rope) = (normalized(head, norm), &attention.rope);
+    turned(normalized(head, norm), &attention.rope, position, 1.0)
+}
+
+/// `way` is -1 to turn back.
+fn turned(mut head: Vec<f32>, rope: &Rope, position: usize, way: f32) -> Vec<f32> {
     let part = &mut head[rope.first..];
-    for (pair, (cos, sin)) in rope.turns(position).enumerate() {
+    for (pair, (cos, sin)) in rope.turns(position).map(|(cos, sin)| (cos, way * sin)).enumerate() {
         let (a, b) = match rope.pairing {
             Pairing::Adjacent => (2 * pair, 2 * pair + 1),
             Pairing::Halves => (pair, pair + rope.frequencies.len()),
@@ -82,6 +93,24 @@ fn rotated(head: &[f32], norm: Option<&Norm>, attention: &Attention, position: u
         (part[a], part[b]) = (part[a] * cos - part[b] * sin, part[a] * sin + part[b] * cos);
     }
     head
+}
+
+/// The weight of each logit. A sink takes its share and is left out.
+fn softmax(logits: Vec<f32>, sink: Option<f32>) -> impl Iterator<Item = f32> {
+    let peak = logits.iter().copied().chain(sink).fold(f32::NEG_INFINITY, f32::max);
+    let total: f32 = logits.iter().copied().chain(sink).map(|logit| (logit - peak).exp()).sum();
+    logits.into_iter().map(move |logit| (logit - peak).exp() / total)
+}
+
+/// One head's weighted sum of values, from pairs of a key and a value.
+fn attended(attention: &Attention, head: usize, query: &[f32], position: usize, seen: &[[&[f32]; 2]]) -> Vec<f32> {
+    let query = rotated(query, attention.query_norm.as_ref(), attention, position);
+    let logits = seen.iter().map(|[key, _]| dot(&query, key) * attention.scale_at(position)).collect();
+    let mut output = vec![0.0; attention.value_dim];
+    for ([_, value], weight) in seen.iter().zip(softmax(logits, attention.sinks.as_ref().map(|sinks| sinks[head]))) {
+        add(&mut output, weight, value);
+    }
+    output
 }
 
 fn apply(linear: &Linear, part: usize, inputs: &[Vec<f32>]) -> Rows {
@@ -101,6 +130,7 @@ fn apply_gated(network: &Gated, part: usize, inputs: &[Vec<f32>]) -> Rows {
         Activation::Silu => u * g * sigmoid(g),
         Activation::Gelu => u * g * 0.5 * (1.0 + (0.797_884_6 * (g + 0.044_715 * g.powi(3))).tanh()),
         Activation::ClampedSilu => (u.clamp(-7.0, 7.0) + 1.0) * g.min(7.0) * sigmoid(1.702 * g.min(7.0)),
+        Activation::BoundedSilu(limit) => u.clamp(-limit, limit) * g.min(limit) * sigmoid(g.min(limit)),
     };
     let (gates, ups) = (apply(&network.gate, part, inputs), apply(&network.up, part, inputs));
     let hidden: Rows = gates.iter().zip(&ups).map(|(gate, up)| gate.iter().zip(up).map(combine).collect()).collect();
@@ -118,7 +148,7 @@ fn tokens<'b, 'a>(chunks: &'b [Chunk<'a>]) -> impl Iterator<Item = (usize, &'b C
 
 impl Backend for Reference {
     fn begin(&mut self, chunks: &[Chunk]) {
-        self.rows = tokens(chunks).count();
+        self.tokens = chunks.iter().flat_map(|chunk| chunk.tokens).copied().collect();
     }
 
     fn embed(&mut self, chunks: &[Chunk], table: &Matrix, scale: f32, out: Buffer) {
@@ -169,22 +199,12 @@ impl Backend for Reference {
         for (row, chunk, position) in tokens(chunks) {
             let visible = attention.first_visible(position)..=position;
             let entries: Vec<&Entry> = visible.map(|at| &self.caches[cache][&cell(chunk, attention, at)]).collect();
-            let mut output = vec![0.0; attention.heads * attention.value_dim];
+            let mut output = Vec::new();
             for (head, query) in self.buffers[queries.0][row].chunks(attention.key_dim).enumerate() {
-                let query = rotated(query, attention.query_norm.as_ref(), attention, position);
                 let kv_head = head / (attention.heads / attention.kv_heads);
-                let logit = |entry: &&Entry| dot(&query, &entry.keys[kv_head]) * attention.scale_at(position);
-                let sink = attention.sinks.as_ref().map(|sinks| sinks[head]);
-                let logits: Vec<f32> = entries.iter().map(logit).chain(sink).collect();
-                let peak = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-                let total: f32 = logits.iter().map(|logit| (logit - peak).exp()).sum();
-                for (entry, logit) in entries.iter().zip(logits) {
-                    add(
-                        &mut output[head * attention.value_dim..],
-                        (logit - peak).exp() / total,
-                        &entry.values[kv_head],
-                    );
-                }
+                let seen: Vec<_> =
+                    entries.iter().map(|entry| [&entry.keys[kv_head][..], &entry.values[kv_head]]).collect();
+                output.extend(attended(attention, head, query, position, &seen));
             }
             if let Some(gate) = gate.map(|gate| &self.buffers[gate.0][row]) {
                 let span = output.len() / gate.len();
@@ -193,6 +213,87 @@ impl Backend for Reference {
             outputs.push(output);
         }
         self.buffers[out.0] = outputs;
+    }
+
+    fn pool(&mut self, chunks: &[Chunk], cache: usize, index: usize, values_and_gates: [Buffer; 2]) {
+        let layer = &self.attention[cache];
+        let pooling = layer.poolings().nth(index).expect("the layer has this pooling");
+        let (ratio, dim, width) = (pooling.ratio, pooling.attention.key_dim, pooling.width());
+        for (row, chunk, position) in tokens(chunks) {
+            let [values, mut gates] = values_and_gates.map(|buffer| self.buffers[buffer.0][row].clone());
+            add(&mut gates, 1.0, &pooling.bias[position % ratio * width..]);
+            self.brought.insert((cache, index, cell(chunk, layer, position)), [values, gates]);
+            if (position + 1) % ratio == 0 {
+                let first = position + 1 - ratio;
+                let earlier = first.saturating_sub(if pooling.overlaps { ratio } else { 0 });
+                let pooled = |column: usize| {
+                    let of_token = |at: usize| {
+                        let [values, gates] = &self.brought[&(cache, index, cell(chunk, layer, at))];
+                        let column = if at < first { column } else { width - dim + column };
+                        (values[column], gates[column])
+                    };
+                    let (values, gates): (Vec<f32>, Vec<f32>) = (earlier..=position).map(of_token).unzip();
+                    dot(&values, &softmax(gates, None).collect::<Vec<_>>())
+                };
+                let (entry, attention) = ((0..dim).map(pooled).collect::<Vec<_>>(), &pooling.attention);
+                let entry = rotated(&entry, attention.key_norm.as_ref(), attention, first);
+                self.entries.insert((cache, index, pooling.cell(chunk, first / ratio)), entry);
+            }
+        }
+    }
+
+    fn attend_compressed(&mut self, chunks: &[Chunk], cache: usize, queries: Buffer, index: [Buffer; 2], out: Buffer) {
+        let layer = &self.attention[cache];
+        let attend = |(row, chunk, position): (usize, &Chunk, usize)| {
+            let of_pooling = |(index, pooling): (usize, &Pooling)| -> Vec<&[f32]> {
+                let entry = |entry| &self.entries[&(cache, index, pooling.cell(chunk, entry))][..];
+                (0..pooling.finished(position)).map(entry).collect()
+            };
+            let mut pooled = layer.poolings().enumerate().map(of_pooling);
+            let mut entries = pooled.next().unwrap_or_default();
+            if let Some((indexer, keys)) = layer.indexer().zip(pooled.next()) {
+                let ([queries, weights], heads) = (index.map(|x| &self.buffers[x.0][row]), &indexer.keys.attention);
+                let queries: Rows =
+                    queries.chunks(heads.key_dim).map(|query| rotated(query, None, heads, position)).collect();
+                let score =
+                    |key| dot(&queries.iter().map(|query| dot(query, key).max(0.0)).collect::<Vec<_>>(), weights);
+                let mut scored: Vec<_> = keys.into_iter().map(|key| score(key) + 0.0).zip(entries).collect();
+                scored.sort_by(|a, b| b.0.total_cmp(&a.0));
+                entries = scored.into_iter().take(indexer.top).map(|(_, entry)| entry).collect();
+            }
+            let window = layer.first_visible(position)..=position;
+            let window = window.map(|at| &self.caches[cache][&cell(chunk, layer, at)].keys[0][..]);
+            let seen: Vec<_> = window.chain(entries).map(|key| [key; 2]).collect();
+            let heads = self.buffers[queries.0][row].chunks(layer.key_dim).enumerate();
+            let results = heads.map(|(head, query)| attended(layer, head, query, position, &seen));
+            results.flat_map(|result| turned(result, &layer.rope, position, -1.0)).collect()
+        };
+        self.buffers[out.0] = tokens(chunks).map(attend).collect();
+    }
+
+    fn collapse(&mut self, streams: Buffer, gates: Buffer, gating: &Gating, out: Buffer) {
+        self.buffers[gates.0].iter_mut().for_each(|gates| gating.open(gates));
+        let read = |(streams, gates): (&Vec<f32>, &Vec<f32>)| {
+            let mut sum = vec![0.0; streams.len() / gating.streams];
+            streams.chunks(sum.len()).zip(gates).for_each(|(stream, gate)| add(&mut sum, *gate, stream));
+            sum
+        };
+        self.buffers[out.0] = self.buffers[streams.0].iter().zip(&self.buffers[gates.0]).map(read).collect();
+    }
+
+    fn expand(&mut self, x: Buffer, gates: Option<Buffer>, count: usize, streams: Buffer) {
+        let expand = |(row, x): (usize, &Vec<f32>)| {
+            let Some(gates) = gates.map(|gates| &self.buffers[gates.0][row]) else { return x.repeat(count) };
+            let stream = |to: usize| {
+                let mut sum: Vec<f32> = x.iter().map(|value| value * gates[count + to]).collect();
+                for (from, old) in self.buffers[streams.0][row].chunks(x.len()).enumerate() {
+                    add(&mut sum, gates[(2 + from) * count + to], old);
+                }
+                sum
+            };
+            (0..count).flat_map(stream).collect()
+        };
+        self.buffers[streams.0] = self.input(Input(x, None)).iter().enumerate().map(expand).collect();
     }
 
     fn feed_forward(&mut self, x: Input, network: &FeedForward, out: Output) {
@@ -204,7 +305,7 @@ impl Backend for Reference {
         if let Some(experts) = &network.experts {
             for (row, logits) in apply(&experts.router, 0, &inputs).iter().enumerate() {
                 let mut chosen = vec![Choice::default(); experts.routing.used];
-                experts.routing.choose(logits, &mut vec![0.0; 2 * logits.len()], &mut chosen);
+                experts.routing.choose(self.tokens[row], logits, &mut vec![0.0; 2 * logits.len()], &mut chosen);
                 for Choice { expert, weight } in chosen {
                     add(
                         &mut outputs[row],

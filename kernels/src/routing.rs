@@ -7,6 +7,8 @@ use crate::Vector;
 pub enum Scoring {
     Softmax,
     Sigmoid,
+    /// The square root of the softplus.
+    RootSoftplus,
 }
 
 /// Experts are split into `count` equal groups, and only the `used` best groups are chosen from.
@@ -25,6 +27,8 @@ pub struct Routing {
     /// Added to the scores for choosing experts, but not for weighting them.
     pub bias: Option<Vector>,
     pub groups: Option<Groups>,
+    /// For each token id, as integers, `used` distinct experts. The scores then only weigh them.
+    pub by_token: Option<Vector>,
     /// Whether the chosen experts' weights are made to sum to one, before `scale`.
     pub normalize: bool,
     pub scale: f32,
@@ -37,15 +41,20 @@ pub(crate) struct Choice {
     pub weight: f32,
 }
 
+pub(crate) fn softplus(x: f32) -> f32 {
+    x.max(0.0) + (-x.abs()).exp().ln_1p()
+}
+
 impl Routing {
     /// Fills `chosen` with distinct experts, whatever the logits hold. `work` has room for two values per expert.
-    pub(crate) fn choose(&self, logits: &[f32], work: &mut [f32], chosen: &mut [Choice]) {
+    pub(crate) fn choose(&self, token: u32, logits: &[f32], work: &mut [f32], chosen: &mut [Choice]) {
         let (scores, ranks) = work[..2 * logits.len()].split_at_mut(logits.len());
         let peak = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         for (score, logit) in scores.iter_mut().zip(logits) {
             *score = match self.scoring {
                 Scoring::Softmax => (logit - peak).exp(),
                 Scoring::Sigmoid => 1.0 / (1.0 + (-logit).exp()),
+                Scoring::RootSoftplus => softplus(*logit).sqrt(),
             };
         }
         let total: f32 = if self.scoring == Scoring::Softmax { scores.iter().sum() } else { 1.0 };
@@ -57,8 +66,13 @@ impl Routing {
         if let Some(groups) = self.groups {
             groups.exclude_worst(ranks);
         }
-        for choice in chosen.iter_mut() {
-            let best = (0..ranks.len()).fold(0, |best, expert| if ranks[expert] > ranks[best] { expert } else { best });
+        for (nth, choice) in chosen.iter_mut().enumerate() {
+            let best = match &self.by_token {
+                Some(table) => table.integers()[token as usize * self.used + nth] as usize,
+                None => {
+                    (0..ranks.len()).fold(0, |best, expert| if ranks[expert] > ranks[best] { expert } else { best })
+                }
+            };
             ranks[best] = f32::NEG_INFINITY;
             *choice = Choice { expert: best as u32, weight: scores[best] };
         }
@@ -90,12 +104,12 @@ mod tests {
     use super::*;
 
     fn plain(scoring: Scoring) -> Routing {
-        Routing { used: 2, scoring, bias: None, groups: None, normalize: true, scale: 1.0 }
+        Routing { used: 2, scoring, bias: None, groups: None, by_token: None, normalize: true, scale: 1.0 }
     }
 
     fn choose(routing: &Routing, logits: &[f32]) -> [Choice; 2] {
         let mut chosen = [Choice::default(); 2];
-        routing.choose(logits, &mut vec![0.0; 2 * logits.len()], &mut chosen);
+        routing.choose(1, logits, &mut vec![0.0; 2 * logits.len()], &mut chosen);
         chosen
     }
 
@@ -104,6 +118,13 @@ mod tests {
         let routing = Routing { bias: Some(vec![0.0, 0.0, 9.0].into()), scale: 2.0, ..plain(Scoring::Sigmoid) };
         let chosen = choose(&routing, &[0.0, -1.0, 0.0]);
         assert_eq!(chosen, [Choice { expert: 2, weight: 1.0 }, Choice { expert: 0, weight: 1.0 }]);
+    }
+
+    #[test]
+    fn a_table_chooses_and_the_scores_weigh() {
+        let by_token = Some([0, 1, 2, 0].map(f32::from_bits).to_vec().into());
+        let chosen = choose(&Routing { by_token, ..plain(Scoring::RootSoftplus) }, &[100.0, 9999.0, 900.0]);
+        assert_eq!(chosen.map(|choice| (choice.expert, (choice.weight * 100.0).round())), [(2, 75.0), (0, 25.0)]);
     }
 
     #[test]

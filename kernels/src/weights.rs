@@ -89,6 +89,11 @@ impl Vector {
         format.decode(&bytes, &mut floats);
         floats.into()
     }
+
+    /// The values of a vector that was made from 32-bit integers.
+    pub fn integers(&self) -> &[u32] {
+        bytemuck::cast_slice(self)
+    }
 }
 
 impl From<Vec<f32>> for Vector {

@@ -95,6 +95,18 @@ impl<'a> Keys<'a> {
         }
     }
 
+    /// A number that the file gives once or for each layer, where zero means "unset".
+    pub fn layer_positive(self, name: &str, layer: usize) -> Result<Option<f64>> {
+        let key = self.key(name);
+        if !self.metadata.get(&key).is_some_and(|value| value.is_array()) {
+            return self.positive(name);
+        }
+        match self.metadata.floats(&key)?.unwrap_or_default().get(layer) {
+            Some(entry) => Ok(Some(*entry).filter(|entry| *entry > 0.0)),
+            None => refuse!("{key} has no entry for layer {layer}; the file needs converting again"),
+        }
+    }
+
     /// A layer's entry, if `name` is an array.
     pub fn layer_entry(self, name: &str, layer: usize) -> Result<Option<u64>> {
         let key = self.key(name);

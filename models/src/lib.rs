@@ -21,6 +21,6 @@ pub use error::ModelError;
 pub use model::{Device, Model, Setup};
 pub use rope::{RopeOverrides, RopeReport, RopeScaling, explain_rope};
 pub use share::Share;
-pub use spec::{CacheGroup, Spec};
+pub use spec::{CacheGroup, Paging, Spec};
 
 pub type Token = u32;

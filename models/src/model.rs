@@ -4,11 +4,11 @@ use std::ops::Range;
 use std::sync::LazyLock;
 
 use candor_kernels::cuda::Gpu;
-use candor_kernels::{Allocation, Backend, Chunk, Input, KvType, Limits, PageId, Reference, Tier};
+use candor_kernels::{Allocation, Backend, Chunk, Experts, Input, KvType, Limits, PageId, Reference, Tier, Vector};
 
 use crate::decoder::{self, STREAM};
 use crate::error::{Result, refuse};
-use crate::spec::{Mixer, Spec};
+use crate::spec::{Layer, Mixer, Spec};
 
 #[derive(Clone, Debug)]
 pub enum Device {
@@ -42,11 +42,26 @@ pub struct Model {
     runs: Vec<Run>,
 }
 
+/// The kernels trust a table of experts. It is checked here and not with the spec, because that means reading it.
+fn check_expert_table(index: usize, layer: &Layer) -> Result<()> {
+    let Some(Experts { router, routing, .. }) = &layer.feed_forward.experts else { return Ok(()) };
+    let (table, count) = (routing.by_token.as_ref().map_or(&[][..], Vector::integers), router.weight.rows());
+    let sound = |row: &[u32]| (0..row.len()).all(|nth| (row[nth] as usize) < count && !row[..nth].contains(&row[nth]));
+    match table.chunks(routing.used).position(|row| !sound(row)) {
+        Some(token) => refuse!(
+            "blk.{index}.ffn_gate_tid2eid.weight does not give token {token} distinct experts below {count}; \
+             download or convert the file again"
+        ),
+        None => Ok(()),
+    }
+}
+
 impl Model {
     pub fn load(spec: Spec, setup: &Setup) -> Result<Model> {
-        assert_eq!(setup.pages.len(), spec.windows.len(), "one pool for each cache group");
+        assert_eq!(setup.pages.len(), spec.groups.len(), "one pool for each cache group");
         let placed: usize = setup.devices.iter().map(|(_, layers)| layers).sum();
         assert_eq!(placed, spec.layers.len(), "each layer has one device");
+        spec.layers.iter().enumerate().try_for_each(|(index, layer)| check_expert_table(index, layer))?;
         let mut runs: Vec<Run> = Vec::new();
         for (device, count) in setup.devices.iter().filter(|(_, count)| *count > 0) {
             let start = runs.last().map_or(0, |run| run.layers.end);
@@ -76,12 +91,13 @@ impl Model {
             refuse!("token {token} is outside the model's {} embeddings", spec.vocab());
         }
         let narrows = chunks.iter().any(|chunk| chunk.outputs < chunk.tokens.len());
+        let (carried, width) = decoder::carried(spec);
         let mut previous: Option<&mut Box<dyn Backend>> = None;
         for Run { backend, layers } in &mut self.runs {
             backend.begin(chunks);
             match previous {
-                None => backend.embed(chunks, &spec.embedding, spec.embedding_scale, STREAM),
-                Some(previous) => backend.write(STREAM, spec.embedding.cols(), previous.read(STREAM)?),
+                None => decoder::embed(backend.as_mut(), chunks, spec),
+                Some(previous) => backend.write(carried, width, previous.read(carried)?),
             }
             for (cache, index) in layers.clone().enumerate() {
                 if narrows && index + 1 == spec.layers.len() {
@@ -93,6 +109,9 @@ impl Model {
                 }
             }
             previous = Some(backend);
+        }
+        if let Some(last) = previous.filter(|_| chunks.iter().any(|chunk| chunk.outputs > 0)) {
+            decoder::enter(last.as_mut(), spec.output_gate.as_ref());
         }
         Ok(())
     }

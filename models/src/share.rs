@@ -7,7 +7,7 @@ use candor_kernels::{Allocation, Chunk, Input, KvType, Limits, PAGE_TOKENS, Page
 
 use crate::decoder::{self, STREAM};
 use crate::error::Result;
-use crate::spec::{CacheGroup, Layer, Mixer, Spec};
+use crate::spec::{CacheGroup, Compressed, Gate, Layer, Mixer, Spec};
 
 /// One device's part of a model. None of it depends on the window.
 #[derive(Clone, Debug)]
@@ -52,7 +52,7 @@ impl Spec {
     pub fn rehearse(&self, gpu: &Gpu, layers: Range<usize>, kv: KvType, limits: Limits) -> Result<u64> {
         gpu.load(&self.manifest(layers.clone()))?;
         let pool = limits.batch_tokens.div_ceil(PAGE_TOKENS).max(FEW_ROWS);
-        let (layout, pages) = (&decoder::layout(self, layers.clone()), &vec![pool; self.windows.len()]);
+        let (layout, pages) = (&decoder::layout(self, layers.clone()), &vec![pool; self.groups.len()]);
         let mut backend = gpu.backend(Allocation { layout, limits, kv, pages })?;
         let from = |first: usize| vec![(first..pool).map(|page| PageId(page as u32)).collect(); pages.len()];
         let (tables, tokens) = ((0..FEW_ROWS).map(from).collect::<Vec<_>>(), vec![0; limits.batch_tokens]);
@@ -61,15 +61,16 @@ impl Spec {
             let (tokens, tables) = (&tokens[..count], tables[..sequences].iter());
             let chunks: Vec<_> = tables.map(|pages| Chunk { tokens, start: 0, pages, outputs: count }).collect();
             backend.begin(&chunks);
-            backend.embed(&chunks, &self.embedding, self.embedding_scale, STREAM);
+            decoder::embed(backend.as_mut(), &chunks, self);
             for (cache, layer) in self.layers[layers.clone()].iter().enumerate() {
                 decoder::whole_layer(backend.as_mut(), &chunks, cache, layer);
             }
             if layers.end == self.layers.len() {
+                decoder::enter(backend.as_mut(), self.output_gate.as_ref());
                 let rows = 0..sequences.min(limits.logit_rows);
                 backend.logits(Input(STREAM, Some(&self.output_norm)), rows, &self.output)?;
             } else {
-                backend.read(STREAM)?;
+                backend.read(decoder::carried(self).0)?;
             }
         }
         let share = self.gpu_share(layers, kv, limits);
@@ -81,6 +82,7 @@ impl Spec {
         let mut manifest = Manifest::default();
         self.layers[layers.clone()].iter().for_each(|layer| list(layer, &mut manifest));
         if layers.end == self.layers.len() {
+            self.output_gate.iter().for_each(|gate| list_gate(gate, &mut manifest));
             manifest.add_norm(&self.output_norm);
             manifest.add_linear(&self.output);
         }
@@ -89,8 +91,15 @@ impl Spec {
     }
 }
 
+fn list_gate(Gate { norm, logits, gating }: &Gate, manifest: &mut Manifest) {
+    manifest.add_norm(norm);
+    manifest.add_linear(logits);
+    manifest.add_gating(gating);
+}
+
 fn list(layer: &Layer, manifest: &mut Manifest) {
-    let Layer { mixing, after_mixing, feed_forward_norm, feed_forward, after_feed_forward } = layer;
+    let Layer { mixing, after_mixing, feed_forward_norm, feed_forward, after_feed_forward, gates } = layer;
+    gates.iter().flatten().for_each(|gate| list_gate(gate, manifest));
     match &mixing.mixer {
         Mixer::Grouped { query, key, value, gate } => {
             [query, key, value].into_iter().chain(gate).for_each(|linear| manifest.add_linear(linear));
@@ -102,6 +111,12 @@ fn list(layer: &Layer, manifest: &mut Manifest) {
                 manifest.add_linear(down);
                 manifest.add_norm(norm);
             }
+        }
+        Mixer::Compressed(Compressed { query_down: (down, norm), query, latent, pooled, index, output_down }) => {
+            let others = pooled.iter().chain(index).flatten();
+            [down, query, latent].into_iter().chain(others).for_each(|linear| manifest.add_linear(linear));
+            manifest.add_norm(norm);
+            manifest.add_matrix(output_down);
         }
     }
     manifest.add_attention(&mixing.attention);

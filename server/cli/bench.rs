@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 use candor_kernels::{Chunk, Limits, PAGE_TOKENS, PageId};
-use candor_models::{Model, ModelError, Setup, Token};
+use candor_models::{Model, ModelError, Paging, Setup, Token};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde::Serialize;
@@ -68,15 +68,17 @@ pub(super) fn run(args: Args) -> Result<(), Box<dyn Error>> {
     // Each stream has a run of pages in each group, which a sliding group goes round and round.
     let length = (deepest + timed).div_ceil(PAGE_TOKENS);
     let ring = |window: usize| (window + setup.limits.batch_tokens).div_ceil(PAGE_TOKENS) + 1;
-    let runs: Vec<_> = plan.layout.groups.iter().map(|group| group.window.map_or(length, ring).min(length)).collect();
-    let table =
-        |stream: usize, run: usize| (0..length).map(|page| PageId((stream * run + page % run) as u32)).collect();
+    let groups = || plan.layout.groups.iter().map(|group| group.paging);
+    let run = |group: Paging| group.window.map_or(length, ring).min(length).div_ceil(group.stride);
+    let table = |stream: usize, group: Paging| {
+        (0..length).map(|page| PageId((stream * run(group) + page / group.stride % run(group)) as u32)).collect()
+    };
     let mut bench = Bench {
-        tables: (0..streams).map(|stream| runs.iter().map(|run| table(stream, *run)).collect()).collect(),
+        tables: (0..streams).map(|stream| groups().map(|group| table(stream, group)).collect()).collect(),
         limits: setup.limits,
         vocab: spec.vocab() as Token,
         random: StdRng::seed_from_u64(0),
-        model: Model::load(spec, &Setup { pages: runs.iter().map(|run| run * streams).collect(), ..setup })?,
+        model: Model::load(spec, &Setup { pages: groups().map(|group| run(group) * streams).collect(), ..setup })?,
     };
 
     let mut out = io::stdout();

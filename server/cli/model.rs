@@ -313,7 +313,7 @@ impl Planner<'_> {
         let (args, chosen) = (self.args, self.chosen());
         let needs = self.needs(chosen, runs);
         let with = |choices| self.needs(choices, self.place(cards, choices));
-        let slides = needs.host.groups.iter().any(|group| group.window.is_some());
+        let slides = needs.host.groups.iter().any(|group| group.paging.window.is_some());
         let whole_window = if self.context == Context::Auto { Context::Max } else { self.context };
         let fewer = self.place(cards, Choices { context: whole_window, gpu_layers: GpuLayers::Auto, ..chosen });
         let fewer: usize = fewer.iter().map(|run| run.layers.len()).sum();

@@ -8,7 +8,7 @@ use candor_models::Token;
 
 use super::layout::{Group, Layout};
 use super::load::Pages;
-use super::pool::Pool;
+use super::pool::{BLANK, Pool};
 use super::prefix::{NodeId, ROOT, Tree};
 
 /// Fills the entries of a page table that lie before a sliding window, and are never read.
@@ -80,7 +80,7 @@ impl Cache {
         Self {
             groups: layout.groups.clone(),
             pools: layout.groups.iter().map(|group| Pool::new(group.pages)).collect(),
-            tree: Tree::new(layout.groups.iter().map(|group| group.window.is_some())),
+            tree: Tree::new(layout.groups.iter().map(|group| group.paging.window.is_some())),
             max_nodes: layout.pages,
             copies: Vec::new(),
         }
@@ -102,7 +102,10 @@ impl Cache {
                 }
             }
             let end = matched.min((index + 1) * PAGE_TOKENS);
-            if self.groups.iter().zip(&after_hole).all(|(group, &first)| first <= group.first_visible(end)) {
+            let has_all = |(group, &first): (&Group, &usize)| {
+                first <= group.first_visible(end) && (group.paging.rewinds || end.is_multiple_of(PAGE_TOKENS))
+            };
+            if self.groups.iter().zip(&after_hole).all(has_all) {
                 reusable = end;
             }
         }
@@ -113,8 +116,8 @@ impl Cache {
     pub fn has_room(&self, found: &Found, goal: usize, others: &[(&Lease, usize)]) -> bool {
         self.groups.iter().zip(&self.pools).enumerate().all(|(index, (group, pool))| {
             let shared = self.shared_pages(found, index).filter(|&page| pool.is_in_use(page)).count();
-            let promised =
-                others.iter().map(|(lease, goal)| group.demand(*goal).saturating_sub(lease.held(index).len()));
+            let held = |lease: &Lease| lease.held(index).len() / group.paging.stride;
+            let promised = others.iter().map(|(lease, goal)| group.demand(*goal).saturating_sub(held(lease)));
             group.demand(goal) - shared + promised.sum::<usize>() <= pool.available()
         })
     }
@@ -144,7 +147,7 @@ impl Cache {
         if !found.reusable.is_multiple_of(PAGE_TOKENS) {
             let sources: Vec<_> = (0..tables.len()).map(|group| self.tree.page(found.path[whole], group)).collect();
             for (group, from) in sources.into_iter().enumerate() {
-                let (from, to) = (from.expect("a partial match has no holes"), self.allocate(group));
+                let (from, to) = (from.expect("a partial match has no holes"), self.allocate(group, whole));
                 tables[group].push(to);
                 // They are the same page when evicting the source was the only way to make room.
                 if from != to {
@@ -157,17 +160,23 @@ impl Cache {
 
     /// Finds pages for up to `wanted` more tokens, evicting if need be, and returns how many tokens have one.
     pub fn grow(&mut self, lease: &mut Lease, wanted: usize) -> usize {
-        let reach = lease.tables.iter().zip(&self.pools).map(|(table, pool)| table.len() + pool.available());
+        let reach = lease.tables.iter().zip(&self.pools).zip(&self.groups).map(|((table, pool), group)| {
+            (table.len() / group.paging.stride + pool.available() + 1) * group.paging.stride - 1
+        });
         let pages = reach.fold((lease.computed + wanted).div_ceil(PAGE_TOKENS), usize::min);
         for (group, table) in lease.tables.iter_mut().enumerate() {
             while table.len() < pages {
-                table.push(self.allocate(group));
+                table.push(self.allocate(group, table.len()));
             }
         }
         wanted.min(pages * PAGE_TOKENS - lease.computed)
     }
 
-    fn allocate(&mut self, group: usize) -> PageId {
+    /// A page for entry `index` of a table.
+    fn allocate(&mut self, group: usize, index: usize) -> PageId {
+        if !self.groups[group].needs_page(index) {
+            return BLANK;
+        }
         loop {
             if let Some(page) = self.pools[group].take() {
                 return page;
@@ -243,7 +252,7 @@ impl Cache {
 
     /// Favours the sliding pages that resuming at `position`, or a little before it, needs.
     fn mark(&mut self, path: &[NodeId], position: usize, hold: bool) {
-        let sliding = self.groups.iter().filter(|group| group.window.is_some());
+        let sliding = self.groups.iter().filter(|group| group.paging.window.is_some());
         let Some(first) = sliding.map(|group| group.first_held(position)).min() else { return };
         for &node in path.iter().take(position / PAGE_TOKENS + 1).skip(first) {
             self.tree.mark(node, hold);
@@ -255,7 +264,11 @@ impl Cache {
     pub fn audit(&self, leases: &[&Lease]) {
         for (index, (group, pool)) in self.groups.iter().zip(&self.pools).enumerate() {
             pool.audit(leases.iter().flat_map(|lease| lease.held(index)).copied(), self.tree.pages(index));
-            assert!(leases.iter().all(|lease| lease.held(index).len() <= group.demand(lease.computed + 1)));
+            assert!(
+                leases
+                    .iter()
+                    .all(|lease| lease.held(index).len() / group.paging.stride <= group.demand(lease.computed + 1))
+            );
         }
     }
 }

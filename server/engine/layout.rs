@@ -2,6 +2,7 @@
 //! the cache spends them by.
 
 use candor_kernels::{Limits, PAGE_TOKENS};
+use candor_models::Paging;
 
 /// Tokens kept behind a sliding window, so that a prompt that departs from the last one a little before its end
 /// (a reply that the template renders differently, say) can still resume there.
@@ -14,27 +15,26 @@ const CACHED_WINDOWS: usize = 3;
 /// The sizes of the page pools.
 #[derive(Clone, Debug)]
 pub(crate) struct Layout {
-    /// How many pages' worth of tokens the cache knows at most. This is the size of each full-attention group.
+    /// How many pages' worth of tokens the cache knows at most. A group that keeps every token has as many.
     pub pages: usize,
     pub groups: Vec<Group>,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Group {
-    /// The sliding window, or none for full attention.
-    pub window: Option<usize>,
+    pub paging: Paging,
     pub pages: usize,
 }
 
 impl Layout {
-    /// Pools in which any sequence of up to `pages` pages runs, for groups with these sliding windows.
-    pub(crate) fn new(pages: usize, windows: impl Iterator<Item = Option<usize>>, limits: Limits) -> Self {
-        let size = |window: Option<usize>| {
-            let Some(window) = window else { return pages };
+    /// Pools in which any sequence of up to `pages` pages runs.
+    pub(crate) fn new(pages: usize, groups: impl Iterator<Item = Paging>, limits: Limits) -> Self {
+        let size = |Paging { window, stride, .. }| {
+            let Some(window) = window else { return pages / stride };
             let windows = sliding_pages(window).saturating_mul(limits.sequences + CACHED_WINDOWS);
             pages.min(windows.saturating_add(limits.batch_tokens.div_ceil(PAGE_TOKENS)))
         };
-        Self { pages, groups: windows.map(|window| Group { window, pages: size(window) }).collect() }
+        Self { pages, groups: groups.map(|paging| Group { paging, pages: size(paging) }).collect() }
     }
 }
 
@@ -46,7 +46,7 @@ fn sliding_pages(window: usize) -> usize {
 impl Group {
     /// The first page that the token at `position` attends to.
     pub(super) fn first_visible(self, position: usize) -> usize {
-        self.window.map_or(0, |window| (position + 1).saturating_sub(window) / PAGE_TOKENS)
+        self.paging.window.map_or(0, |window| (position + 1).saturating_sub(window) / PAGE_TOKENS)
     }
 
     /// The first page that a sequence holds when its next token is at `position`.
@@ -56,6 +56,11 @@ impl Group {
 
     /// The pages that a sequence must be able to hold in order to reach a length of `tokens`.
     pub(super) fn demand(self, tokens: usize) -> usize {
-        tokens.div_ceil(PAGE_TOKENS).min(self.window.map_or(usize::MAX, sliding_pages))
+        (tokens.div_ceil(PAGE_TOKENS) / self.paging.stride).min(self.paging.window.map_or(usize::MAX, sliding_pages))
+    }
+
+    /// Whether entry `index` of a page table needs a page.
+    pub(super) fn needs_page(self, index: usize) -> bool {
+        (index + 1).is_multiple_of(self.paging.stride)
     }
 }

@@ -6,6 +6,9 @@ use candor_kernels::PageId;
 
 use super::load::Pages;
 
+/// Fills the entries of a page table that need no page. It may be held and released like one, to no effect.
+pub(super) const BLANK: PageId = PageId(u32::MAX - 1);
+
 #[derive(Clone, Copy, Default)]
 struct Holders {
     sequences: u32,
@@ -37,7 +40,7 @@ impl Pool {
     }
 
     pub fn is_in_use(&self, page: PageId) -> bool {
-        self.holders[page.0 as usize].sequences > 0
+        page != BLANK && self.holders[page.0 as usize].sequences > 0
     }
 
     /// Gives a sequence a free page, preferring one whose memory is already committed.
@@ -52,27 +55,30 @@ impl Pool {
     }
 
     pub fn hold(&mut self, page: PageId) {
-        self.in_use += usize::from(!self.is_in_use(page));
-        self.holders[page.0 as usize].sequences += 1;
+        self.change(page, |holders| holders.sequences += 1);
     }
 
     pub fn release(&mut self, page: PageId) {
-        self.holders[page.0 as usize].sequences -= 1;
-        self.in_use -= usize::from(!self.is_in_use(page));
-        self.free_if_unheld(page);
+        self.change(page, |holders| holders.sequences -= 1);
     }
 
     pub fn cache(&mut self, page: PageId) {
-        self.holders[page.0 as usize].nodes += 1;
+        self.change(page, |holders| holders.nodes += 1);
     }
 
     pub fn uncache(&mut self, page: PageId) {
-        self.holders[page.0 as usize].nodes -= 1;
-        self.free_if_unheld(page);
+        self.change(page, |holders| holders.nodes -= 1);
     }
 
-    fn free_if_unheld(&mut self, page: PageId) {
-        if let Holders { sequences: 0, nodes: 0 } = self.holders[page.0 as usize] {
+    fn change(&mut self, page: PageId, change: fn(&mut Holders)) {
+        if page == BLANK {
+            return;
+        }
+        let holders = &mut self.holders[page.0 as usize];
+        self.in_use -= usize::from(holders.sequences > 0);
+        change(holders);
+        self.in_use += usize::from(holders.sequences > 0);
+        if let Holders { sequences: 0, nodes: 0 } = holders {
             self.free.push(page);
         }
     }
@@ -81,8 +87,8 @@ impl Pool {
     #[cfg(test)]
     pub fn audit(&self, sequences: impl Iterator<Item = PageId>, nodes: impl Iterator<Item = PageId>) {
         let mut found = vec![(0, 0, 0); self.holders.len()];
-        sequences.for_each(|page| found[page.0 as usize].0 += 1);
-        nodes.for_each(|page| found[page.0 as usize].1 += 1);
+        sequences.filter(|page| *page != BLANK).for_each(|page| found[page.0 as usize].0 += 1);
+        nodes.filter(|page| *page != BLANK).for_each(|page| found[page.0 as usize].1 += 1);
         self.free.iter().for_each(|page| found[page.0 as usize].2 += 1);
         for (held, found) in self.holders.iter().zip(&found) {
             assert_eq!(*found, (held.sequences, held.nodes, u32::from(held.sequences + held.nodes == 0)));

@@ -1,15 +1,20 @@
 //! The scheduler, the cache and the replies together, on the simulated model.
 
 use candor_kernels::{Limits, PAGE_TOKENS};
-use candor_models::Token;
+use candor_models::{Paging, Token};
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
 use super::load::Pages;
 use super::simulation::{END, ERROR, NAN, Outcome, PANIC, Simulation, job};
 use super::{Engine, Event, Finish, Job, Layout};
 
-const FULL: &[Option<usize>] = &[None];
-const MIXED: &[Option<usize>] = &[None, Some(100)];
+const FULL: &[Paging] = &[Paging::of_tokens(None)];
+const MIXED: &[Paging] = &[Paging::of_tokens(None), Paging::of_tokens(Some(100))];
+const POOLED: &[Paging] = &[
+    Paging { window: None, stride: 1, rewinds: false },
+    Paging { window: None, stride: 4, rewinds: false },
+    Paging { window: Some(128), stride: 1, rewinds: false },
+];
 
 fn text(seed: u64, length: usize) -> Vec<Token> {
     let mut rng = StdRng::seed_from_u64(seed);
@@ -17,7 +22,7 @@ fn text(seed: u64, length: usize) -> Vec<Token> {
 }
 
 /// Random jobs that branch from earlier prompts and replies arrive, and some leave, while pages are scarce.
-fn check_random_traffic(seed: u64, windows: &[Option<usize>]) {
+fn check_random_traffic(seed: u64, windows: &[Paging]) {
     let mut rng = StdRng::seed_from_u64(seed);
     let window: usize = rng.random_range(40..600);
     let limits = Limits {
@@ -70,8 +75,21 @@ fn traffic_changes_no_result_with_full_attention() {
 #[test]
 fn traffic_changes_no_result_with_sliding_groups() {
     let models: [&[Option<usize>]; 5] =
-        [MIXED, &[Some(32), None], &[Some(33)], &[Some(1), None, Some(150)], &[None, Some(5000)]];
-    (0..50).for_each(|seed| check_random_traffic(seed, models[seed as usize % models.len()]));
+        [&[None, Some(100)], &[Some(32), None], &[Some(33)], &[Some(1), None, Some(150)], &[None, Some(5000)]];
+    let models = models.map(|windows| windows.iter().copied().map(Paging::of_tokens).collect::<Vec<_>>());
+    (0..50).for_each(|seed| check_random_traffic(seed, &models[seed as usize % models.len()]));
+}
+
+#[test]
+fn traffic_changes_no_result_with_pooled_groups() {
+    (0..40).for_each(|seed| check_random_traffic(seed, &POOLED[seed as usize % 2..]));
+}
+
+#[test]
+fn pages_that_cannot_be_rewound_are_reused_whole() {
+    let mut engine = Simulation::new(1024, POOLED, 1);
+    let [first, second] = [(); 2].map(|()| engine.complete(job(&text(1, 1001), 1)));
+    assert_eq!((second.stats.cached_tokens, second.scores), (992, first.scores));
 }
 
 #[test]

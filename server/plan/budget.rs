@@ -53,12 +53,12 @@ impl Needs {
     /// The cache that grows with the window.
     pub(super) fn bytes_per_token(&self) -> u64 {
         let shares = self.runs.iter().map(|run| &run.share).chain([&self.host]);
-        let growing = shares.flat_map(|share| &share.groups).filter(|group| group.window.is_none());
-        growing.map(|group| group.page_bytes).sum::<u64>() / PAGE_TOKENS as u64
+        let growing = shares.flat_map(|share| &share.groups).filter(|group| group.paging.window.is_none());
+        growing.map(|group| group.page_bytes / group.paging.stride as u64).sum::<u64>() / PAGE_TOKENS as u64
     }
 
     pub(super) fn layout(&self, pool_pages: usize) -> Layout {
-        Layout::new(pool_pages, self.host.groups.iter().map(|group| group.window), self.limits)
+        Layout::new(pool_pages, self.host.groups.iter().map(|group| group.paging), self.limits)
     }
 
     /// Where the memory goes, whether or not there is enough: on each GPU, and last on the host, which has `memory`.
@@ -164,7 +164,7 @@ fn all_fit(devices: &[Device]) -> bool {
 }
 
 pub(super) fn cache_bytes(groups: &[CacheGroup], pool_pages: usize, limits: Limits) -> u64 {
-    let pools = Layout::new(pool_pages, groups.iter().map(|group| group.window), limits).groups;
+    let pools = Layout::new(pool_pages, groups.iter().map(|group| group.paging), limits).groups;
     sum(pools.iter().zip(groups).map(|(pool, group)| times(pool.pages, group.page_bytes)))
 }
 

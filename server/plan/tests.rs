@@ -11,7 +11,7 @@ use super::{Card, Context, GpuLayers, LimitedBy, Memory, Needs, Placement, Reque
 const GIB: u64 = 1 << 30;
 
 fn group(window: Option<usize>, bytes_per_token: u64) -> CacheGroup {
-    CacheGroup { window, page_bytes: bytes_per_token * PAGE_TOKENS as u64 }
+    CacheGroup { paging: candor_models::Paging::of_tokens(window), page_bytes: bytes_per_token * PAGE_TOKENS as u64 }
 }
 
 /// Qwen3-30B-A3B at four bits.

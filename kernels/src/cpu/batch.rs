@@ -8,8 +8,16 @@ use crate::{Chunk, DeviceError, Layout, Rope};
 pub(super) struct Batch {
     /// Each row's chunk and position.
     places: Vec<(usize, usize)>,
+    pub tokens: Vec<u32>,
     /// For each rotary embedding, each row's cosines and then its sines.
     turns: Vec<(Arc<Rope>, Rows)>,
+}
+
+/// Each pair's cosine, and then each pair's sine.
+pub(super) fn write_turns(rope: &Rope, position: usize, out: &mut [f32]) {
+    for (pair, (cos, sin)) in rope.turns(position).enumerate() {
+        (out[pair], out[pair + out.len() / 2]) = (cos, sin);
+    }
 }
 
 impl Batch {
@@ -22,7 +30,7 @@ impl Batch {
 
     pub fn bytes_per_token(layout: &Layout) -> usize {
         let turns: usize = Batch::ropes(layout).iter().map(|rope| 2 * rope.frequencies.len()).sum();
-        size_of::<(usize, usize)>() + turns * size_of::<f32>()
+        size_of::<(usize, usize)>() + size_of::<u32>() + turns * size_of::<f32>()
     }
 
     pub fn new(layout: &Layout, tokens: usize) -> Result<Batch, DeviceError> {
@@ -31,19 +39,19 @@ impl Batch {
             Ok((rope.clone(), Rows { values: Region::new(tokens * width)?, width }))
         };
         let turns = Batch::ropes(layout).into_iter().map(table).collect::<Result<_, _>>()?;
-        Ok(Batch { places: Vec::with_capacity(tokens), turns })
+        Ok(Batch { places: Vec::with_capacity(tokens), tokens: Vec::with_capacity(tokens), turns })
     }
 
     pub fn set(&mut self, chunks: &[Chunk]) {
         self.places.clear();
+        self.tokens.clear();
         for (index, chunk) in chunks.iter().enumerate() {
             self.places.extend(chunk.positions().map(|position| (index, position)));
+            self.tokens.extend(chunk.tokens);
         }
         for (rope, table) in &mut self.turns {
             for (row, (_, position)) in table.values.chunks_mut(table.width).zip(&self.places) {
-                for (pair, (cos, sin)) in rope.turns(*position).enumerate() {
-                    (row[pair], row[pair + table.width / 2]) = (cos, sin);
-                }
+                write_turns(rope, *position, row);
             }
         }
     }

@@ -85,12 +85,12 @@ impl<S: Simd> Cpu<S> {
     fn route(&mut self, experts: &Experts) {
         let (rows, used) = (self.batch.rows(), experts.routing.used);
         self.apply(rows, &[(&experts.router, Output::Set(self.router_logits))]);
-        let (logits, choices) = (&self.buffers[self.router_logits.0], &self.assignment.choices);
+        let (logits, choices, batch) = (&self.buffers[self.router_logits.0], &self.assignment.choices, &self.batch);
         self.pool.run(rows.div_ceil(ROWS_PER_TASK), |task, workspace| {
             for row in task_rows(rows, task) {
                 // SAFETY: each row belongs to one task.
                 let chosen = unsafe { choices.part(row * used..(row + 1) * used) };
-                experts.routing.choose(logits.row(row), &mut workspace.row, chosen);
+                experts.routing.choose(batch.tokens[row], logits.row(row), &mut workspace.row, chosen);
             }
         });
         self.assignment.sort(rows, used);

@@ -33,6 +33,7 @@ macro_rules! unrolled {
 mod attention;
 mod batch;
 pub mod ceiling;
+mod compressed;
 mod feed_forward;
 mod pool;
 mod product;
@@ -40,17 +41,19 @@ mod project;
 mod region;
 mod rowwise;
 mod simd;
+mod streams;
 mod tier;
 
 use std::ops::Range;
 
 use crate::batch::rows_of;
 use crate::{
-    Allocation, Backend, Buffer, Chunk, DeviceError, FeedForward, Input, Layout, Limits, Linear, Matrix, Norm, Output,
-    PageId,
+    Allocation, Backend, Buffer, Chunk, DeviceError, FeedForward, Gating, Input, Layout, Limits, Linear, Matrix, Norm,
+    Output, PageId,
 };
 use attention::{Cache, Parts};
 use batch::Batch;
+use compressed::Pooled;
 use feed_forward::Assignment;
 use pool::Pool;
 use product::{Form, PANEL_BYTES, Staged, TILE_ROWS};
@@ -85,11 +88,12 @@ pub fn scratch_bytes(layout: &Layout, limits: Limits, threads: usize) -> usize {
         + sizes.inputs.iter().sum::<usize>()
         + 2 * sizes.hidden * size_of::<f32>()
         + sizes.counting * size_of::<u32>()
+        + sizes.compressed.bytes(limits.batch_tokens, threads)
         + limits.batch_tokens
             * (Batch::bytes_per_token(layout) + layout.experts_used.max(1) * Assignment::BYTES_PER_SLOT);
     let own = (sizes.results + sizes.row) * size_of::<f32>() + PANEL_BYTES + sizes.attention.bytes_per_thread();
     // Each allocation is rounded up to whole pages, and each thread has a stack.
-    shared + 32 * PAGE_BYTES + threads * (own + 24 * PAGE_BYTES)
+    shared + 32 * PAGE_BYTES + threads * (own + 28 * PAGE_BYTES)
 }
 
 /// The lengths of the scratch memory's parts, in their own elements.
@@ -102,6 +106,7 @@ struct Sizes {
     results: usize,
     row: usize,
     attention: attention::Sizes,
+    compressed: compressed::Sizes,
 }
 
 impl Sizes {
@@ -118,6 +123,7 @@ impl Sizes {
             results: 2 * tokens * TILE_ROWS,
             row: widest.max(2 * layout.experts),
             attention: attention::Sizes::of(layout),
+            compressed: compressed::Sizes::of(layout),
         }
     }
 }
@@ -129,6 +135,7 @@ struct Workspace {
     panel: Region<u8>,
     row: Region<f32>,
     attention: attention::Scratch,
+    compressed: compressed::Scratch,
 }
 
 struct Cpu<S> {
@@ -147,15 +154,21 @@ struct Cpu<S> {
     counting: Vec<u32>,
     caches: Vec<Cache>,
     parts: Parts,
+    /// For each cache, its poolings.
+    pooled: Vec<Vec<Pooled>>,
+    /// The entries that an indexer chose.
+    choices: Region<u64>,
 }
 
 impl<S: Simd> Cpu<S> {
-    fn new(s: S, threads: usize, Allocation { layout, limits, kv, pages }: Allocation) -> Result<Cpu<S>, DeviceError> {
+    fn new(s: S, threads: usize, allocation: Allocation) -> Result<Cpu<S>, DeviceError> {
+        let Allocation { layout, limits, kv, pages } = allocation;
         let sizes = Sizes::new(layout, limits);
         let workspace = |_| {
             let (results, panel, row) =
                 (Region::new(sizes.results)?, Region::new(PANEL_BYTES)?, Region::new(sizes.row)?);
-            Ok(Workspace { results, panel, row, attention: attention::Scratch::new(sizes.attention)? })
+            let attention = attention::Scratch::new(sizes.attention)?;
+            Ok(Workspace { results, panel, row, attention, compressed: compressed::Scratch::new(sizes.compressed)? })
         };
         let pool = Pool::new((0..threads).map(workspace).collect::<Result<_, _>>()?)
             .map_err(|error| DeviceError(format!("cannot start {threads} threads: {error}; lower --threads")))?;
@@ -179,6 +192,10 @@ impl<S: Simd> Cpu<S> {
                 .map(|layer| Cache::new(layer, kv, pages[layer.group]))
                 .collect::<Result<_, _>>()?,
             parts: Parts::new(sizes.attention, threads)?,
+            pooled: (layout.attention.iter())
+                .map(|layer| layer.poolings().map(|pooling| Pooled::new(layer, pooling, allocation)).collect())
+                .collect::<Result<_, _>>()?,
+            choices: Region::new(sizes.compressed.choices(limits.batch_tokens, threads))?,
         })
     }
 }
@@ -239,6 +256,22 @@ impl<S: Simd> Backend for Cpu<S> {
 
     fn attend(&mut self, chunks: &[Chunk], cache: usize, queries: Buffer, gate: Option<Buffer>, out: Buffer) {
         self.attend_heads(chunks, cache, queries, gate, out);
+    }
+
+    fn pool(&mut self, chunks: &[Chunk], cache: usize, pooling: usize, values_and_gates: [Buffer; 2]) {
+        self.pool_tokens(chunks, cache, pooling, values_and_gates);
+    }
+
+    fn attend_compressed(&mut self, chunks: &[Chunk], cache: usize, queries: Buffer, index: [Buffer; 2], out: Buffer) {
+        self.attend_entries(chunks, cache, queries, index, out);
+    }
+
+    fn collapse(&mut self, streams: Buffer, gates: Buffer, gating: &Gating, out: Buffer) {
+        self.collapse_streams(streams, gates, gating, out);
+    }
+
+    fn expand(&mut self, x: Buffer, gates: Option<Buffer>, count: usize, streams: Buffer) {
+        self.expand_streams(x, gates, count, streams);
     }
 
     fn feed_forward(&mut self, x: Input, network: &FeedForward, out: Output) {

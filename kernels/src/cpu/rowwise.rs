@@ -70,6 +70,11 @@ pub(super) fn activate<S: Simd>(s: S, activation: Activation, gates: &mut [f32],
                 up = s.add(s.max(s.splat(-7.0), s.min(s.splat(7.0), up)), s.splat(1.0));
                 s.splat(1.702)
             }
+            Activation::BoundedSilu(limit) => {
+                gate = s.min(s.splat(limit), gate);
+                up = s.max(s.splat(-limit), s.min(s.splat(limit), up));
+                s.splat(1.0)
+            }
         };
         let decay = s.exp2(s.mul(gate, s.mul(slope, s.splat(-LOG2_E))));
         s.set(gates, s.div(s.mul(gate, up), s.add(s.splat(1.0), decay)));

@@ -4,25 +4,28 @@ use std::f64::consts::TAU;
 use std::sync::Arc;
 
 use super::backend::Cuda;
+use super::batch::Batch;
 use super::driver::{Address, Context, Geometry, Memory};
 use super::modules::{Module, Tiling};
-use super::queue::{arguments, int, parameters};
+use super::queue::{Queue, arguments, int, parameters};
 use super::scratch::SPLIT_BLOCKS;
 use super::weights::DeviceNorm;
 use super::{Result, fail};
-use crate::{Allocation, Attention, Buffer, Chunk, Norm, Output, PageId, Pairing};
+use crate::{Allocation, Attention, Buffer, Chunk, Norm, Output, PAGE_TOKENS, PageId, Pairing, Pooling};
 
 /// The most blocks that share one query's context. Merging more would cost more than it saves.
 const MOST_SPLITS: usize = 64;
 
 parameters! {
-    struct Cache {
+    pub(super) struct Cache {
         pages: Address,
         kv_heads: i32,
         head_bytes: i32,
+        ratio: i32,
+        per_page: i32,
     }
 
-    struct Rope {
+    pub(super) struct Rope {
         rates: Address,
         pairs: i32,
         first: i32,
@@ -30,8 +33,8 @@ parameters! {
         magnitude: f32,
     }
 
-    struct Heads {
-        values: Address,
+    pub(super) struct Heads {
+        pub values: Address,
         norm: DeviceNorm,
         count: i32,
         dim: i32,
@@ -47,15 +50,22 @@ parameters! {
     }
 }
 
-struct Layer {
-    attention: Attention,
-    tiling: Tiling,
-    cache: Cache,
-    rope: Rope,
+/// A cache of tokens or of pooled entries.
+pub(super) struct Kept {
+    pub attention: Attention,
+    pub cache: Cache,
+    pub rope: Rope,
+    pub tiling: Tiling,
+}
+
+pub(super) struct Layer {
+    pub tokens: Kept,
+    /// For each pooling, its entries and its running softmax in each of the window's pages.
+    pub pooled: Vec<(Kept, Address)>,
 }
 
 pub(super) struct Caches {
-    layers: Vec<Layer>,
+    pub layers: Vec<Layer>,
     /// The pages of each group.
     pools: Vec<usize>,
     /// Contexts are split until a launch has about this many blocks.
@@ -72,24 +82,41 @@ fn rate(frequency: &f64) -> u64 {
 impl Caches {
     pub fn new(context: &Arc<Context>, Allocation { layout, kv, pages, .. }: Allocation) -> Result<Caches> {
         let bytes = |layer: &Attention| pages[layer.group] * layer.page_bytes(kv);
-        let all_pages = Memory::new(context, layout.attention.iter().map(bytes).sum())?;
+        let entries =
+            |pooling: &Pooling| pooling.packed_pages(pages[pooling.attention.group]) * pooling.attention.page_bytes(kv);
+        let states = |layer: &Attention, pooling: &Pooling| pages[layer.group] * pooling.state_bytes();
+        let pooled =
+            |layer: &Attention| layer.poolings().map(|each| entries(each) + states(layer, each)).sum::<usize>();
+        let all_pages = Memory::new(context, layout.attention.iter().map(|layer| bytes(layer) + pooled(layer)).sum())?;
         let all: Vec<u64> = layout.attention.iter().flat_map(|layer| layer.rope.frequencies.iter().map(rate)).collect();
         let all_rates = Memory::new(context, size_of_val(&all[..]))?;
         if !all.is_empty() {
             context.upload(all_rates.start, bytemuck::cast_slice(&all))?;
         }
         let (mut layers, mut start, mut rates) = (Vec::new(), all_pages.start, all_rates.start);
+        let mut take = |bytes: usize| {
+            let end = start.after::<u8>(bytes);
+            std::mem::replace(&mut start, end)
+        };
         for layer in &layout.attention {
-            let (rope, head_bytes) = (&layer.rope, int(layer.page_bytes(kv) / layer.kv_heads));
-            let [pairs, first] = [rope.frequencies.len(), rope.first].map(int);
-            let adjacent = (rope.pairing == Pairing::Adjacent).into();
-            layers.push(Layer {
-                attention: layer.clone(),
-                tiling: Tiling::of(layer, kv, context.card.shared_bytes)?,
-                cache: Cache { pages: start, kv_heads: int(layer.kv_heads), head_bytes },
-                rope: Rope { rates, pairs, first, adjacent, magnitude: rope.magnitude as f32 },
-            });
-            (start, rates) = (start.after::<u8>(bytes(layer)), rates.after::<u64>(rope.frequencies.len()));
+            let kept = |attention: &Attention, pages: Address, ratio: usize| -> Result<Kept> {
+                let (rope, head_bytes) = (&attention.rope, int(attention.page_bytes(kv) / attention.kv_heads));
+                let [pairs, first] = [rope.frequencies.len(), rope.first].map(int);
+                let [kv_heads, ratio, per_page] = [attention.kv_heads, ratio, PAGE_TOKENS.div_ceil(ratio)].map(int);
+                let adjacent = (rope.pairing == Pairing::Adjacent).into();
+                Ok(Kept {
+                    attention: attention.clone(),
+                    tiling: Tiling::of(attention, kv, context.card.shared_bytes)?,
+                    cache: Cache { pages, kv_heads, head_bytes, ratio, per_page },
+                    rope: Rope { rates, pairs, first, adjacent, magnitude: rope.magnitude as f32 },
+                })
+            };
+            let tokens = kept(layer, take(bytes(layer)), 1)?;
+            let pooled = |each: &Pooling| {
+                Ok((kept(&each.attention, take(entries(each)), each.ratio)?, take(states(layer, each))))
+            };
+            layers.push(Layer { tokens, pooled: layer.poolings().map(pooled).collect::<Result<_>>()? });
+            rates = rates.after::<u64>(layer.rope.frequencies.len());
         }
         let busy_blocks = SPLIT_BLOCKS.min(4 * context.card.multiprocessors);
         Ok(Caches { layers, pools: pages.to_vec(), busy_blocks, _pages: all_pages, _rates: all_rates })
@@ -99,7 +126,9 @@ impl Caches {
         if from.max(to).0 as usize >= self.pools[group] {
             fail!("a page to copy is outside its pool of {} pages", self.pools[group]);
         }
-        for Layer { cache, .. } in self.layers.iter().filter(|layer| layer.attention.group == group && from != to) {
+        for Kept { cache, .. } in
+            self.layers.iter().map(|layer| &layer.tokens).filter(|layer| layer.attention.group == group && from != to)
+        {
             let bytes = (cache.kv_heads * cache.head_bytes) as usize;
             let [from, to] = [from, to].map(|page| cache.pages.after::<u8>(page.0 as usize * bytes));
             context.copy(from, to, bytes)?;
@@ -108,23 +137,46 @@ impl Caches {
     }
 }
 
+impl Kept {
+    pub fn store(&self, queue: &mut Queue, batch: &Batch, keys: Heads, values: Heads) -> Result<()> {
+        let Kept { ref attention, tiling, cache, rope } = *self;
+        let (view, rows, q8) = (batch.view(attention.group), batch.rows, i32::from(tiling.q8));
+        let (geometry, width) = (Geometry::flat(rows * attention.kv_heads * tiling.width(), 128), int(tiling.width()));
+        queue.launch(
+            Module::Heads,
+            "store",
+            geometry,
+            arguments![view, int(rows), keys, values, rope, cache, width, q8],
+        )
+    }
+
+    /// Normalizes, rotates and scales the queries into `room`, as halves.
+    pub fn prepare(&self, queue: &mut Queue, batch: &Batch, queries: Heads, room: &Memory) -> Result<Address> {
+        let (Kept { attention, tiling, rope, .. }, view, rows) = (self, batch.view(0), int(batch.rows));
+        let count = batch.rows * attention.heads * tiling.key;
+        let (halves, scale) = (room.room::<u16>(count)?, attention.scale);
+        let (beta, length) = attention.temperature.map_or((0.0, i32::MAX), |t| (t.beta, int(t.length)));
+        let geometry = Geometry::flat(count, 128);
+        queue.launch(
+            Module::Heads,
+            "prepare_queries",
+            geometry,
+            arguments![view, rows, queries, *rope, scale, beta, length, halves],
+        )?;
+        Ok(halves)
+    }
+}
+
 impl Cuda {
-    fn heads(&self, buffer: Buffer, norm: Option<&Norm>, count: usize, dim: usize) -> Result<Heads> {
+    pub(super) fn heads(&self, buffer: Buffer, norm: Option<&Norm>, count: usize, dim: usize) -> Result<Heads> {
         Ok(Heads { values: self.source(buffer).0, norm: self.gpu.norm(norm)?, count: int(count), dim: int(dim) })
     }
 
     pub(super) fn store_heads(&mut self, cache: usize, keys: Buffer, values: Buffer) -> Result<()> {
-        let Layer { ref attention, tiling, cache, rope } = self.caches.layers[cache];
+        let kept @ Kept { attention, .. } = &self.caches.layers[cache].tokens;
         let keys = self.heads(keys, attention.key_norm.as_ref(), attention.kv_heads, attention.key_dim)?;
         let values = self.heads(values, None, attention.kv_heads, attention.value_dim)?;
-        let (batch, rows, q8) = (self.batch.view(attention.group), self.batch.rows, i32::from(tiling.q8));
-        let (geometry, width) = (Geometry::flat(rows * attention.kv_heads * tiling.width(), 128), int(tiling.width()));
-        self.queue.launch(
-            Module::Heads,
-            "store",
-            geometry,
-            arguments![batch, int(rows), keys, values, rope, cache, width, q8],
-        )
+        kept.store(&mut self.queue, &self.batch, keys, values)
     }
 
     pub(super) fn attend_heads(
@@ -135,21 +187,12 @@ impl Cuda {
         gate: Option<Buffer>,
         out: Buffer,
     ) -> Result<()> {
-        let Attention { heads, kv_heads, key_dim, value_dim, .. } = self.caches.layers[cache].attention;
+        let Attention { heads, kv_heads, key_dim, value_dim, .. } = self.caches.layers[cache].tokens.attention;
         let out = self.destination(Output::Set(out), heads * value_dim)?.start;
-        let Layer { ref attention, tiling, cache, rope } = self.caches.layers[cache];
-        let (batch, rows, count) = (self.batch.view(attention.group), int(self.batch.rows), self.batch.rows * heads);
-
+        let kept @ &Kept { ref attention, tiling, cache, .. } = &self.caches.layers[cache].tokens;
+        let (batch, count) = (self.batch.view(attention.group), self.batch.rows * heads);
         let queries = self.heads(queries, attention.query_norm.as_ref(), heads, key_dim)?;
-        let (halves, scale) = (self.scratch.input.room::<u16>(count * tiling.key)?, attention.scale);
-        let (beta, length) = attention.temperature.map_or((0.0, i32::MAX), |t| (t.beta, int(t.length)));
-        let geometry = Geometry::flat(count * tiling.key, 128);
-        self.queue.launch(
-            Module::Heads,
-            "prepare_queries",
-            geometry,
-            arguments![batch, rows, queries, rope, scale, beta, length, halves],
-        )?;
+        let halves = kept.prepare(&mut self.queue, &self.batch, queries, &self.scratch.input)?;
 
         let (gate, gates) = gate.map_or((Address::NULL, heads), |gate| self.source(gate));
         let sinks = self.gpu.vector(attention.sinks.as_ref())?;

@@ -14,7 +14,7 @@ use super::weights::Planes;
 use super::{FEW_ROWS, Gpu, Result};
 use crate::batch::rows_of;
 use crate::{
-    Allocation, Backend, Buffer, Chunk, DeviceError, FeedForward, Input, Linear, Matrix, Norm, Output, PageId,
+    Allocation, Backend, Buffer, Chunk, DeviceError, FeedForward, Gating, Input, Linear, Matrix, Norm, Output, PageId,
 };
 
 pub(super) struct Cuda {
@@ -129,6 +129,22 @@ impl Backend for Cuda {
 
     fn attend(&mut self, chunks: &[Chunk], cache: usize, queries: Buffer, gate: Option<Buffer>, out: Buffer) {
         self.attempt(|cuda| cuda.attend_heads(chunks, cache, queries, gate, out));
+    }
+
+    fn pool(&mut self, chunks: &[Chunk], cache: usize, pooling: usize, values_and_gates: [Buffer; 2]) {
+        self.attempt(|cuda| cuda.pool_tokens(chunks.len(), cache, pooling, values_and_gates));
+    }
+
+    fn attend_compressed(&mut self, _: &[Chunk], cache: usize, queries: Buffer, index: [Buffer; 2], out: Buffer) {
+        self.attempt(|cuda| cuda.attend_entries(cache, queries, index, out));
+    }
+
+    fn collapse(&mut self, streams: Buffer, gates: Buffer, gating: &Gating, out: Buffer) {
+        self.attempt(|cuda| cuda.collapse_streams(streams, gates, gating, out));
+    }
+
+    fn expand(&mut self, x: Buffer, gates: Option<Buffer>, count: usize, streams: Buffer) {
+        self.attempt(|cuda| cuda.expand_streams(x, gates, count, streams));
     }
 
     fn feed_forward(&mut self, x: Input, network: &FeedForward, out: Output) {

@@ -7,14 +7,15 @@ use super::modules::Module;
 use super::products::{Destination, Slots, Source, Staged};
 use super::queue::{arguments, int, parameters};
 use super::scratch::most_tiles;
-use crate::{Activation, Experts, FeedForward, Gated, Groups, Input, Output, Scoring};
+use crate::{Activation, Experts, FeedForward, Gated, Groups, Input, Output};
 
 parameters! {
     struct Routing {
         bias: Address,
+        by_token: Address,
         experts: i32,
         used: i32,
-        softmax: i32,
+        scoring: i32,
         normalize: i32,
         groups: [i32; 3],
         scale: f32,
@@ -55,15 +56,22 @@ impl Cuda {
         let groups = routing.groups.unwrap_or(Groups { count: 1, used: 1, rated_by: 1 });
         let routing = Routing {
             bias: self.gpu.vector(routing.bias.as_ref())?,
+            by_token: self.gpu.vector(routing.by_token.as_ref())?,
             experts: int(experts),
             used: int(routing.used),
-            softmax: (routing.scoring == Scoring::Softmax).into(),
+            scoring: routing.scoring as i32,
             normalize: routing.normalize.into(),
             groups: [groups.count, groups.used, groups.rated_by].map(int),
             scale: routing.scale,
         };
         let geometry = |blocks, threads| Geometry::new([blocks, 1, 1], threads).sharing(3 * experts * size_of::<f32>());
-        self.queue.launch(Module::Experts, "route", geometry(rows, 32), arguments![logits, routing, parts, weights])?;
+        let tokens = self.batch.view(0).rows;
+        self.queue.launch(
+            Module::Experts,
+            "route",
+            geometry(rows, 32),
+            arguments![tokens, logits, routing, parts, weights],
+        )?;
         let (count, groups) = (int(count), int(tile_count));
         if !x.few {
             let experts = routing.experts;
@@ -84,12 +92,14 @@ impl Cuda {
             (self.scratch.gates.room::<f32>(count * hidden)?, self.scratch.ups.room::<f32>(count * hidden)?);
         let into = |start| Destination { start, stride: hidden, add: false };
         self.multiply(x, slots, &[(&network.gate, into(values)), (&network.up, into(ups))])?;
-        let activation = match network.activation {
-            Activation::Silu => 0,
-            Activation::Gelu => 1,
-            Activation::ClampedSilu => 2,
+        let (activation, limit) = match network.activation {
+            Activation::Silu => (0, 0.0),
+            Activation::Gelu => (1, 0.0),
+            Activation::ClampedSilu => (2, 0.0),
+            Activation::BoundedSilu(limit) => (3, limit),
         };
-        let source = Source { values, ups, cols: int(hidden), stride: int(hidden), activation, ..Source::default() };
+        let (cols, stride) = (int(hidden), int(hidden));
+        let source = Source { values, ups, cols, stride, activation, limit, ..Source::default() };
         let hidden = Staged::new(&mut self.queue, source, count, x.few, &self.scratch.hidden)?;
         self.multiply(hidden, Slots { sharing: 1, ..slots }, &[(&network.down, out)])
     }

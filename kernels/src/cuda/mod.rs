@@ -10,6 +10,7 @@ mod batch;
 mod blas;
 mod check;
 mod compiler;
+mod compressed;
 mod driver;
 mod feed_forward;
 mod gpu;
@@ -17,6 +18,7 @@ mod modules;
 mod products;
 mod queue;
 mod scratch;
+mod streams;
 mod weights;
 
 pub use check::Outcome;

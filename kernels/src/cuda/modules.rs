@@ -3,7 +3,7 @@
 use super::weights::Blocks;
 use super::{Result, fail, padded};
 use crate::format::{IQ4_LEVELS, MXFP4_LEVELS};
-use crate::{Attention, Format, KvType, PAGE_TOKENS};
+use crate::{Attention, Format, KvType, MOST_STREAMS, PAGE_TOKENS};
 
 macro_rules! source {
     ($name:literal) => {
@@ -11,8 +11,8 @@ macro_rules! source {
     };
 }
 
-pub(super) const HEADERS: [(&str, &str); 4] =
-    [source!("ptx.cuh"), source!("basics.cuh"), source!("formats.cuh"), source!("cache.cuh")];
+pub(super) const HEADERS: [(&str, &str); 5] =
+    [source!("ptx.cuh"), source!("basics.cuh"), source!("formats.cuh"), source!("cache.cuh"), source!("heads.cuh")];
 
 /// What any block may use without asking for more.
 const USUAL_SHARED_BYTES: usize = 48 << 10;
@@ -26,6 +26,8 @@ pub(super) enum Module {
     Rows,
     Experts,
     Heads,
+    Compressed,
+    Streams,
     Products(Format),
     Attention(Tiling),
 }
@@ -33,7 +35,7 @@ pub(super) enum Module {
 impl Module {
     /// Every variant that a card with this much shared memory runs for a published model.
     pub fn all(shared_bytes: usize) -> Result<Vec<Module>> {
-        let mut all = vec![Module::Rows, Module::Experts, Module::Heads];
+        let mut all = vec![Module::Rows, Module::Experts, Module::Heads, Module::Compressed, Module::Streams];
         all.extend(Format::ALL.iter().map(|format| Module::Products(*format)));
         for (heads, q8) in KNOWN_HEADS.into_iter().flat_map(|heads| [(heads, false), (heads, true)]) {
             all.push(Module::Attention(Tiling::fit(heads, q8, shared_bytes)?));
@@ -47,6 +49,8 @@ impl Module {
             Module::Rows => source!("rows.cu"),
             Module::Experts => source!("experts.cu"),
             Module::Heads => source!("heads.cu"),
+            Module::Compressed => source!("compressed.cu"),
+            Module::Streams => source!("streams.cu"),
             Module::Products(_) => source!("products.cu"),
             Module::Attention(_) => source!("attention.cu"),
         }
@@ -57,6 +61,8 @@ impl Module {
             Module::Rows => &["split_blocks", "stage_few", "stage_many", "normalize", "copy_columns", "move_rows"],
             Module::Experts => &["route", "sort_slots", "combine"],
             Module::Heads => &["store", "prepare_queries"],
+            Module::Compressed => &["pool", "score_entries", "merge_choices", "attend_entries"],
+            Module::Streams => &["open_gates", "collapse", "expand"],
             Module::Products(_) => &["multiply_one", "multiply_four", "multiply_tiles", "expand_panel", "expand_rows"],
             Module::Attention(_) => &["attend", "merge"],
         }
@@ -73,7 +79,8 @@ impl Module {
     pub fn definitions(self) -> Vec<String> {
         let define = |(name, value): (&str, usize)| format!("-D{name}={value}");
         match self {
-            Module::Rows | Module::Experts | Module::Heads => Vec::new(),
+            Module::Rows | Module::Experts | Module::Heads | Module::Compressed => Vec::new(),
+            Module::Streams => vec![define(("MOST_STREAMS", MOST_STREAMS))],
             Module::Products(format) => {
                 let Blocks { weights, body, rest, .. } = Blocks::of(format);
                 let levels = if format == Format::MXFP4 { MXFP4_LEVELS } else { IQ4_LEVELS }.map(|level| level as u8);

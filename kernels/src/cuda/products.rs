@@ -32,7 +32,8 @@ parameters! {
         pub norm: DeviceNorm,
         pub cols: i32,
         pub stride: i32,
-        pub activation: i64,
+        pub activation: i32,
+        pub limit: f32,
     }
 
     struct Forms {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::driver::{Context, Memory};
 use super::modules::Tiling;
 use super::{FEW_ROWS, Result, padded};
-use crate::{Layout, Limits};
+use crate::{KvType, Layout, Limits};
 
 /// The driver hands out memory in pages of this size.
 const GRANULE: usize = 2 << 20;
@@ -13,6 +13,8 @@ const GRANULE: usize = 2 << 20;
 const PANEL_BYTES: usize = 128 << 20;
 /// The most blocks in a launch of attention that is split over the context: four for each multiprocessor of an H100.
 pub(super) const SPLIT_BLOCKS: usize = 528;
+/// The blocks that an indexer's work is split among, when there are fewer tokens than this.
+pub(super) const SCORING_BLOCKS: usize = 32;
 /// The slots in one tile of a product on the tensor cores.
 pub(super) const TILE_SLOTS: usize = 64;
 
@@ -27,7 +29,7 @@ pub(super) struct Scratch<T> {
     pub ups: T,
     /// The experts' results by slot, or cuBLAS's on their way to being added.
     pub results: T,
-    /// Decoded weights, or the parts of split attention.
+    /// Decoded weights, the parts of split attention, pooled entries, or an indexer's choices.
     pub panel: T,
     pub router_logits: T,
     /// For each slot its expert, weight and place in the sorted order, and then the tiles.
@@ -49,6 +51,10 @@ impl Scratch<usize> {
         let staged =
             |width: usize, rows: usize| (width + 32 * rows) * (2 * tokens).max(6 * FEW_ROWS) + rows * tokens * floats;
         let parts = SPLIT_BLOCKS * Tiling::MOST_QUERIES * most(|layer| padded(layer.value_dim) + 3) * floats;
+        let pooled =
+            tokens * most(|layer| layer.poolings().map(|each| each.attention.key_dim).max().unwrap_or(0)) * floats;
+        let choices =
+            (tokens + tokens.max(SCORING_BLOCKS)) * most(|layer| layer.indexer().map_or(0, |indexer| indexer.top)) * 8;
         let panel = PANEL_BYTES.min(2 * padded(stream) * padded(widest.max(layout.hidden)));
         Scratch {
             buffers: layout.buffers.iter().map(|width| tokens * width * floats).collect(),
@@ -59,7 +65,7 @@ impl Scratch<usize> {
             ups: tokens * layout.hidden * floats,
             results: tokens * used * stream * floats,
             // A batch's embeddings pass through it too.
-            panel: panel.max(parts).max(tokens * padded(stream) * floats + 256),
+            panel: panel.max(parts).max(pooled).max(choices).max(tokens * padded(stream) * floats + 256),
             router_logits: tokens * layout.experts * floats,
             routes: 3 * (tokens * used + most_tiles(tokens * used, layout.experts)) * floats,
         }
@@ -89,6 +95,9 @@ impl Scratch<usize> {
 pub fn scratch_bytes(layout: &Layout, limits: Limits) -> usize {
     // The batch's own table and the rotary rates take far less than a granule each.
     let mut total = 2 * GRANULE;
+    // A pool of entries is rounded up to whole packed pages.
+    let poolings = layout.attention.iter().flat_map(|layer| layer.poolings());
+    total += poolings.map(|pooling| pooling.attention.page_bytes(KvType::F16)).sum::<usize>();
     _ = Scratch::sizes(layout, limits).map(|bytes| {
         total += bytes.max(1).next_multiple_of(GRANULE);
         Ok(())

@@ -6,7 +6,7 @@ use super::driver::{Address, Geometry, Memory};
 use super::modules::Module;
 use super::queue::{Queue, arguments, int, parameters};
 use super::{Gpu, Result};
-use crate::{Attention, FeedForward, Format, Linear, Matrix, Norm, Routing, Vector};
+use crate::{Attention, FeedForward, Format, Gating, Linear, Matrix, Norm, Routing, Vector};
 
 /// Every plane starts on a line of the device's cache.
 const ALIGNMENT: usize = 128;
@@ -101,6 +101,8 @@ pub struct Manifest {
     pub(super) formats: Vec<Format>,
     /// Each way of routing, with the number of experts.
     pub(super) routings: Vec<(Routing, usize)>,
+    /// How many residual streams there are, if they have gates.
+    pub(super) streams: Option<usize>,
 }
 
 impl Manifest {
@@ -128,6 +130,15 @@ impl Manifest {
     pub fn add_attention(&mut self, attention: &Attention) {
         attention.query_norm.iter().chain(&attention.key_norm).for_each(|norm| self.add_norm(norm));
         self.vectors.extend(attention.sinks.clone());
+        for pooling in attention.poolings() {
+            self.add_attention(&pooling.attention);
+            self.vectors.push(pooling.bias.clone());
+        }
+    }
+
+    pub fn add_gating(&mut self, gating: &Gating) {
+        self.vectors.extend([gating.scales.clone(), gating.bias.clone()]);
+        self.streams = Some(gating.streams);
     }
 
     pub fn add_feed_forward(&mut self, network: &FeedForward) {
@@ -136,7 +147,7 @@ impl Manifest {
         }
         if let Some(experts) = &network.experts {
             self.add_linear(&experts.router);
-            self.vectors.extend(experts.routing.bias.clone());
+            self.vectors.extend(experts.routing.bias.iter().chain(&experts.routing.by_token).cloned());
             self.routings.push((experts.routing.clone(), experts.router.weight.rows()));
         }
     }

@@ -26,6 +26,7 @@ fn plain(heads: usize, kv_heads: usize, dim: usize) -> Attention {
         rope: rope(dim, Pairing::Halves, 0),
         temperature: None,
         sinks: None,
+        compression: None,
     }
 }
 

@@ -119,7 +119,7 @@ fn gated(noise: &mut Noise, formats: [Format; 3], [parts, hidden]: [usize; 2], a
 #[test]
 fn every_activation_over_a_wide_range() {
     let mut noise = Noise(6);
-    for activation in [Activation::Silu, Activation::Gelu, Activation::ClampedSilu] {
+    for activation in [Activation::Silu, Activation::Gelu, Activation::ClampedSilu, Activation::BoundedSilu(0.5)] {
         for size in [1.0, 6.0, 300.0] {
             let network =
                 FeedForward { dense: Some(gated(&mut noise, [Format::F32; 3], [1, 172], activation)), experts: None };
@@ -141,8 +141,15 @@ fn experts_with_and_without_a_shared_one() {
         (4, false, [Format::MXFP4; 3]),
         (150, true, [Format::IQ4_XS, Format::F16, Format::Q5_1]),
     ] {
-        let routing =
-            Routing { used: 3, scoring: Scoring::Softmax, bias: None, groups: None, normalize: true, scale: 2.5 };
+        let routing = Routing {
+            used: 3,
+            scoring: Scoring::Softmax,
+            bias: None,
+            groups: None,
+            by_token: None,
+            normalize: true,
+            scale: 2.5,
+        };
         let networks = gated(&mut noise, formats, [12, 96], Activation::Silu);
         let network = FeedForward {
             dense: shared.then(|| gated(&mut noise, formats, [1, 160], Activation::Silu)),

@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::rope::Rules;
 use crate::spec::{Block, Layer};
 
-const ROPE: Rules = Rules { latent: true, ..Rules::paired(Pairing::Adjacent) };
+const ROPE: Rules = Rules { latent: true, rotates_end: true, ..Rules::paired(Pairing::Adjacent) };
 
 pub(super) const DEEPSEEK2: Architecture = Architecture::new("deepseek2", ROPE, layer);
 /// Its files leave out the query scaling that it was trained with.

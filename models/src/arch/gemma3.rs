@@ -51,6 +51,7 @@ fn layer(block: &mut Block) -> Result<Layer> {
         mixing.attention.scale = (mixing.attention.heads as f32 / block.width as f32).sqrt();
     }
     Ok(Layer {
+        gates: None,
         mixing,
         after_mixing: Some(block.norm("post_attention_norm", block.width)?),
         feed_forward_norm: block.norm("ffn_norm", block.width)?,

@@ -1,6 +1,7 @@
 //! The architectures that candor runs. Each is one short file that says how its layers are put together.
 
 mod deepseek2;
+mod deepseek4;
 mod gemma3;
 mod gpt_oss;
 mod laguna;
@@ -14,6 +15,7 @@ use crate::spec::{Block, Layer};
 
 const ALL: &[Architecture] = &[
     deepseek2::DEEPSEEK2,
+    deepseek4::DEEPSEEK4,
     gemma3::GEMMA3,
     gpt_oss::GPT_OSS,
     laguna::LAGUNA,
@@ -61,6 +63,8 @@ pub(crate) struct Architecture {
     pub sliding: Sliding,
     /// Whether embeddings are multiplied by the square root of their width.
     pub scales_embedding: bool,
+    /// Whether there are several residual streams, which the output reads through a gate.
+    pub several_streams: bool,
     /// The norms' epsilon, if files may leave it out.
     pub epsilon: Option<f64>,
     /// Whether `final_logit_softcapping` holds in a file with these keys and so many layers.
@@ -76,6 +80,7 @@ impl Architecture {
             rope,
             sliding: Sliding::NoLayer,
             scales_embedding: false,
+            several_streams: false,
             epsilon: None,
             trusts_logit_cap: |_, _| true,
             layer,

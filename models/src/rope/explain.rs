@@ -66,6 +66,11 @@ fn explain(metadata: &Metadata, sentences: &mut Vec<String>) -> Result<()> {
     }
     sentences.extend(scaling.notes.iter().map(|note| format!("Note: {note}.")));
     if let Some(window) = keys.count("attention.sliding_window")? {
+        if keys.has("attention.compress_ratios") {
+            sentences.push(
+                "Layers with a compression ratio also see pooled entries, and do not count as sliding.".to_owned(),
+            );
+        }
         let unscaled = if rules.scale_sliding_layers { "" } else { ", and their positions are not scaled" };
         sentences.push(format!("Sliding layers see only the last {window} tokens{unscaled}."));
     }

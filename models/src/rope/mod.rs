@@ -42,12 +42,18 @@ pub(crate) struct Rules {
     pub base: f64,
     /// The base of sliding layers, if not that of the others.
     pub sliding_base: Option<f64>,
+    /// The keys of the two bases.
+    pub base_keys: [&'static str; 2],
     pub scale_sliding_layers: bool,
+    /// Whether the rotated values are a head's last, and not its first.
+    pub rotates_end: bool,
+    /// Whether YaRN's magnitude grows with the factor, unless a key says otherwise.
+    pub yarn_grows: bool,
     /// Whether the ends of YaRN's ramp are rounded outwards to whole pairs.
     pub round_ramp: bool,
     pub implied: fn(Keys) -> Result<Implied>,
     pub unit_attn_factor_is_neutral: bool,
-    /// Latent attention rotates the end of a head, stores a tenth of `mscale_all_dim`, and applies it to the logits.
+    /// Latent attention stores a tenth of `mscale_all_dim`, and applies it to the logits.
     pub latent: bool,
     /// The beta of query scaling; zero for none.
     pub temperature: f64,
@@ -59,7 +65,10 @@ impl Rules {
             pairing,
             base: 1e4,
             sliding_base: None,
+            base_keys: ["rope.freq_base", "rope.freq_base_swa"],
             scale_sliding_layers: true,
+            rotates_end: false,
+            yarn_grows: true,
             round_ramp: true,
             implied: |_| Ok(None),
             unit_attn_factor_is_neutral: false,
@@ -120,7 +129,7 @@ impl<'a> Positions<'a> {
             let most = divisors.iter().copied().fold(0.0, f32::max);
             report.notes.push(format!("the file's rope_freqs tensor divides the frequencies by up to {most}"));
         }
-        let first = if self.rules.latent { head_dim - dims.value } else { 0 };
+        let first = if self.rules.rotates_end { head_dim - dims.value } else { 0 };
         let rope = Rope { frequencies, magnitude: scaling.magnitude.value, pairing: self.rules.pairing, first };
         let index = self.made.iter().position(|(made, _)| **made == rope).unwrap_or_else(|| {
             self.made.push((Arc::new(rope), report));
@@ -142,13 +151,13 @@ impl<'a> Positions<'a> {
             }
             base => Ok(base),
         };
-        let file = if self.base_flag.is_some() { None } else { stated("rope.freq_base")? };
+        let file = if self.base_flag.is_some() { None } else { stated(self.rules.base_keys[0])? };
         let full = Setting::pick(self.base_flag, file, Setting::new(self.rules.base, "default"));
         if !sliding {
             return Ok(full);
         }
         let otherwise = self.rules.sliding_base.map_or(full, |base| Setting::new(base, "architecture"));
-        Ok(Setting::pick(None, stated("rope.freq_base_swa")?, otherwise))
+        Ok(Setting::pick(None, stated(self.rules.base_keys[1])?, otherwise))
     }
 
     fn dims(&self, sliding: bool, head_dim: usize) -> Result<Setting<usize>> {

@@ -347,8 +347,12 @@ impl Reader<'_> {
         let mut magnitude = Setting::new(1.0, "default");
         if let Some(Setting { value: factor, .. }) = yarn {
             let numerator = keys.positive("rope.scaling.mscale")?.or(k.filter(|_| self.rules.latent)).unwrap_or(1.0);
-            let usual = k.map_or(growth(factor, 1.0), |k| growth(factor, numerator) / growth(factor, k));
-            magnitude = Setting::new(usual, "derived");
+            magnitude = match k {
+                Some(k) => Setting::new(growth(factor, numerator) / growth(factor, k), "derived"),
+                None if self.rules.yarn_grows => Setting::new(growth(factor, 1.0), "derived"),
+                None => Setting::new(1.0, "architecture"),
+            };
+            let usual = magnitude.value;
             match keys.positive("rope.scaling.yarn_attn_factor")? {
                 Some(stored) if factor_is_the_files => magnitude = self.stored_magnitude(stored, factor, usual, notes),
                 Some(_) => notes.push("yarn_attn_factor belongs to the file's own factor, and is not used".to_owned()),

@@ -8,6 +8,7 @@ use candor_kernels::{
 };
 use half::f16;
 
+use super::Gate;
 use super::layer::{Deferred, Layer, Mixer, Mixing};
 use super::tensors::{ANY, Tensors};
 use crate::error::{Result, refuse};
@@ -20,6 +21,7 @@ pub(crate) struct Block<'r, 'a> {
     /// The layers that are run: prediction layers do not count.
     pub layers: usize,
     pub width: usize,
+    pub vocab: usize,
     pub epsilon: f32,
     pub sliding_window: Option<usize>,
     pub keys: Keys<'a>,
@@ -28,7 +30,7 @@ pub(crate) struct Block<'r, 'a> {
 }
 
 impl Block<'_, '_> {
-    fn name(&self, name: &str) -> String {
+    pub(super) fn name(&self, name: &str) -> String {
         format!("blk.{}.{name}", self.index)
     }
 
@@ -48,12 +50,19 @@ impl Block<'_, '_> {
         self.tensors.linear(&self.name(stem), [1, rows, cols])
     }
 
-    fn heads(&self) -> Result<usize> {
+    pub(super) fn heads(&self) -> Result<usize> {
         self.keys.required("attention.head_count", self.keys.layer_count("attention.head_count", self.index)?)
     }
 
-    /// Attention without norms or sinks, in which every head has its own key and value.
-    fn attention(&mut self, heads: usize, key_dim: usize, value_dim: usize) -> Result<Attention> {
+    /// Attention without norms or sinks, in which every head has its own key and value. It turns as the sliding
+    /// layers do if it sees `only_window`.
+    pub(super) fn attention(
+        &mut self,
+        heads: usize,
+        key_dim: usize,
+        value_dim: usize,
+        only_window: bool,
+    ) -> Result<Attention> {
         Ok(Attention {
             heads,
             kv_heads: heads,
@@ -65,9 +74,10 @@ impl Block<'_, '_> {
             scale: (key_dim as f32).powf(-0.5),
             query_norm: None,
             key_norm: None,
-            rope: self.positions.rope(self.index, self.sliding_window.is_some(), key_dim)?,
+            rope: self.positions.rope(self.index, only_window, key_dim)?,
             temperature: self.positions.temperature(),
             sinks: None,
+            compression: None,
         })
     }
 
@@ -94,7 +104,10 @@ impl Block<'_, '_> {
             norm: self.norm("attn_norm", width)?,
             mixer: Mixer::Grouped { query, key, value, gate: None },
             output: self.linear("attn_output", width, heads * value_dim)?,
-            attention: Attention { kv_heads, ..self.attention(heads, key_dim, value_dim)? },
+            attention: Attention {
+                kv_heads,
+                ..self.attention(heads, key_dim, value_dim, self.sliding_window.is_some())?
+            },
         })
     }
 
@@ -138,7 +151,7 @@ impl Block<'_, '_> {
                 latent: true,
                 scale: (self.positions.logit_factor() / (head_dim as f64).sqrt()) as f32,
                 key_norm: Some(inner_norm(self, "attn_kv_a_norm", rank)?),
-                ..self.attention(heads, rank + rotated, rank)?
+                ..self.attention(heads, rank + rotated, rank, self.sliding_window.is_some())?
             },
         })
     }
@@ -210,13 +223,17 @@ impl Block<'_, '_> {
         let used = keys.required("expert_used_count", keys.layer_count("expert_used_count", self.index)?)?;
         let bias = self.tensors.optional_vector(&self.name("exp_probs_b.bias"), 1, count)?;
         let scoring = match keys.count("expert_gating_func")? {
-            // Only sigmoid routers are trained with a bias; some files that have one omit the key.
-            None if bias.is_some() => Scoring::Sigmoid,
+            // Softmax routers are not trained with a bias; some files that have one omit the key.
+            None if bias.is_some() && scoring == Scoring::Softmax => Scoring::Sigmoid,
             None => scoring,
             Some(1) => Scoring::Softmax,
             Some(2) => Scoring::Sigmoid,
+            Some(4) => Scoring::RootSoftplus,
             Some(other) => {
-                refuse!("{} is {other}; candor runs 1 (softmax) and 2 (sigmoid)", keys.key("expert_gating_func"))
+                refuse!(
+                    "{} is {other}; candor runs 1 (softmax), 2 (sigmoid) and 4 (root of softplus)",
+                    keys.key("expert_gating_func")
+                )
             }
         };
         let group_count = keys.count("expert_group_count")?.unwrap_or(1);
@@ -230,7 +247,9 @@ impl Block<'_, '_> {
         }
         // DeepSeek-V2 rates a group by its best expert; V3, which scores by sigmoid, by its best two.
         let rated_by = if scoring == Scoring::Sigmoid { 2.min(count / group_count) } else { 1 };
+        let table = self.has("ffn_gate_tid2eid").then(|| self.name("ffn_gate_tid2eid.weight"));
         Ok(Routing {
+            by_token: table.map(|name| self.tensors.integers(&name, [self.vocab, used])).transpose()?,
             used,
             scoring,
             bias,
@@ -245,7 +264,11 @@ impl Block<'_, '_> {
         let stem =
             if self.has("post_attention_norm") && !self.has("ffn_norm") { "post_attention_norm" } else { "ffn_norm" };
         let feed_forward_norm = self.norm(stem, self.width)?;
-        Ok(Layer { mixing, after_mixing: None, feed_forward_norm, feed_forward, after_feed_forward: None })
+        Ok(Layer { mixing, after_mixing: None, feed_forward_norm, feed_forward, after_feed_forward: None, gates: None })
+    }
+
+    pub fn gate(&mut self, stem: &str) -> Result<Gate> {
+        Gate::read(self.keys, self.tensors, &self.name(stem), self.width, self.epsilon, false)
     }
 }
 

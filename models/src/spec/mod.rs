@@ -2,12 +2,14 @@
 //! can be made from it before anything is loaded.
 
 mod block;
+mod compressed;
 mod layer;
+mod streams;
 mod tensors;
 
 use std::ops::Range;
 
-use candor_kernels::{KvType, Linear, Matrix, Norm};
+use candor_kernels::{Attention, Compression, KvType, Linear, Matrix, Norm, Pooling};
 
 use crate::arch;
 use crate::error::{ModelError, Result, refuse};
@@ -15,14 +17,33 @@ use crate::gguf::Gguf;
 use crate::keys::Keys;
 use crate::rope::{Positions, RopeOverrides, RopeReport};
 pub(crate) use block::Block;
-pub(crate) use layer::{Layer, Mixer, Mixing};
+pub(crate) use layer::{Compressed, Layer, Mixer, Mixing};
+pub(crate) use streams::Gate;
 pub(crate) use tensors::ANY;
 use tensors::Tensors;
 
-/// Layers that see equally far back, and so share a page table.
+/// How a cache group spends pages on a sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Paging {
+    /// The sliding window, or none if the group keeps everything.
+    pub window: Option<usize>,
+    /// Only the last of each so many entries of a page table needs a page.
+    pub stride: usize,
+    /// Whether a page that has gone further can stand in for its first tokens.
+    pub rewinds: bool,
+}
+
+impl Paging {
+    /// For a group that keeps each token by itself.
+    pub const fn of_tokens(window: Option<usize>) -> Paging {
+        Paging { window, stride: 1, rewinds: true }
+    }
+}
+
+/// Caches that spend pages alike, and so share a page table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CacheGroup {
-    pub window: Option<usize>,
+    pub paging: Paging,
     /// What one page takes, over all the group's layers.
     pub page_bytes: u64,
 }
@@ -35,11 +56,12 @@ pub struct Spec {
     weights_bytes: u64,
     /// The part of the weights that is not mapped from the file, and so stays on the host even for layers on a GPU.
     pub(crate) made_bytes: u64,
-    /// The window of each cache group.
-    pub(crate) windows: Vec<Option<usize>>,
+    pub(crate) groups: Vec<Paging>,
     pub(crate) embedding: Matrix,
     pub(crate) embedding_scale: f32,
     pub(crate) layers: Vec<Layer>,
+    /// Reads the residual streams, if there are several.
+    pub(crate) output_gate: Option<Gate>,
     pub(crate) output_norm: Norm,
     pub(crate) output: Linear,
     /// Logits are squashed to within this, by a hyperbolic tangent.
@@ -66,8 +88,14 @@ impl Spec {
         let mut positions = Positions::read(keys, architecture.rope, flags, divisors)?;
 
         let width = keys.required_count("embedding_length")?;
-        let predictors = keys.count("nextn_predict_layers")?.unwrap_or(0);
-        let count = keys.required_count("block_count")?.saturating_sub(predictors);
+        let (blocks, mut predictors) =
+            (keys.required_count("block_count")?, keys.count("nextn_predict_layers")?.unwrap_or(0));
+        // Some files count prediction layers that they leave out of both their tensors and `block_count`.
+        let predicts = file.tensors().iter().any(|tensor| tensor.name.contains(".nextn."));
+        if predictors < blocks && !predicts && tensors.has(&format!("blk.{}.attn_norm.weight", blocks - 1)) {
+            predictors = 0;
+        }
+        let count = blocks.saturating_sub(predictors);
         if count == 0 {
             let key = keys.key("nextn_predict_layers");
             refuse!("{key} is {predictors}, which leaves no layer to run; use the main model's file");
@@ -80,9 +108,13 @@ impl Spec {
         for index in 0..count {
             let sliding_window = architecture.sliding_window(keys, index)?;
             let (tensors, positions) = (&mut tensors, &mut positions);
-            let mut block = Block { index, layers: count, width, epsilon, sliding_window, keys, tensors, positions };
+            let vocab = embedding.rows();
+            let mut block =
+                Block { index, layers: count, width, vocab, epsilon, sliding_window, keys, tensors, positions };
             layers.push((architecture.layer)(&mut block)?);
         }
+        let gate = || Gate::read(keys, &mut tensors, "output_hc", width, epsilon, true);
+        let output_gate = architecture.several_streams.then(gate).transpose()?;
         let output_norm = Norm { weight: tensors.vector("output_norm.weight", 1, width)?, epsilon };
         let output = match tensors.has("output.weight") {
             true => tensors.linear("output", [1, embedding.rows(), width])?,
@@ -93,8 +125,9 @@ impl Spec {
             keys.positive("final_logit_softcapping")?.filter(|_| (architecture.trusts_logit_cap)(keys, count));
         let trained_context = positions.trained_context();
         let (rope, mut warnings) = positions.into_reports();
-        let windows = assign_groups(&mut layers);
-        if keys.count("attention.sliding_window")?.is_some_and(|window| window < trained_context) && windows == [None] {
+        let groups = assign_groups(&mut layers);
+        let slides = groups.iter().any(|group| group.window.is_some());
+        if keys.count("attention.sliding_window")?.is_some_and(|window| window < trained_context) && !slides {
             let key = keys.key("attention.sliding_window");
             warnings
                 .push(format!("{key} is set, but the file does not say which layers slide; all see the whole window"));
@@ -108,10 +141,11 @@ impl Spec {
             warnings,
             weights_bytes: tensors.bytes + tensors.made_bytes,
             made_bytes: tensors.made_bytes,
-            windows,
+            groups,
             embedding,
             embedding_scale: if architecture.scales_embedding { (width as f32).sqrt() } else { 1.0 },
             layers,
+            output_gate,
             output_norm,
             output,
             logit_cap: logit_cap.map(|cap| cap as f32),
@@ -153,23 +187,39 @@ impl Spec {
     }
 
     pub(crate) fn groups_of(&self, layers: Range<usize>, kv: KvType) -> Vec<CacheGroup> {
-        let mut groups: Vec<_> = self.windows.iter().map(|&window| CacheGroup { window, page_bytes: 0 }).collect();
+        let mut groups: Vec<_> = self.groups.iter().map(|&paging| CacheGroup { paging, page_bytes: 0 }).collect();
         for attention in self.layers[layers].iter().map(|layer| &layer.mixing.attention) {
             groups[attention.group].page_bytes += attention.page_bytes(kv) as u64;
+            for pooling in attention.poolings() {
+                groups[attention.group].page_bytes += pooling.state_bytes() as u64;
+                groups[pooling.attention.group].page_bytes += pooling.page_bytes(kv) as u64;
+            }
         }
         groups
     }
 }
 
-/// Gives each layer its cache group, and returns the groups' windows. Layers that see everything come first.
-fn assign_groups(layers: &mut [Layer]) -> Vec<Option<usize>> {
-    let mut windows: Vec<_> = layers.iter().map(|layer| layer.mixing.attention.window).collect();
-    windows.sort();
-    windows.dedup();
-    for attention in layers.iter_mut().map(|layer| &mut layer.mixing.attention) {
-        attention.group = windows.partition_point(|window| *window < attention.window);
+/// Gives each cache its group, and returns the groups. Those that keep everything come first.
+fn assign_groups(layers: &mut [Layer]) -> Vec<Paging> {
+    let mut layers: Vec<&mut Attention> = layers.iter_mut().map(|layer| &mut layer.mixing.attention).collect();
+    let rewinds = layers.iter().all(|layer| layer.compression.is_none());
+    let of_tokens = |layer: &Attention| Paging { rewinds, ..Paging::of_tokens(layer.window) };
+    let of_entries = |pooling: &Pooling| Paging { window: None, stride: pooling.stride(), rewinds };
+    let of_layer =
+        |layer: &&mut Attention| layer.poolings().map(of_entries).chain([of_tokens(layer)]).collect::<Vec<_>>();
+    let mut groups: Vec<_> = layers.iter().flat_map(of_layer).collect();
+    groups.sort();
+    groups.dedup();
+    let number = |paging: Paging| groups.partition_point(|group| *group < paging);
+    for layer in &mut layers {
+        layer.group = number(of_tokens(layer));
+        if let Some(Compression { entries, indexer }) = layer.compression.as_deref_mut() {
+            for pooling in [entries].into_iter().chain(indexer.as_mut().map(|indexer| &mut indexer.keys)) {
+                pooling.attention.group = number(of_entries(pooling));
+            }
+        }
     }
-    windows
+    groups
 }
 
 fn skip_known_unused(tensors: &mut Tensors, prediction_layers: Range<usize>) {

@@ -47,9 +47,7 @@ impl<'a> Tensors<'a> {
 
     /// `shape` is parts, rows and columns.
     fn take(&mut self, name: &str, shape: [usize; 3]) -> Result<(&'a Tensor, Format, [usize; 3])> {
-        let Some(tensor) = self.find(name) else {
-            refuse!("tensor {name} is missing; the file is not a whole model, or is a variant that candor does not run")
-        };
+        let tensor = self.required(name)?;
         let Some(format) = Format::from_type_id(tensor.type_id) else {
             let known: Vec<String> = Format::ALL.iter().map(|format| format!("{format:?}")).collect();
             refuse!(
@@ -58,10 +56,24 @@ impl<'a> Tensors<'a> {
                 known.join(", ")
             )
         };
+        Ok((tensor, format, self.accept(tensor, shape, format.block_weights())?))
+    }
+
+    fn required(&self, name: &str) -> Result<&'a Tensor> {
+        match self.find(name) {
+            Some(tensor) => Ok(tensor),
+            None => refuse!(
+                "tensor {name} is missing; the file is not a whole model, or is a variant that candor does not run"
+            ),
+        }
+    }
+
+    /// Counts a tensor as read, if it has this shape, and gives what it has there.
+    fn accept(&mut self, tensor: &Tensor, shape: [usize; 3], block: usize) -> Result<[usize; 3]> {
+        let name = &tensor.name;
         let found = [2, 1, 0].map(|axis| tensor.dims.get(axis).copied().unwrap_or(1));
         let agrees = found.iter().zip(shape).all(|(found, wanted)| *found > 0 && (wanted == ANY || wanted == *found));
-        let whole =
-            found[2].is_multiple_of(format.block_weights()) && tensor.dims.iter().skip(3).all(|size| *size == 1);
+        let whole = found[2].is_multiple_of(block) && tensor.dims.iter().skip(3).all(|size| *size == 1);
         if !(agrees && whole) {
             let wanted = shape.iter().rev().map(|size| if *size == ANY { "any".to_owned() } else { size.to_string() });
             refuse!(
@@ -75,7 +87,20 @@ impl<'a> Tensors<'a> {
         }
         self.unread.remove(tensor.name.as_str());
         self.bytes += tensor.data.len() as u64;
-        Ok((tensor, format, found))
+        Ok(found)
+    }
+
+    /// A table of 32-bit integers, for [`Vector::integers`].
+    pub fn integers(&mut self, name: &str, [rows, cols]: [usize; 2]) -> Result<Vector> {
+        let tensor = self.required(name)?;
+        if type_name(tensor.type_id) != "I32" {
+            refuse!(
+                "tensor {name} has type {}, but must be I32; the file needs converting again",
+                type_name(tensor.type_id)
+            );
+        }
+        self.accept(tensor, [1, rows, cols], 1)?;
+        Ok(Vector::new(Format::F32, tensor.data.clone()))
     }
 
     pub fn matrix(&mut self, name: &str, shape: [usize; 3]) -> Result<Matrix> {

@@ -29,6 +29,7 @@ inline T __ldg(const T* from) {
 }
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
 // CUDA compares a signed number with an unsigned one as unsigned, which no kernel should rely on.
@@ -42,6 +43,7 @@ inline float fabsf(float x) { return __builtin_fabsf(x); }
 inline float rintf(float x) { return __builtin_rintf(x); }
 inline float exp2f(float x) { return __builtin_exp2f(x); }
 inline float log1pf(float x) { return __builtin_log1pf(x); }
+inline float sqrtf(float x) { return __builtin_sqrtf(x); }
 inline float rsqrtf(float x) { return 1.0f / __builtin_sqrtf(x); }
 inline int __float2int_rn(float x) { return x != x ? 0 : (int)rintf(x); }
 

@@ -12,7 +12,7 @@ use crate::cpu::rowwise::quantize;
 use crate::cpu::simd::Simd;
 use crate::{Attention, DeviceError, KvType, PAGE_TOKENS, PageId};
 
-pub(super) const TILE: usize = 32;
+pub(crate) const TILE: usize = 32;
 const _: () = assert!(PAGE_TOKENS == TILE);
 /// Where a `q8_0` tile's scales are.
 pub(super) const SCALES: usize = TILE * TILE;
@@ -46,7 +46,7 @@ impl Cache {
     /// # Safety
     /// Nothing else reads or writes this token's place in the head meanwhile.
     #[inline(always)]
-    pub(super) unsafe fn write<S: Simd>(&self, s: S, at: Place, first_tile: usize, values: &mut [f32], as_keys: bool) {
+    pub unsafe fn write<S: Simd>(&self, s: S, at: Place, first_tile: usize, values: &mut [f32], as_keys: bool) {
         assert!(at.slot < TILE && first_tile + values.len() / TILE <= self.attention.tiles_per_head());
         for values in values.chunks_exact_mut(S::LANES) {
             s.set(values, s.min(s.max(s.get(values), s.splat(f16::MIN.into())), s.splat(f16::MAX.into())));
@@ -72,6 +72,28 @@ impl Cache {
                     }
                     tile.add(SCALES).cast::<f16>().add(at.slot).write(f16::from_f32(step));
                 }
+            }
+        }
+    }
+
+    /// Decodes one token of a latent cache that has one head.
+    #[inline(always)]
+    pub fn read_latent<S: Simd>(&self, s: S, page: PageId, slot: usize, out: &mut [f32]) {
+        assert!(slot < TILE && out.len() == self.attention.tiles_per_head() * TILE);
+        let head = self.head(page, 0);
+        for (tile, out) in out.as_chunks_mut::<TILE>().0.iter_mut().enumerate() {
+            let tile = head.wrapping_add(tile * self.kv.tile_bytes());
+            for lane in (0..TILE).step_by(S::LANES) {
+                // SAFETY: the tile is the head's, and the line and its scale are in it.
+                let values = unsafe {
+                    if self.kv == KvType::F16 {
+                        s.load_f16(tile.cast::<u16>().add(slot * TILE + lane))
+                    } else {
+                        let step = s.half_to_float(s.splat_int(tile.add(SCALES).cast::<u16>().add(slot).read().into()));
+                        s.mul(s.load_i8(tile.add(slot * TILE + lane).cast()), step)
+                    }
+                };
+                s.set(&mut out[lane..], values);
             }
         }
     }
@@ -105,7 +127,7 @@ fn transpose<T: Copy>(tile: &[T], out: &mut [T]) {
 
 /// Where one head of one token is kept.
 #[derive(Clone, Copy)]
-pub(super) struct Place {
+pub(crate) struct Place {
     pub page: PageId,
     pub head: usize,
     pub slot: usize,

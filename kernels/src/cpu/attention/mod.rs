@@ -14,9 +14,9 @@ use super::rowwise::{add_scaled, normalize, rotate, scale};
 use super::simd::Simd;
 use super::{Cpu, Workspace};
 use crate::batch::rows_of;
+use crate::routing::softplus;
 use crate::{Attention, Buffer, Chunk, DeviceError, KvType, Layout, PAGE_TOKENS};
-pub(super) use cache::Cache;
-use cache::{Place, TILE};
+pub(super) use cache::{Cache, Place, TILE};
 use flash::{BLOCK_PAGES, Flash, Softmax};
 
 /// The most queries in a task: enough to pay for bringing a block of pages into cache.
@@ -254,7 +254,6 @@ impl Finish<'_> {
     /// Nothing else uses the output of these queries meanwhile.
     unsafe fn write<S: Simd>(&self, s: S, span: &Span, kv_head: usize, softmax: &[Softmax], sums: &[f32]) {
         let (dim, sums) = (self.attention.value_dim, sums.chunks(sums.len() / softmax.len()));
-        let softplus = |x: f32| x.max(0.0) + (-x.abs()).exp().ln_1p();
         vectorized!(s, {
             for ((row, head), (softmax, sum)) in
                 span.rows_and_heads(self.attention, kv_head).zip(softmax.iter().zip(sums))

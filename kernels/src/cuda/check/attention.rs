@@ -35,6 +35,7 @@ pub(super) fn all() -> Vec<Case> {
             rope: Arc::new(Rope { frequencies, magnitude: 1.0, pairing, first }),
             temperature: odd.then_some(Temperature { beta: 0.1, length: 1 }),
             sinks: (!odd).then(|| vec![].into()),
+            compression: None,
         });
     }
     layers.iter().flat_map(|layer| [KvType::F16, KvType::Q8_0].map(|kv| like(layer, kv))).collect()

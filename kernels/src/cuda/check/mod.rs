@@ -3,6 +3,7 @@
 //! Every start runs the cases for the kernels that its model uses. `candor check-gpu` runs them all.
 
 mod attention;
+mod compressed;
 mod products;
 
 use std::fmt;
@@ -17,6 +18,9 @@ const X: Buffer = Buffer(0);
 const Y: Buffer = Buffer(1);
 const Z: Buffer = Buffer(2);
 const OUT: Buffer = Buffer(3);
+
+/// The tokens of a case's batch are below this.
+const TOKEN_IDS: usize = 7;
 
 /// What a case reads back. Each list is judged against its own size.
 type Results = Vec<Vec<f32>>;
@@ -53,7 +57,7 @@ impl Case {
         let limits = Limits { batch_tokens, logit_rows: 16, sequences: 4 };
         let (expected, mut error) = ((self.run)(&mut Reference::new(layout))?, 0f32);
         for busy_blocks in splits {
-            let mut backend = Cuda::new(gpu, Allocation { layout, limits, kv, pages: &[attention::PAGES] })?;
+            let mut backend = Cuda::new(gpu, Allocation { layout, limits, kv, pages: &[attention::PAGES; 2] })?;
             // Small matrices are to go through cuBLAS in several panels, as the largest real ones do.
             (backend.caches.busy_blocks, backend.panel_rows) = (*busy_blocks, 64);
             let found = (self.run)(&mut backend)?;
@@ -104,7 +108,16 @@ impl Gpu {
             modules.extend([Module::Experts, Module::Products(Format::F32)]);
             cases.push(products::experts(routing, *experts, [Format::F32; 3]));
         }
+        if let Some(streams) = manifest.streams {
+            modules.push(Module::Streams);
+            cases.extend([compressed::streams(streams, false), compressed::streams(streams, true)]);
+        }
         for layer in &layout.attention {
+            if layer.latent && layer.key_dim == layer.value_dim {
+                modules.push(Module::Compressed);
+                cases.push(compressed::like(layer, kv));
+                continue;
+            }
             let tiling = Tiling::of(layer, kv, self.context().card.shared_bytes).map_err(|error| self.blame(error))?;
             modules.push(Module::Attention(tiling));
             cases.push(attention::like(layer, kv));
@@ -132,13 +145,14 @@ impl Gpu {
     /// Checks every kernel, one case for each item that is taken. It frees any weights that the card holds.
     pub fn check_all(&self) -> Result<impl Iterator<Item = Result<Outcome>>> {
         self.load_modules(Module::all(self.context().card.shared_bytes)?).map_err(|error| self.blame(error))?;
-        Ok(products::all().into_iter().chain(attention::all()).map(|case| case.judge(self)))
+        Ok(products::all().into_iter().chain(attention::all()).chain(compressed::all()).map(|case| case.judge(self)))
     }
 }
 
 /// Starts a batch of one chunk, with `values` in `X`.
 fn begin(backend: &mut dyn Backend, width: usize, values: &[f32]) {
-    backend.begin(&[Chunk { tokens: &vec![0; values.len() / width], start: 0, pages: &[], outputs: 0 }]);
+    let tokens: Vec<_> = (0..values.len() / width).map(|row| ((row + 1) % TOKEN_IDS) as u32).collect();
+    backend.begin(&[Chunk { tokens: &tokens, start: 0, pages: &[], outputs: 0 }]);
     backend.write(X, width, values);
 }
 

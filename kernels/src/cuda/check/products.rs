@@ -1,6 +1,6 @@
 //! Cases for the operations that are made of matrix products.
 
-use super::{Case, OUT, X, Y, Z, begin, norm, read};
+use super::{Case, OUT, TOKEN_IDS, X, Y, Z, begin, norm, read};
 use crate::cuda::FEW_ROWS;
 use crate::cuda::products::BLAS_ROWS;
 use crate::{
@@ -17,7 +17,15 @@ const BATCHES: [usize; 4] = [1, FEW_ROWS - 1, 70, BLAS_ROWS + 1];
 
 pub(super) fn all() -> Vec<Case> {
     use Format::*;
-    let plain = Routing { used: 3, scoring: Scoring::Softmax, bias: None, groups: None, normalize: true, scale: 2.5 };
+    let plain = Routing {
+        used: 3,
+        scoring: Scoring::Softmax,
+        bias: None,
+        groups: None,
+        by_token: None,
+        normalize: true,
+        scale: 2.5,
+    };
     let grouped = |rated_by, scoring| Routing {
         groups: Some(Groups { count: 8, used: 3, rated_by }),
         normalize: false,
@@ -32,6 +40,12 @@ pub(super) fn all() -> Vec<Case> {
         // With this many experts some logits are equal, and both sides must break the tie alike.
         experts(&Routing { used: 8, ..plain.clone() }, 128, [F32; 3]),
         experts(&Routing { used: 10, scoring: Scoring::Sigmoid, ..plain.clone() }, 512, [F32; 3]),
+        experts(&Routing { scoring: Scoring::RootSoftplus, ..plain.clone() }, 40, [F32; 3]),
+        experts(
+            &Routing { scoring: Scoring::RootSoftplus, by_token: Some(vec![].into()), ..plain.clone() },
+            40,
+            [F32; 3],
+        ),
     ];
     let formats = Format::ALL.iter().flat_map(|each| [format(*each), fused(*each)]).flatten();
     formats.chain(routed).chain([huge_activations()]).collect()
@@ -87,7 +101,7 @@ fn gated(noise: &mut Noise, formats: [Format; 3], [parts, width, hidden]: [usize
 pub(super) fn fused(format: Format) -> Vec<Case> {
     let (mut noise, width) = (Noise(100), cols(format, 32));
     let mut cases = Vec::new();
-    let activations = [Activation::Silu, Activation::Gelu, Activation::ClampedSilu, Activation::Silu];
+    let activations = [Activation::Silu, Activation::Gelu, Activation::ClampedSilu, Activation::BoundedSilu(0.5)];
     for (tokens, activation) in BATCHES.into_iter().zip(activations) {
         let (x, norm) = (noise.values(tokens * width), norm(width));
         let [a, b, c] = [width, 3 * (width + 8), 5].map(|rows| linear(&mut noise, format, [1, rows, width]));
@@ -125,13 +139,16 @@ pub(super) fn experts(routing: &Routing, count: usize, formats: [Format; 3]) -> 
     let Routing { used, scoring, groups, normalize, .. } = *routing;
     let bias = (routing.bias.is_some() || groups.is_some())
         .then(|| noise.values(count).iter().map(|value| value / count as f32).collect::<Vec<_>>().into());
-    let name = format!("{used} of {count} experts in {formats:?}, {:?}", (scoring, groups, normalize, bias.is_some()));
+    let table = (0..TOKEN_IDS * used).map(|at| f32::from_bits((at % count) as u32));
+    let by_token = routing.by_token.as_ref().map(|_| table.collect::<Vec<_>>().into());
+    let features = (scoring, groups, normalize, bias.is_some(), by_token.is_some());
+    let name = format!("{used} of {count} experts in {formats:?}, {features:?}");
     let router: Vec<f32> = (0..count * width).map(|_| (noise.value() * 100.0).round() / 1024.0).collect();
     let router = Matrix::new(Format::F32, [1, count, width], bytemuck::cast_slice(&router).to_vec().into()).into();
     let networks = gated(&mut noise, formats, [count, width, 32], Activation::Silu);
     let network = FeedForward {
         dense: groups.is_none().then(|| gated(&mut noise, formats, [1, width, 64], Activation::Silu)),
-        experts: Some(Experts { router, routing: Routing { bias, ..routing.clone() }, networks }),
+        experts: Some(Experts { router, routing: Routing { bias, by_token, ..routing.clone() }, networks }),
     };
     let inputs = [1, 3, 90].map(|tokens| signs(&mut noise, tokens * width));
     let case = Case::new(name, [90, width], BYTES, move |backend| {

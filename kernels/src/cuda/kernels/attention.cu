@@ -35,8 +35,6 @@ struct Result {
         const i64 place = (i64)query * dim + at;
         if (at < dim) out[place] = gates_outputs ? value * softplus(gate[place]) : value;
     }
-
-    static DEVICE float softplus(float x) { return fmaxf(x, 0.0f) + log1pf(exp2f(-LOG2_E * fabsf(x))); }
 };
 
 // The results of blocks that had only some of the pages, by query and then by block.

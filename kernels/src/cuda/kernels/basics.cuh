@@ -49,6 +49,7 @@ DEVICE float byte_to_float(u32 word, int index) {
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
 DEVICE float clamp(float value, float limit) { return fminf(fmaxf(value, -limit), limit); }
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + exp2f(-LOG2_E * x)); }
+DEVICE float softplus(float x) { return fmaxf(x, 0.0f) + log1pf(exp2f(-LOG2_E * fabsf(x))); }
 DEVICE int divide_up(int count, int size) { return (count + size - 1) / size; }
 
 DEVICE int lane() { return threadIdx.x % 32; }

@@ -2,6 +2,7 @@
 //
 // A page holds, for each head, 32 tokens one after another. A token is its key and then its value, each padded to a
 // multiple of 32; latent attention has only the key. In q8_0, all the tokens' bytes come first and then their scales.
+// Pooled entries are packed into pages of the same form.
 #pragma once
 #include "basics.cuh"
 
@@ -10,12 +11,14 @@ constexpr int PAGE_TOKENS = 32;
 struct Cache {
     u8* pages;
     int kv_heads, head_bytes;
+    // The tokens in an entry, which is 1 unless they are pooled, and the entries that a page of the table stands for.
+    int ratio, per_page;
 
     DEVICE u8* head(u32 page, int head) const { return pages + ((i64)page * kv_heads + head) * head_bytes; }
 };
 
 struct Row {
-    int position, chunk;
+    int position, chunk, token;
 };
 
 struct Chunk {
@@ -30,4 +33,7 @@ struct Batch {
     const u32* pages;
 
     DEVICE u32 page(int chunk, int index) const { return __ldg(pages + (__ldg(tables + chunk) + index)); }
+    DEVICE i64 cell(Cache cache, int chunk, int entry) const {
+        return (i64)page(chunk, entry / cache.per_page) * cache.per_page + entry % cache.per_page;
+    }
 };

@@ -1,9 +1,13 @@
 // Routing tokens to experts and adding up their results. A slot is one of a token's choices.
-#include "basics.cuh"
+#include "cache.cuh"
+
+enum Scoring { SOFTMAX, SIGMOID, ROOT_SOFTPLUS };
 
 struct Routing {
     const float* bias;
-    int experts, used, softmax, normalize;
+    // If it is not null, each token id's experts.
+    const int* by_token;
+    int experts, used, scoring, normalize;
     int groups, groups_used, rated_by;
     float scale;
 };
@@ -31,7 +35,7 @@ DEVICE void exclude_worst_groups(Routing routing, float* ranks, float* ratings) 
 }
 
 // A warp for each token, with three floats of shared memory for each expert. Choices are distinct whatever the logits.
-KERNEL(32) route(const float* logits, Routing routing, int* parts, float* weights) {
+KERNEL(32) route(const Row* rows, const float* logits, Routing routing, int* parts, float* weights) {
     float* const scores = (float*)shared_memory();
     float* const ranks = scores + routing.experts;
     logits += blockIdx.x * routing.experts, parts += blockIdx.x * routing.used, weights += blockIdx.x * routing.used;
@@ -39,9 +43,11 @@ KERNEL(32) route(const float* logits, Routing routing, int* parts, float* weight
     for (int e = lane(); e < routing.experts; e += 32) peak = fmaxf(peak, logits[e]);
     peak = warp_max(peak);
     for (int e = lane(); e < routing.experts; e += 32) {
-        total += scores[e] = routing.softmax ? exp2f(LOG2_E * (logits[e] - peak)) : sigmoid(logits[e]);
+        total += scores[e] = routing.scoring == SOFTMAX   ? exp2f(LOG2_E * (logits[e] - peak))
+                             : routing.scoring == SIGMOID ? sigmoid(logits[e])
+                                                          : sqrtf(softplus(logits[e]));
     }
-    total = routing.softmax ? warp_sum(total) : 1.0f;
+    total = routing.scoring == SOFTMAX ? warp_sum(total) : 1.0f;
     for (int e = lane(); e < routing.experts; e += 32) {
         scores[e] /= total;
         // This also replaces a NaN, which leaves minus infinity to mean "out of the running".
@@ -63,6 +69,7 @@ KERNEL(32) route(const float* logits, Routing routing, int* parts, float* weight
             const int other = __shfl_xor_sync(~0u, best, distance);
             if (other_rank > rank || (other_rank == rank && other < best)) rank = other_rank, best = other;
         }
+        if (routing.by_token) best = routing.by_token[(i64)rows[blockIdx.x].token * routing.used + choice];
         // Each lane reads only the ranks and the weights that it wrote.
         if (best % 32 == lane()) ranks[best] = minus_infinity();
         if (choice % 32 == lane()) parts[choice] = best, weights[choice] = scores[best];

@@ -1,41 +1,7 @@
 // Normalizing and rotating heads: keys on their way to the cache, and queries on their way to attention.
 // A warp takes 32 values of one head of one row.
 #include "cache.cuh"
-
-struct Rope {
-    // Each pair's angle per position, in 2^-64 of a turn. Multiplying it wraps, which reduces the angle exactly.
-    const u64* rates;
-    int pairs, first, adjacent;
-    float magnitude;
-};
-
-struct Heads {
-    const float* values;
-    Norm norm;
-    int count, dim;
-
-    DEVICE const float* head(int row, int head) const { return values + ((i64)row * count + head) * dim; }
-};
-
-// Value `at` of a head, or zero past its end. The whole warp must call this.
-DEVICE float rotated(const float* head, int at, Heads heads, Rope rope, int position) {
-    float factor = 1.0f;
-    if (heads.norm.len > 0) {
-        float squares = 0.0f;
-        for (int i = lane(); i < heads.norm.len; i += 32) squares += head[i] * head[i];
-        factor = heads.norm.factor(warp_sum(squares));
-    }
-    if (at >= heads.dim) return 0.0f;
-    const float own = heads.norm.apply(head[at], at, factor);
-    const int index = at - rope.first;
-    if (index < 0 || index >= 2 * rope.pairs) return own;
-    const bool second = rope.adjacent ? index % 2 : index >= rope.pairs;
-    const int distance = rope.adjacent ? 1 : rope.pairs, partner = second ? at - distance : at + distance;
-    const u64 angle = __ldg(rope.rates + (rope.adjacent ? index / 2 : index - second * rope.pairs)) * position;
-    float sine, cosine;
-    sincospif((int)(angle >> 32) / 2147483648.0f, &sine, &cosine);
-    return rope.magnitude * (own * cosine + heads.norm.apply(head[partner], partner, factor) * (second ? sine : -sine));
-}
+#include "heads.cuh"
 
 struct Place {
     int row, head, at;
@@ -46,18 +12,22 @@ DEVICE Place place(int heads, int width) {
     return {head / heads, head % heads, index % (width / 32) * 32 + lane()};
 }
 
-// What is stored is finite, so a token that is masked out can never spoil a sum.
+// What is stored is finite, so a token that is masked out can never spoil a sum. Only a token that ends an entry
+// stores it, and the entry is rotated as its first token.
 KERNEL(128) store(Batch batch, int rows, Heads keys, Heads values, Rope rope, Cache cache, int width, int q8) {
     const Place p = place(keys.count, width);
     if (p.row >= rows) return;
     const Row row = batch.rows[p.row];
+    if ((row.position + 1) % cache.ratio != 0) return;
+    const int start = row.position + 1 - cache.ratio;
     const int past_key = p.at - divide_up(keys.dim, 32) * 32;
-    const float exact = past_key < 0            ? rotated(keys.head(p.row, p.head), p.at, keys, rope, row.position)
+    const float exact = past_key < 0            ? rotated(keys.head(p.row, p.head), p.at, keys, rope, start)
                         : past_key < values.dim ? values.head(p.row, p.head)[past_key]
                                                 : 0.0f;
     const float value = clamp(exact, LARGEST_HALF);
-    u8* const head = cache.head(batch.page(row.chunk, row.position / PAGE_TOKENS), p.head);
-    const int at = row.position % PAGE_TOKENS * width + p.at;
+    const i64 cell = batch.cell(cache, row.chunk, row.position / cache.ratio);
+    u8* const head = cache.head(cell / PAGE_TOKENS, p.head);
+    const int at = cell % PAGE_TOKENS * width + p.at;
     if (q8) {
         // Attention expands these to halves again, and the largest step keeps that finite.
         const float step = half_to_float(pack_halves(fminf(warp_max(fabsf(value)) / 127.0f, 515.0f), 0.0f));

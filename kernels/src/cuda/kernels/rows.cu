@@ -59,15 +59,15 @@ DEVICE float norm_factor(Norm norm, const float* row) {
     return norm.factor(over_block<true>(squares));
 }
 
-enum Activation { SILU, GELU, CLAMPED_SILU };
+enum Activation { SILU, GELU, CLAMPED_SILU, BOUNDED_SILU };
 
 // What a product reads: rows that may be normalized, or the gates of a gated network with their `ups`.
 struct Source {
     const float* values;
     const float* ups;
     Norm norm;
-    int cols, stride;
-    i64 activation;
+    int cols, stride, activation;
+    float limit;
 
     DEVICE const float* row() const { return values + (i64)blockIdx.x * stride; }
 
@@ -83,6 +83,7 @@ struct Source {
     DEVICE float activate(float gate, float up) const {
         float slope = activation == GELU ? 1.5957691f * (1.0f + 0.044715f * gate * gate) : 1.0f;
         if (activation == CLAMPED_SILU) gate = fminf(gate, 7.0f), up = clamp(up, 7.0f) + 1.0f, slope = 1.702f;
+        if (activation == BOUNDED_SILU) gate = fminf(gate, limit), up = clamp(up, limit);
         return up * gate * sigmoid(slope * gate);
     }
 };

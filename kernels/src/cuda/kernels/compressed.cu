@@ -1,0 +1,242 @@
+// Compressed attention: pooling tokens into entries, choosing a token's entries, and attending to them.
+// Every width here is a multiple of 32.
+#include "cache.cuh"
+#include "heads.cuh"
+
+// A softmax so far, in powers of two, with its weighted sum of values.
+struct Running {
+    float peak = -1e30f, total = 0.0f, sum = 0.0f;
+
+    DEVICE void take_in(float gate, float value) {
+        const float higher = fmaxf(peak, gate), kept = exp2f(peak - higher), weight = exp2f(gate - higher);
+        peak = higher, total = total * kept + weight, sum = sum * kept + value * weight;
+    }
+};
+
+struct Pooling {
+    const float* values;
+    const float* gates;
+    const float* bias;
+    // For each page of the window's group, `width` softmaxes.
+    Running* states;
+    int dim, width;
+};
+
+// A thread follows one dimension through a chunk, and leaves each entry in the row of its last token.
+KERNEL(128) pool(Batch batch, Pooling p, int ratio, float* out) {
+    const int col = blockIdx.y * blockDim.x + threadIdx.x, own_col = p.width - p.dim + col;
+    if (col >= p.dim) return;
+    const Chunk chunk = batch.chunks[blockIdx.x];
+    const bool overlaps = p.width > p.dim;
+    Running own, next;
+    if (chunk.start > 0) {
+        const Running* const state = p.states + (i64)batch.page(blockIdx.x, (chunk.start - 1) / PAGE_TOKENS) * p.width;
+        own = state[own_col];
+        if (overlaps) next = state[col];
+    }
+    for (int done = 0; done < chunk.count; done++) {
+        const int position = chunk.start + done, place = position % ratio;
+        const i64 row = chunk.first_row + done;
+        const float *const values = p.values + row * p.width, *const gates = p.gates + row * p.width;
+        const float* const bias = p.bias + place * p.width;
+        if (place == 0) own = next, next = Running();
+        own.take_in(LOG2_E * (gates[own_col] + bias[own_col]), values[own_col]);
+        if (overlaps) next.take_in(LOG2_E * (gates[col] + bias[col]), values[col]);
+        if (place == ratio - 1) out[row * p.dim + col] = own.sum / own.total;
+        if ((position + 1) % PAGE_TOKENS == 0 || done == chunk.count - 1) {
+            Running* const state = p.states + (i64)batch.page(blockIdx.x, position / PAGE_TOKENS) * p.width;
+            state[own_col] = own;
+            if (overlaps) state[col] = next;
+        }
+    }
+}
+
+// One token or entry in a cache. `scales` is null unless it is in q8_0.
+struct Entry {
+    const u8* values;
+    const u16* scales;
+
+    DEVICE float get(int at) const {
+        if (!scales) return half_to_float(load<u16>(values + 2 * at));
+        return byte_to_float(load<u8>(values + at), 0) * half_to_float(load<u16>(scales + at / 32));
+    }
+
+    DEVICE void get_eight(float (&out)[8], int at) const {
+        if (scales) {
+            const u32 words[2] = {load<u32>(values + at), load<u32>(values + at + 4)};
+            const float step = half_to_float(load<u16>(scales + at / 32));
+#pragma unroll
+            for (int i = 0; i < 8; i++) out[i] = byte_to_float(words[i / 4], i % 4) * step;
+        } else {
+            const Quad quad = load_quad(values + 2 * at);
+#pragma unroll
+            for (int i = 0; i < 8; i++) out[i] = half_to_float(quad.words[i / 2] >> i % 2 * 16);
+        }
+    }
+};
+
+// A cache with its page tables.
+struct Shelf {
+    Batch batch;
+    Cache cache;
+    int dim, q8;
+
+    DEVICE Entry entry(int chunk, int index) const {
+        const i64 cell = batch.cell(cache, chunk, index);
+        const u8* const page = cache.head(cell / PAGE_TOKENS, 0);
+        const int at = cell % PAGE_TOKENS * dim;
+        if (q8) return {page + at, (const u16*)(page + PAGE_TOKENS * dim) + at / 32};
+        return {page + 2 * at, nullptr};
+    }
+};
+
+// With eight values of a query, which are halves.
+DEVICE float dot_eight(const float (&key)[8], const u16* query) {
+    float values[8], sum = 0.0f;
+    Entry{(const u8*)query, nullptr}.get_eight(values, 0);
+#pragma unroll
+    for (int i = 0; i < 8; i++) sum += key[i] * values[i];
+    return sum;
+}
+
+// An entry and its score as one number, which is less for the better of two. NO_RANK is worse than any.
+constexpr u64 NO_RANK = ~0ull;
+
+DEVICE u64 rank(int entry, float score) {
+    const u32 bits = score == 0.0f ? 0 : __float_as_uint(score);
+    return (u64)(bits >> 31 ? bits : ~bits & 0x7fffffff) << 32 | entry;
+}
+
+// The `top` best ranks that a block has been offered, in order. It takes 2 * top + blockDim.x ranks of shared memory.
+struct Best {
+    u64 *kept, *next, *offered;
+    int top, count;
+
+    DEVICE Best(int top) : kept((u64*)shared_memory()), next(kept + top), offered(next + top), top(top), count(0) {}
+
+    // Every thread offers a rank or NO_RANK. Ranks differ, so each one's place is the number of better ones.
+    DEVICE void offer(u64 own) {
+        offered[threadIdx.x] = own;
+        __syncthreads();
+        for (int at = threadIdx.x; at < count; at += blockDim.x) put(kept[at], at);
+        if (own != NO_RANK) {
+            int low = 0;
+            for (int high = count; low < high;) {
+                const int middle = (low + high) / 2;
+                if (kept[middle] < own) low = middle + 1;
+                else high = middle;
+            }
+            put(own, low);
+        }
+        count = min(top, count + better_than(NO_RANK));
+        __syncthreads();
+        u64* const old = kept;
+        kept = next, next = old;
+    }
+
+    DEVICE int better_than(u64 rank) const {
+        int better = 0;
+        for (u32 i = 0; i < blockDim.x; i++) better += offered[i] < rank;
+        return better;
+    }
+
+    DEVICE void put(u64 rank, int place_among_kept) {
+        const int place = place_among_kept < top ? place_among_kept + better_than(rank) : top;
+        if (place < top) next[place] = rank;
+    }
+
+    DEVICE void write(u64* out) const {
+        for (int at = threadIdx.x; at < top; at += blockDim.x) out[at] = at < count ? kept[at] : NO_RANK;
+    }
+};
+
+// The blocks along y share a token's entries, and each writes its best. A thread scores an entry.
+KERNEL(128) score_entries(Shelf keys, const u16* queries, const float* weights, int heads, int top, u64* out) {
+    const Row row = keys.batch.rows[blockIdx.x];
+    const i64 all = (row.position + 1) / keys.cache.ratio;
+    const int start = all * blockIdx.y / gridDim.y, end = all * (blockIdx.y + 1) / gridDim.y;
+    queries += (i64)blockIdx.x * heads * keys.dim, weights += blockIdx.x * heads;
+    out += ((i64)blockIdx.x * gridDim.y + blockIdx.y) * top;
+    if (all <= top) {
+        for (int at = threadIdx.x; at < top; at += blockDim.x) out[at] = start + at < end ? rank(start + at, 0.0f) : NO_RANK;
+        return;
+    }
+    Best best(top);
+    for (int first = start; first < end; first += blockDim.x) {
+        const int entry = first + threadIdx.x;
+        float score = 0.0f;
+        for (int head = 0; head < heads && entry < end; head += 8) {
+            const Entry key = keys.entry(row.chunk, entry);
+            float products[8] = {}, values[8];
+            for (int at = 0; at < keys.dim; at += 8) {
+                key.get_eight(values, at);
+#pragma unroll
+                for (int i = 0; i < 8; i++) {
+                    if (head + i < heads) products[i] += dot_eight(values, queries + (head + i) * keys.dim + at);
+                }
+            }
+#pragma unroll
+            for (int i = 0; i < 8; i++) {
+                if (head + i < heads) score += weights[head + i] * fmaxf(products[i], 0.0f);
+            }
+        }
+        best.offer(entry < end ? rank(entry, score) : NO_RANK);
+    }
+    best.write(out);
+}
+
+KERNEL(128) merge_choices(const u64* ranks, int parts, int top, u64* out) {
+    Best best(top);
+    ranks += (i64)blockIdx.x * parts * top;
+    for (int first = 0; first < parts * top; first += blockDim.x) {
+        const int at = first + threadIdx.x;
+        best.offer(at < parts * top ? ranks[at] : NO_RANK);
+    }
+    best.write(out + (i64)blockIdx.x * top);
+}
+
+// What a token sees of its layer's entries: none if `top` is 0, those in `ranks`, or the first `top` if that is null.
+struct Choices {
+    const u64* ranks;
+    int top, window;
+};
+
+// A block has one head of one token. In turn, a thread scores an entry and then sums some dimensions of all entries.
+// Shared memory holds an Entry and two floats for each thread, and a float for each dimension.
+KERNEL(128)
+attend_entries(Shelf tokens, Shelf pooled, Choices choices, const u16* query, const float* sinks, Rope rope, float* out) {
+    const Row row = tokens.batch.rows[blockIdx.x];
+    const int dim = tokens.dim, recent = min(row.position + 1, choices.window), threads = blockDim.x;
+    const int seen = recent + (choices.top ? min((row.position + 1) / pooled.cache.ratio, choices.top) : 0);
+    const i64 own = ((i64)blockIdx.x * gridDim.y + blockIdx.y) * dim;
+    Entry* const entries = (Entry*)shared_memory();
+    float *const scores = (float*)(entries + threads), *const weights = scores + threads, *const sums = weights + threads;
+    for (int at = threadIdx.x; at < dim; at += threads) sums[at] = 0.0f;
+    // A sink is an entry that has no values.
+    float peak = sinks ? LOG2_E * sinks[blockIdx.y] : -1e30f, total = 1.0f;
+    for (int first = 0; first < seen; first += threads) {
+        const int count = min(threads, seen - first), nth = first + threadIdx.x - recent;
+        float score = 0.0f, values[8];
+        if ((int)threadIdx.x < count) {
+            const int index = nth >= 0 && choices.ranks ? (u32)choices.ranks[(i64)blockIdx.x * choices.top + nth] : nth;
+            const Entry entry = nth < 0 ? tokens.entry(row.chunk, row.position + 1 + nth) : pooled.entry(row.chunk, index);
+            for (int at = 0; at < dim; at += 8) entry.get_eight(values, at), score += dot_eight(values, query + own + at);
+            entries[threadIdx.x] = entry, scores[threadIdx.x] = score;
+        }
+        __syncthreads();
+        float higher = peak;
+        for (int i = 0; i < count; i++) higher = fmaxf(higher, scores[i]);
+        const float kept = exp2f(peak - higher);
+        weights[threadIdx.x] = exp2f(score - higher), peak = higher, total *= kept;
+        __syncthreads();
+        for (int i = 0; i < count; i++) total += weights[i];
+        for (int at = threadIdx.x; at < dim; at += threads) {
+            float sum = sums[at] * kept;
+            for (int i = 0; i < count; i++) sum += weights[i] * entries[i].get(at);
+            sums[at] = sum;
+        }
+        __syncthreads();
+    }
+    const Heads plain = {sums, {nullptr, 0, 0.0f}, 1, dim};
+    for (int at = threadIdx.x; at < dim; at += threads) out[own + at] = rotated(sums, at, plain, rope, -row.position) / total;
+}

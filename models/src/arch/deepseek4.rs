@@ -1,0 +1,36 @@
+//! DeepSeek-V4: a short window beside pooled entries, four residual streams, and experts that the first layers choose
+//! by token id.
+
+use candor_kernels::{Activation, Pairing, Scoring};
+
+use super::{Architecture, Sliding};
+use crate::error::Result;
+use crate::rope::Rules;
+use crate::spec::{Block, Layer};
+
+/// Layers that pool take the place of full layers: they alone are scaled, and they have a base of their own.
+const ROPE: Rules = Rules {
+    base: 1.6e5,
+    sliding_base: Some(1e4),
+    base_keys: ["attention.compress_rope_freq_base", "rope.freq_base"],
+    scale_sliding_layers: false,
+    rotates_end: true,
+    yarn_grows: false,
+    ..Rules::paired(Pairing::Adjacent)
+};
+
+pub(super) const DEEPSEEK4: Architecture =
+    Architecture { sliding: Sliding::EveryLayer, several_streams: true, ..Architecture::new("deepseek4", ROPE, layer) };
+
+fn layer(block: &mut Block) -> Result<Layer> {
+    let mixing = block.compressed_attention()?;
+    let limit = |name| block.keys.layer_positive(name, block.index);
+    let (routed, shared) = (limit("swiglu_clamp_exp")?, limit("swiglu_clamp_shexp")?);
+    let activation = |limit: Option<f64>| limit.map_or(Activation::Silu, |limit| Activation::BoundedSilu(limit as f32));
+    let mut feed_forward = block.experts(activation(routed), Scoring::RootSoftplus, true)?;
+    if let Some(dense) = &mut feed_forward.dense {
+        dense.activation = activation(shared.or(routed));
+    }
+    let gates = Some([block.gate("hc_attn")?, block.gate("hc_ffn")?]);
+    Ok(Layer { gates, ..block.layer(mixing, feed_forward)? })
+}
