@@ -115,6 +115,8 @@ fn any_other_shape_of_any_tensor_is_refused() {
             let resized = |axis: usize, size: usize| [&dims[..axis], &[size], &dims[axis + 1..]].concat();
             let mut shapes = vec![vec![], [&dims[..], &[0]].concat(), [&[1], &dims[..]].concat()];
             shapes.extend((0..dims.len()).flat_map(|axis| [resized(axis, 0), resized(axis, dims[axis] - 1)]));
+            // Axes of one add nothing to a single value, so these are its own shape.
+            shapes.retain(|shape| *dims != [1] || shape.contains(&0));
             for shape in shapes {
                 let what = format!("{case} with {name} of shape {shape:?}");
                 let ran = runs(&rewrite(&model, |file| file.set_tensor(name, &shape, *type_id, data.clone())), &what);

@@ -28,7 +28,7 @@ pub fn read_rate(tier: Tier, threads: usize, bytes: &[u8]) -> Option<f64> {
                     for line in (0..STREAM_BYTES / 4).step_by(16) {
                         for stream in 0..STREAMS {
                             let at = &floats[stream * STREAM_BYTES / 4 + line..];
-                            s.prefetch_far(at.as_ptr().cast::<u8>().wrapping_add(2048));
+                            s.prefetch(at.as_ptr().cast::<u8>().wrapping_add(2048));
                             bits = s.xor(bits, s.float_to_bits(s.get(at)));
                         }
                     }

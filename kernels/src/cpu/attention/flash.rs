@@ -199,7 +199,7 @@ fn product_of<S: Simd, const BYTES: bool, const KEYS: bool, const M: usize>(
                             }
                         }
                         for line in 0..TILE {
-                            s.prefetch_far(ahead.wrapping_add(offset + line * (tile_bytes / TILE)));
+                            s.prefetch(ahead.wrapping_add(offset + line * (tile_bytes / TILE)));
                             let mut elements = [s.splat(0.0); 4];
                             for (v, elements) in elements[..vectors].iter_mut().enumerate() {
                                 let lane = first + v * S::LANES;

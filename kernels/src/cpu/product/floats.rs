@@ -54,7 +54,7 @@ fn add_columns<S: Simd, const TYPE_ID: u32, const T: usize>(
                 let mut weights = [s.splat(0.0); 4];
                 for (weights, row) in weights.iter_mut().zip(rows) {
                     let at = row.as_ptr().wrapping_add(col * size);
-                    s.prefetch_far(at.wrapping_add(rows.len() * product.row_bytes));
+                    s.prefetch(at.wrapping_add(rows.len() * product.row_bytes));
                     // SAFETY: a whole vector starts at this column, in rows of weights and of activations alike.
                     *weights = unsafe {
                         match TYPE_ID {

@@ -58,7 +58,7 @@ impl<S: Simd, U: Unpack, const T: usize> Direct<S, U, T> {
         let step = S::LANES * U::FORMAT.bytes_for(256) / 8 / STREAMS;
         for line in 0..step.div_ceil(LINE) {
             for stream in 0..STREAMS {
-                self.s.prefetch_far(self.ahead.wrapping_add(stream * self.spread + line * LINE));
+                self.s.prefetch(self.ahead.wrapping_add(stream * self.spread + line * LINE));
             }
         }
         self.ahead = self.ahead.wrapping_add(step);
@@ -249,7 +249,7 @@ fn multiply_panel<S: Simd, C: Codes, const T: usize>(
             let (line_step, groups) = (if line < ahead.end { LINE } else { 0 }, if C::LONG { 8 } else { 1 });
             for _ in 0..panel.cols.len() / (32 * groups) {
                 for _ in 0..groups {
-                    s.prefetch_far(line);
+                    s.prefetch(line);
                     line = line.wrapping_add(line_step);
                     let codes = inlined!(|r, index| vector(at, r, index));
                     if const { C::LONG } {

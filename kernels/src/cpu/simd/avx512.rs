@@ -86,8 +86,7 @@ impl Simd for Avx512 {
         fn dot_words(sums: Option<__m512i>, a: __m512i, b: __m512i) -> __m512i {
             _mm512_dpwssd_epi32(sums.unwrap_or(_mm512_setzero_si512()), a, b)
         }
-        fn prefetch(at: *const u8) { _mm_prefetch::<_MM_HINT_T0>(at.cast()) }
-        fn prefetch_far(at: *const u8) { _mm_prefetch::<_MM_HINT_T1>(at.cast()) }
+        fn prefetch(at: *const u8) { _mm_prefetch::<_MM_HINT_T1>(at.cast()) }
 
         unsafe fn load(at: *const f32) -> __m512 { _mm512_loadu_ps(at) }
         unsafe fn load_f16(at: *const u16) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(at.cast())) }

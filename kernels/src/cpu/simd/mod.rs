@@ -79,10 +79,9 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
     /// Adds the two products of each lane's signed 16-bit words to `sums`.
     fn dot_words(self, sums: Option<Self::I>, a: Self::I, b: Self::I) -> Self::I;
 
-    /// A hint; `at` may point anywhere.
+    /// A hint to bring a line as far as the second-level cache, which keeps more fetches in flight than the first.
+    /// `at` may point anywhere.
     fn prefetch(self, at: *const u8);
-    /// The same, but only as far as the second-level cache.
-    fn prefetch_far(self, at: *const u8);
 
     /// # Safety
     /// Here and below: the pointer is valid for `LANES` values. It need not be aligned.

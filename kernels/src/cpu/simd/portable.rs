@@ -120,8 +120,6 @@ impl Simd for Portable {
 
     fn prefetch(self, _: *const u8) {}
 
-    fn prefetch_far(self, _: *const u8) {}
-
     unsafe fn load(self, at: *const f32) -> F {
         // SAFETY: the caller vouches for the pointer, as in each access below.
         unsafe { at.cast::<F>().read_unaligned() }
