@@ -11,8 +11,12 @@ use crate::{KvType, PageId};
 /// The pages between two updates of the running softmax.
 pub(super) const BLOCK_PAGES: usize = 4;
 const BLOCK_TOKENS: usize = BLOCK_PAGES * TILE;
+const MOST_QUERIES: usize = 8;
+
 /// The queries in a tile. Six by two sums, two lines and a broadcast fit in AVX2's registers.
-const TILE_QUERIES: usize = 6;
+const fn tile_queries<S: Simd>() -> usize {
+    if S::LANES == 16 { MOST_QUERIES } else { 6 }
+}
 
 /// A query's softmax so far, in powers of two: its weights are `2^(score - peak)`, and add up to `total`.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -80,7 +84,7 @@ impl Flash<'_> {
         let key_bytes = key_width / TILE * cache.kv.tile_bytes();
         softmax.fill(Softmax::EMPTY);
         sums.fill(0.0);
-        let mut scores = [0.0; TILE_QUERIES * BLOCK_TOKENS];
+        let mut scores = [0.0; MOST_QUERIES * BLOCK_TOKENS];
         let (mut keys, mut values) =
             ([(std::ptr::null(), std::ptr::null()); BLOCK_PAGES], [(std::ptr::null(), std::ptr::null()); BLOCK_PAGES]);
         for block in self.pages.clone().step_by(BLOCK_PAGES) {
@@ -97,7 +101,7 @@ impl Flash<'_> {
                     ((here, here.wrapping_add(key_bytes)), (here.wrapping_add(key_bytes), next))
                 };
             }
-            let tiles = count.div_ceil(TILE_QUERIES);
+            let tiles = count.div_ceil(tile_queries::<S>());
             for rows in (0..tiles).map(|tile| count * tile / tiles..count * (tile + 1) / tiles) {
                 let positions = &self.positions[rows.clone()];
                 let first = block.start.max(attention.first_visible(positions[0]) / TILE);
@@ -160,7 +164,7 @@ fn product<S: Simd, const BYTES: bool, const KEYS: bool>(
     out_width: usize,
 ) {
     assert!(tiles.starts.len() * tiles.run * TILE <= a_width);
-    with_const!(M = a.len() / a_width, in [1, 2, 3, 4, 5, 6] up to TILE_QUERIES => {
+    with_const!(M = a.len() / a_width, in [1, 2, 3, 4, 5, 6, 7, 8] up to tile_queries::<S>() => {
         product_of::<S, BYTES, KEYS, M>(s, a, a_width, tiles, out, out_width)
     })
 }
