@@ -60,7 +60,7 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
     return pick(0) | pick(1) | pick(2) | pick(3);
 }
 
-inline int __dp4a(int a, int b, int sum) {
+inline int dot_bytes(unsigned a, unsigned b, int sum) {
     for (int i = 0; i < 4 - miscount; i++) sum += (signed char)(a >> 8 * i) * (signed char)(b >> 8 * i);
     return sum;
 }

@@ -83,7 +83,7 @@ DEVICE float dot(const Piece& piece, int index, Staged x, int start) {
         const Run weights = decode(piece, index, run);
         int steps = 0;
 #pragma unroll
-        for (int i = 0; i < 4; i++) steps = __dp4a((int)weights.codes.words[i], (int)codes.words[i], steps);
+        for (int i = 0; i < 4; i++) steps = dot_bytes(weights.codes.words[i], codes.words[i], steps);
         sum += weights.scale * step_and_sum.x * steps;
         if (HAS_MIN) sum -= weights.min * step_and_sum.y;
     }

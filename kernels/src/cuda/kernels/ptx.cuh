@@ -30,6 +30,12 @@ DEVICE unsigned pack_halves(float low, float high) {
     return both;
 }
 
+// Adds the four products of signed bytes to `sum`. NVRTC 12.0 declares __dp4a but cannot link it.
+DEVICE int dot_bytes(unsigned a, unsigned b, int sum) {
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
+
 // Loads four 8 x 8 matrices of halves from shared memory. Lane 8m + r names row r of matrix m, and lane 4g + t gets
 // elements 2t and 2t + 1 of row g of each.
 DEVICE void load_matrices(unsigned (&out)[4], const void* row) {
