@@ -6,7 +6,7 @@
 #![no_main]
 
 // The parser is private to the server, so it is compiled into this target.
-#[allow(dead_code)]
+#[allow(unused)]
 #[path = "../../server/chat/reply/mod.rs"]
 mod reply;
 

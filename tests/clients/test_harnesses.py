@@ -47,9 +47,9 @@ def test_lm_eval_scores_choices(smollm, tmp_path):
     model = f"model=any,base_url={smollm.url}/v1/completions,tokenizer_backend=remote,max_length=1024"
     results, samples = lm_eval(tmp_path, task, "--model", "local-completions", "--model_args", model, "--batch_size", 4)
     assert results["acc,none"] == 1
-    for sample in samples:
-        probabilities = [2.718282 ** float(logprob) for logprob, _ in sample["filtered_resps"]]
-        assert 0.01 < sum(probabilities) < 1
+    best = {sample["doc"]["city"]: max(float(logprob) for logprob, _ in sample["filtered_resps"]) for sample in samples}
+    # transformers' values in f32. Eight bits move them by up to 0.4 here, and by 0.3 in llama-server.
+    assert best == pytest.approx({"Paris": -3.33, "Tokyo": -5.72, "Rome": -5.66, "Berlin": -4.49}, abs=0.6)
 
 
 def test_lm_eval_generates_answers(smollm, tmp_path):

@@ -60,6 +60,8 @@ def test_a_stream_is_not_held_back(balanced):
     client, replicas = balanced
     body = {"prompt": "Once", "max_tokens": 4000, "stream": True}
     with client.stream("POST", "/v1/completions", json=body) as reply:
-        assert next(reply.iter_lines()).startswith("data: {")
+        # Dropping the iterator would close the stream.
+        lines = reply.iter_lines()
+        assert next(lines).startswith("data: {")
         slots = [httpx.get(f"{replica.url}/slots", trust_env=False).json()[0] for replica in replicas]
     assert any(slot["is_processing"] for slot in slots)
