@@ -201,7 +201,9 @@ impl Lark<'_> {
                 Piece::Arguments => format!("SPACE? {}", self.json(&self.parameters(tool))),
                 Piece::Object(key) => {
                     let head = ["{", "\"name\"", ":", &quote(&tool.name), ",", &quote(key), ":"].map(mark).join(" ");
-                    format!("{head} SPACE? {} {}", self.json(&self.parameters(tool)), mark("}"))
+                    // Mistral's models may give a call an id.
+                    let id = format!(r#"({} SPACE? /"\w{{1,16}}"/)?"#, [",", "\"id\"", ":"].map(mark).join(" "));
+                    format!("{head} SPACE? {} {id} {}", self.json(&self.parameters(tool)), mark("}"))
                 }
                 Piece::Tagged(pair) => self.pairs(pair, &self.parameters(tool))?,
             });
@@ -281,7 +283,14 @@ impl Lark<'_> {
                 }
             }
             let padding = if pair.padding.is_empty() { "" } else { &padding };
-            rules.push(format!("{other} {padding} {} {}", self.json(&schema), mark(pair.close)));
+            // Templates that print past arguments as Python does teach the model its spellings.
+            let python =
+                match schema["type"].as_str().filter(|_| pair.types.is_none() && schema::listed(&schema).is_none()) {
+                    Some("boolean") => r#"| "True" | "False""#,
+                    Some("null") => r#"| "None""#,
+                    _ => "",
+                };
+            rules.push(format!("{other} {padding} ({} {python}) {}", self.json(&schema), mark(pair.close)));
         }
         Ok(format!("({})", rules.join(" | ")))
     }

@@ -350,6 +350,20 @@ fn whatever_a_grammar_allows_parses_as_a_valid_call() {
 }
 
 #[test]
+fn a_forced_call_may_be_spelled_as_its_template_spells_past_ones() {
+    let parameters = json!({"properties": {"on": {"type": "boolean"}, "note": {"type": ["integer", "null"]}}});
+    let tools = vec![json!({"function": {"name": "set", "parameters": parameters}})];
+    let tagged = "<tool_call>\n<function=set>\n<parameter=on>\nFalse\n</parameter>\n\
+                  <parameter=note>\nNone\n</parameter>\n</function>\n</tool_call>";
+    let with_id = r#"[TOOL_CALLS][{"name": "set", "arguments": {"on": false, "note": null}, "id": "a00000001"}]"#;
+    for (signs, reply) in [("<tool_call><parameter=", tagged), ("[TOOL_CALLS]", with_id)] {
+        let expected = Expected::new(Syntax::detect(signs), Start::Turn, tools.clone(), required());
+        assert!(allows(&expected, reply), "{reply}");
+        assert_eq!(parsed(&expected, reply).calls, [("set".to_owned(), json!({"on": false, "note": null}))]);
+    }
+}
+
+#[test]
 fn a_schema_binds_the_text_after_the_reasoning() {
     let demands = || Demands {
         schema: Some(Schema { field: "", value: json!({"type": "array", "maxItems": 1}) }),
