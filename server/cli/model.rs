@@ -30,6 +30,9 @@ pub(super) struct Args {
     /// A GGUF file or any shard of one, a folder of safetensors, hf:ORG/REPO[:QUANT], or ollama:NAME[:TAG]
     #[arg(short, long)]
     model: String,
+    /// Use only the cached files of a hub model
+    #[arg(long)]
+    offline: bool,
 
     /// The window: auto (the trained window, or what fits), max (the trained window), or tokens, such as 32k
     /// [default: auto]
@@ -126,7 +129,7 @@ impl Args {
                     .into(),
             );
         }
-        let source = source::resolve(&self.model)?;
+        let source = source::resolve(&self.model, self.offline)?;
         let assumed = self.assume_memory.map(|size| Memory { bytes: size.0, source: Source::AssumeMemory });
         let host = Memory::measure().or_else(|refusal| assumed.ok_or(refusal))?;
         let file = Gguf::open(&source.path)?;

@@ -12,13 +12,16 @@ pub(crate) struct Args {
     /// A GGUF file (a vocabulary alone will do), a folder, hf:ORG/REPO[:QUANT], or ollama:NAME[:TAG]
     #[arg(short, long)]
     model: String,
+    /// Use only the cached files of a hub model
+    #[arg(long)]
+    offline: bool,
     /// Print the token ids, as {"tokens": [...]}, instead of their count
     #[arg(long)]
     json: bool,
 }
 
 pub(crate) fn run(args: Args) -> Result<(), Box<dyn Error>> {
-    let header = Header::open(&source::resolve(&args.model)?.path)?;
+    let header = Header::open(&source::resolve(&args.model, args.offline)?.path)?;
     let tokenizer = Tokenizer::new(&header.metadata)?;
     let text =
         io::read_to_string(io::stdin()).map_err(|error| format!("standard input must be UTF-8 text: {error}"))?;

@@ -48,11 +48,11 @@ impl<'a> Repository<'a> {
     }
 
     /// The folder that holds the chosen files, once they are all there.
-    pub(super) fn fetch(&self) -> Result<(PathBuf, Choice), SourceError> {
+    pub(super) fn fetch(&self, offline: bool) -> Result<(PathBuf, Choice), SourceError> {
         if let Some(cached) = self.cached_as_listed() {
             return Ok(cached);
         }
-        let (hub, listing) = match Hub::from_environment().and_then(|hub| hub.list(self.id).map(|list| (hub, list))) {
+        let (hub, listing) = match Hub::connect(offline).and_then(|hub| hub.list(self.id).map(|list| (hub, list))) {
             Ok(answer) => answer,
             Err(why) => {
                 let Some(cached) = self.cached_by_anyone() else { return Err(self.failure("", why)) };
@@ -141,7 +141,10 @@ struct Hub {
 }
 
 impl Hub {
-    fn from_environment() -> Result<Hub, String> {
+    fn connect(offline: bool) -> Result<Hub, String> {
+        if offline {
+            return Err("--offline allows only what is in the cache; start once without it".to_owned());
+        }
         if variable("HF_HUB_OFFLINE").is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
         {
             return Err("HF_HUB_OFFLINE is set, so only what is in the cache can be used".to_owned());

@@ -52,15 +52,15 @@ pub struct Resolved {
     pub stored: Option<Stored>,
 }
 
-/// Finds a file, a folder, `hf:ORG/REPO[:QUANT]` or `ollama:NAME[:TAG]`, downloading and converting as needed. Call it
-/// outside tokio.
-pub fn resolve(model: &str) -> Result<Resolved, SourceError> {
+/// Finds a file, a folder, `hf:ORG/REPO[:QUANT]` or `ollama:NAME[:TAG]`, downloading and converting as needed. With
+/// `offline`, only the cache is searched for a hub model. Call it outside tokio.
+pub fn resolve(model: &str, offline: bool) -> Result<Resolved, SourceError> {
     if let Some(name) = model.strip_prefix("ollama:") {
         return ollama::resolve(name);
     }
     if let Some(name) = model.strip_prefix("hf:") {
         let repository = hub::Repository::named(name)?;
-        let (snapshot, choice) = repository.fetch()?;
+        let (snapshot, choice) = repository.fetch(offline)?;
         let path = gguf_for(&choice, &snapshot, repository.id, &repository.cache.folder)?;
         return Ok(Resolved { path, name: name.to_owned(), stored: None });
     }

@@ -35,6 +35,7 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
     (Becomes("--model"), &["-m --model VALUE $MODEL"]),
     (Gathered(Half::Repository), &["-hf -hfr --hf-repo VALUE $HF_REPO"]),
     (Gathered(Half::File), &["-hff --hf-file VALUE $HF_FILE"]),
+    (Becomes("--offline"), &["--offline $OFFLINE"]),
     (Converted("--alias", first), &["-a --alias VALUE $ALIAS"]),
     // Its variable has a place of its own in the order of those that can ask for a window.
     (Becomes("--ctx"), &["-c --ctx-size VALUE"]),
@@ -194,7 +195,6 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
             "--perf --no-perf $PERF",
         ],
     ),
-    (NoEffect("a fetched model needs no network, and HF_HUB_OFFLINE=1 forbids a fetch"), &["--offline $OFFLINE"]),
     (
         NoEffect("it tunes a sampler that is off"),
         &[
