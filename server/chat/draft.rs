@@ -11,7 +11,7 @@ use serde_json::{Value as Json, json};
 
 use super::reply::{Demands, Expected, Start};
 use super::template::{NAME, Template, TemplateError};
-use super::{Conversation, Ending, Message, Role, Thinking, ToolCall, jinja};
+use super::{Conversation, Ending, Message, Role, Thinking, ToolCall, jinja, python};
 
 /// A rendering's work is bounded in proportion to its input, far above what published templates need.
 const BASE_FUEL: u64 = 2_000_000;
@@ -39,7 +39,9 @@ impl Converter<'_> {
             Json::String(text) => self.text(text),
             Json::Array(items) => items.iter().map(|item| self.json(item)).collect(),
             Json::Object(map) => Value::from_pairs(map.iter().map(|(key, item)| (self.text(key), self.json(item)))),
-            scalar => Value::from(minijinja::value::Serde(scalar)),
+            Json::Number(number) => python::number(number),
+            Json::Bool(flag) => Value::from(*flag),
+            Json::Null => Value::from(()),
         }
     }
 

@@ -4,9 +4,9 @@
 //! closed here.
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value, escape_formatter};
-use serde_json::Value as Json;
+
+use super::python::{float_repr, tojson};
 
 /// The source of an error that the template raised on purpose.
 #[derive(Debug, thiserror::Error)]
@@ -20,11 +20,11 @@ pub(super) fn environment() -> Environment<'static> {
     env.set_debug(false);
     env.set_auto_escape_callback(|_| AutoEscape::None);
     env.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    env.set_formatter(|out, state, value| match as_float(value) {
-        Some(float) => Ok(out.write_str(&float_repr(float))?),
+    env.set_formatter(|out, state, value| match float_repr(value) {
+        Some(text) => Ok(out.write_str(&text)?),
         None => escape_formatter(out, state, value),
     });
-    env.add_filter("string", |value: &Value| as_float(value).map_or_else(|| value.to_string(), float_repr));
+    env.add_filter("string", |value: &Value| float_repr(value).unwrap_or_else(|| value.to_string()));
     env.add_filter("tojson", tojson);
     env.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     env.add_test("sequence", |value: &Value| value.is_undefined() || value.len().is_some());
@@ -57,111 +57,15 @@ fn invalid(cause: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, cause.to_string())
 }
 
-fn as_float(value: &Value) -> Option<f64> {
-    (value.kind() == ValueKind::Number && !value.is_integer()).then(|| f64::try_from(value.clone()).ok())?
-}
-
-/// Python's `repr`. Rust switches to an exponent at the same sizes, but writes it without a sign or padding.
-fn float_repr(float: f64) -> String {
-    let text = format!("{float:?}");
-    match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
-        Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
-        None => text,
-    }
-}
-
-/// Python's `json.dumps`.
-fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
-    let flag = |name| options.get::<Option<Value>>(name).map(|value| value.is_some_and(|value| value.is_true()));
-    let indent = options.get::<Option<Value>>("indent")?.filter(|indent| !indent.is_none());
-    let indent = indent.map(|indent| indent.as_usize().map_or_else(|| indent.to_string(), |n| " ".repeat(n.min(64))));
-    let (comma, colon) = match options.get::<Option<Vec<String>>>("separators")?.as_deref() {
-        Some([comma, colon]) => (comma.clone(), colon.clone()),
-        Some(_) => return Err(invalid("tojson takes two separators")),
-        None => (if indent.is_some() { "," } else { ", " }.to_owned(), ": ".to_owned()),
-    };
-    let mut json = serde_json::to_value(value).map_err(invalid)?;
-    if flag("sort_keys")? {
-        json.sort_all_objects();
-    }
-    let mut writer = JsonWriter { text: String::new(), indent, comma, colon };
-    writer.value(&json, 0);
-    let text = if flag("ensure_ascii")? { to_ascii(&writer.text) } else { writer.text };
-    options.assert_all_used().map(|()| text)
-}
-
-fn to_ascii(json: &str) -> String {
-    let mut ascii = String::new();
-    for unit in json.encode_utf16() {
-        match u8::try_from(unit) {
-            Ok(byte @ ..=b'~') => ascii.push(byte.into()),
-            _ => ascii += &format!("\\u{unit:04x}"),
-        }
-    }
-    ascii
-}
-
-struct JsonWriter {
-    text: String,
-    indent: Option<String>,
-    comma: String,
-    colon: String,
-}
-
-impl JsonWriter {
-    fn value(&mut self, json: &Json, depth: usize) {
-        match json {
-            Json::Array(items) => self.container(['[', ']'], items.iter().map(|item| (None, item)), depth),
-            Json::Object(map) => self.container(['{', '}'], map.iter().map(|(key, item)| (Some(key), item)), depth),
-            _ => self.text += &json.as_f64().filter(|_| json.is_f64()).map_or_else(|| json.to_string(), float_repr),
-        }
-    }
-
-    fn container<'a>(
-        &mut self,
-        [open, close]: [char; 2],
-        items: impl ExactSizeIterator<Item = (Option<&'a String>, &'a Json)>,
-        depth: usize,
-    ) {
-        let count = items.len();
-        self.text.push(open);
-        for (index, (key, item)) in items.enumerate() {
-            self.new_line(depth + 1);
-            if let Some(key) = key {
-                self.text += &Json::from(key.as_str()).to_string();
-                self.text += &self.colon;
-            }
-            self.value(item, depth + 1);
-            if index + 1 < count {
-                self.text += &self.comma;
-            } else {
-                self.new_line(depth);
-            }
-        }
-        self.text.push(close);
-    }
-
-    fn new_line(&mut self, depth: usize) {
-        if let Some(indent) = &self.indent {
-            self.text.push('\n');
-            self.text += &indent.repeat(depth);
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use minijinja::value::Serde;
-    use serde_json::json;
-
     use super::*;
 
     fn render(source: &str) -> String {
-        let context = json!({
-            "x": {"z": "a<b & it's é😸\n", "a": [1, 2.0, 1e-5, 1e16, true, null], "e": {}},
-            "schema": {"type": "array", "items": {"type": "string"}},
-        });
-        environment().render_str(&normalize(source), Serde(context)).unwrap()
+        let context = r#"{% set x = {"z": "a<b & it's é😸\n", "a": [1, 2.0, 1e-5, 1e16, true, none], "e": {}} %}
+            {%- set schema = {"type": "array", "items": {"type": "string"}} %}
+"#;
+        environment().render_str(&normalize(&format!("{context}{source}")), ()).unwrap()
     }
 
     /// Each expected text is what Python's Jinja gives with the settings of transformers.
@@ -183,6 +87,19 @@ mod tests {
         ];
         for (source, expected) in cases {
             assert_eq!(render(source), expected, "{source}");
+        }
+    }
+
+    #[test]
+    fn a_number_keeps_every_digit() {
+        let wide = "123456789012345678901234567890123456789012345";
+        let kept =
+            ["25000000000000000001", wide, "123.99186654901735", "0.12345678901234567891", "1e+400", "-0.0", "7"];
+        for (sent, shown) in kept.map(|text| (text, text)).into_iter().chain([("1.50", "1.5"), ("1E-7", "1e-07")]) {
+            let n = crate::chat::python::number(&sent.parse().unwrap());
+            let text =
+                environment().render_str("{{ n }} {{ n | string }} {{ [n] | tojson }}", minijinja::context! { n });
+            assert_eq!(text.unwrap(), format!("{shown} {shown} [{shown}]"));
         }
     }
 

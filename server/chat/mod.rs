@@ -7,6 +7,7 @@
 mod draft;
 mod jinja;
 mod probe;
+mod python;
 mod reply;
 mod template;
 mod trim;
