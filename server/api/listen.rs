@@ -38,14 +38,21 @@ pub(super) struct Args {
     drain_seconds: u32,
 }
 
+impl Args {
+    pub(super) fn bind(&self) -> Result<TcpListener, String> {
+        let Self { host, port, .. } = self;
+        TcpListener::bind((host.as_str(), *port))
+            .map_err(|cause| format!("cannot listen on {host}:{port}: {cause}. Choose another --port or --host"))
+    }
+}
+
 /// Serves the model that `load` gives, until a signal stops the process.
 pub(crate) fn serve(
     args: super::Args,
+    listener: TcpListener,
     load: impl FnOnce() -> Result<Served, Box<dyn Error>> + Send + 'static,
 ) -> Result<(), Box<dyn Error>> {
-    let Args { host, port, drain_seconds } = args.listen;
-    let listener = TcpListener::bind((host.as_str(), port))
-        .map_err(|cause| format!("cannot listen on {host}:{port}: {cause}. Choose another --port or --host"))?;
+    let Args { host, drain_seconds, .. } = args.listen;
     listener.set_nonblocking(true)?;
     let address = listener.local_addr()?;
     let routes = Arc::new(OnceLock::new());

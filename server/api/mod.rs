@@ -88,11 +88,21 @@ struct ServiceArgs {
     /// Read control-token spellings in messages as control tokens, as llama-server does
     #[arg(long)]
     parse_special: bool,
+    /// Do not answer /slots, which shows how long the running requests are
+    #[arg(long)]
+    no_slots: bool,
+    /// Do not serve the page at /
+    #[arg(long)]
+    no_webui: bool,
     #[command(flatten)]
     defaults: defaults::Args,
 }
 
 impl Args {
+    pub(crate) fn bind(&self) -> Result<std::net::TcpListener, String> {
+        self.listen.bind()
+    }
+
     /// Refuses what serving would refuse of the model's chat templates, or of the file that replaces them.
     pub(crate) fn check_templates(&self, metadata: &Metadata, tokenizer: Tokenizer) -> Result<(), TemplateError> {
         let ServiceArgs { chat_template_file, parse_special, .. } = &self.service;
@@ -108,6 +118,8 @@ struct Service {
     /// The source of the chat template, for clients that ask.
     template_text: Option<String>,
     parse_special: bool,
+    shows_slots: bool,
+    shows_page: bool,
     defaults: Defaults,
     on_overflow: OnOverflow,
     allowance: Allowance,
@@ -132,7 +144,16 @@ struct Admission {
 
 impl Service {
     fn new(args: ServiceArgs, mut model: Served, closing: watch::Receiver<bool>) -> Result<Service, Box<dyn Error>> {
-        let ServiceArgs { alias, max_queue, on_overflow, chat_template_file, parse_special, defaults } = args;
+        let ServiceArgs {
+            alias,
+            max_queue,
+            on_overflow,
+            chat_template_file,
+            parse_special,
+            no_slots,
+            no_webui,
+            defaults,
+        } = args;
         model.name = alias.unwrap_or(model.name);
         let file = chat_template_file.as_deref();
         let capacity = model.parallel + usize::from(max_queue);
@@ -145,6 +166,8 @@ impl Service {
                 None => model.metadata.string("tokenizer.chat_template")?.map(str::to_owned),
             },
             parse_special,
+            shows_slots: !no_slots,
+            shows_page: !no_webui,
             defaults: Defaults::new(defaults, &model),
             on_overflow,
             allowance: Allowance::new(model.plan.request_bytes),
@@ -170,7 +193,7 @@ impl Service {
             .merge(messages::routes())
             .merge(llama::routes())
             .merge(ollama::routes())
-            .merge(page::routes())
+            .merge(page::routes(self.shows_page))
             .fallback(async |uri: Uri| refuse(uri.path(), ApiError::NoRoute(uri.path().to_owned())))
             .method_not_allowed_fallback(wrong_method)
             .with_state(Arc::new(self))

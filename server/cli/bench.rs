@@ -6,18 +6,20 @@ use std::ops::Range;
 use std::time::Instant;
 
 use candor_kernels::{Chunk, Limits, PAGE_TOKENS, PageId};
-use candor_models::{Model, ModelError, Paging, Setup, Token};
+use candor_models::{Model, ModelError, Paging, Token};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde::Serialize;
 
-use super::model::{self, Planned, from_one_to, tokens};
+use super::hardware::Hardware;
+use super::model::{ModelArgs, from_one_to};
+use super::window::tokens;
 
 const USUAL_DEPTHS: [usize; 2] = [0, 4096];
 
 #[derive(clap::Args)]
 #[group(skip)]
-pub(super) struct Args {
+pub(super) struct BenchArgs {
     /// How many tokens are in the cache when timing starts [default: 0, and 4096 if the window allows]
     #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = tokens)]
     depths: Vec<usize>,
@@ -34,7 +36,7 @@ pub(super) struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    model: model::Args,
+    model: ModelArgs,
 }
 
 #[derive(Serialize)]
@@ -46,9 +48,10 @@ struct Measurement {
     tokens_per_second: f64,
 }
 
-pub(super) fn run(args: Args) -> Result<(), Box<dyn Error>> {
-    let Planned { spec, plan, setup, .. } = args.model.plan()?;
-    let (streams, timed) = (setup.limits.sequences, args.prefill.max(args.decode));
+pub(super) fn run(args: BenchArgs) -> Result<(), Box<dyn Error>> {
+    let file = args.model.open()?;
+    let (hardware, plan) = Hardware::measure(&args.model, &file)?;
+    let (streams, timed) = (plan.limits.sequences, args.prefill.max(args.decode));
     let room = plan.window.min(plan.layout.pages / streams * PAGE_TOKENS);
     let mut depths = args.depths;
     if depths.is_empty() {
@@ -67,18 +70,19 @@ pub(super) fn run(args: Args) -> Result<(), Box<dyn Error>> {
 
     // Each stream has a run of pages in each group, which a sliding group goes round and round.
     let length = (deepest + timed).div_ceil(PAGE_TOKENS);
-    let ring = |window: usize| (window + setup.limits.batch_tokens).div_ceil(PAGE_TOKENS) + 1;
+    let ring = |window: usize| (window + plan.limits.batch_tokens).div_ceil(PAGE_TOKENS) + 1;
     let groups = || plan.layout.groups.iter().map(|group| group.paging);
     let run = |group: Paging| group.window.map_or(length, ring).min(length).div_ceil(group.stride);
     let table = |stream: usize, group: Paging| {
         (0..length).map(|page| PageId((stream * run(group) + page / group.stride % run(group)) as u32)).collect()
     };
+    let setup = hardware.open(&plan, groups().map(|group| run(group) * streams).collect())?;
     let mut bench = Bench {
         tables: (0..streams).map(|stream| groups().map(|group| table(stream, group)).collect()).collect(),
-        limits: setup.limits,
-        vocab: spec.vocab() as Token,
+        limits: plan.limits,
+        vocab: file.spec.vocab() as Token,
         random: StdRng::seed_from_u64(0),
-        model: Model::load(spec, &Setup { pages: groups().map(|group| run(group) * streams).collect(), ..setup })?,
+        model: Model::load(file.spec, &setup)?,
     };
 
     let mut out = io::stdout();

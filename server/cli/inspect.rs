@@ -15,7 +15,7 @@ use serde::ser::{SerializeMap, Serializer};
 const CONTEXT_KEYS: [&str; 4] = ["context_length", "rope", "sliding_window", "attention.temperature"];
 
 #[derive(clap::Args)]
-pub(crate) struct Args {
+pub(crate) struct InspectArgs {
     /// A GGUF file or any shard of one; - reads standard input, of which only the header is needed
     file: PathBuf,
     /// Print JSON, with every key of the file
@@ -36,7 +36,7 @@ struct Report {
     warnings: Vec<String>,
 }
 
-pub(crate) fn run(args: Args) -> Result<(), Box<dyn Error>> {
+pub(crate) fn run(args: InspectArgs) -> Result<(), Box<dyn Error>> {
     let piped = args.file == Path::new("-");
     let header = if piped { Header::read(io::stdin(), Path::new("standard input")) } else { Header::open(&args.file) }?;
     let mut type_ids: Vec<_> = header.tensors.iter().map(|tensor| tensor.type_id).collect();

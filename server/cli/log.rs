@@ -13,27 +13,30 @@ use tracing_subscriber::prelude::*;
 #[derive(clap::Args, Default)]
 #[group(skip)]
 #[command(next_help_heading = "Log")]
-pub(super) struct Args {
+pub(super) struct LogArgs {
     /// Lines for people, or one JSON object for each
     #[arg(long, value_enum, default_value_t, value_name = "FORMAT")]
-    log_format: Format,
-    /// Write the log to this file as well as to standard error
+    log_format: LogFormat,
+    /// Append the server's log to this file as well as writing it to standard error
     #[arg(long, value_name = "FILE")]
     log_file: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
-enum Format {
+enum LogFormat {
     #[default]
     Text,
     Json,
 }
 
-impl Args {
-    pub fn start(&self) -> Result<(), String> {
-        let writer = match &self.log_file {
+impl LogArgs {
+    /// Tells whether something other than a person at standard error reads the log, and so needs a refusal in it.
+    pub fn start(&self, with_file: bool) -> Result<bool, String> {
+        let path = self.log_file.as_ref().filter(|_| with_file);
+        let writer = match path {
             Some(path) => {
-                let file = File::create(path).map_err(|cause| format!("--log-file {}: {cause}", path.display()))?;
+                let file = File::options().append(true).create(true).open(path);
+                let file = file.map_err(|cause| format!("--log-file {}: {cause}", path.display()))?;
                 BoxMakeWriter::new(io::stderr.and(Arc::new(file)))
             }
             None => BoxMakeWriter::new(io::stderr),
@@ -41,17 +44,12 @@ impl Args {
         // A log that cannot be written must not stop the server, and complaining of it on standard error would.
         let lines = tracing_subscriber::fmt::layer().log_internal_errors(false).with_writer(writer).with_target(false);
         let lines = match self.log_format {
-            Format::Json => lines.json().flatten_event(true).boxed(),
-            Format::Text if io::stderr().is_terminal() && self.log_file.is_none() => lines.boxed(),
-            Format::Text => lines.with_ansi(false).boxed(),
+            LogFormat::Json => lines.json().flatten_event(true).boxed(),
+            LogFormat::Text if io::stderr().is_terminal() && path.is_none() => lines.boxed(),
+            LogFormat::Text => lines.with_ansi(false).boxed(),
         };
         let ours = Targets::new().with_target("candor", Level::INFO).with_default(Level::ERROR);
         tracing_subscriber::registry().with(lines).with(ours).init();
-        Ok(())
-    }
-
-    /// Whether something other than a person at standard error reads the log, and so needs a refusal in it.
-    pub fn is_collected(&self) -> bool {
-        self.log_format == Format::Json || self.log_file.is_some()
+        Ok(self.log_format == LogFormat::Json || path.is_some())
     }
 }

@@ -3,7 +3,7 @@
 
 mod bench;
 mod check_gpu;
-mod gpus;
+mod hardware;
 mod inspect;
 mod llama;
 mod log;
@@ -15,10 +15,10 @@ mod synth;
 mod tokenize;
 mod window;
 
+use std::env;
 use std::error::Error;
 use std::io::{self, Write};
 use std::process::ExitCode;
-use std::{env, mem};
 
 use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
@@ -41,19 +41,19 @@ struct Cli {
 enum Command {
     /// Serve a model over HTTP
     #[command(after_help = "llama-server's flags and LLAMA_ARG_* variables are taken too: see docs/switching.md.")]
-    Serve(serve::Args),
+    Serve(serve::ServeArgs),
     /// Show the window that `serve` would choose with the same flags, without loading the weights
-    Plan(plan::Args),
+    Plan(plan::PlanArgs),
     /// Show and explain the context and RoPE keys of any GGUF file
-    Inspect(inspect::Args),
+    Inspect(inspect::InspectArgs),
     /// Count the tokens of standard input
-    Tokenize(tokenize::Args),
+    Tokenize(tokenize::TokenizeArgs),
     /// Measure prefill and decode speed at chosen depths
-    Bench(bench::Args),
+    Bench(bench::BenchArgs),
     /// Write a model with a real one's shape and random weights, to measure speed without a download
-    Synth(synth::Args),
+    Synth(synth::SynthArgs),
     /// Compare every CUDA kernel with the CPU reference, on each GPU
-    CheckGpu(check_gpu::Args),
+    CheckGpu(check_gpu::CheckGpuArgs),
     /// Print a script that makes a shell complete candor's commands and flags
     Completions { shell: Shell },
 }
@@ -73,16 +73,17 @@ pub fn run() -> ExitCode {
 fn start(collected: &mut bool) -> Result<(), Box<dyn Error>> {
     let variables = env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
     let translation = llama::translate(env::args_os().collect(), &variables.collect())?;
-    let mut command = Cli::parse_from(&translation.args).command;
-    let log = match &mut command {
-        Command::Serve(serve) | Command::Plan(plan::Args { serve, .. }) => mem::take(&mut serve.log),
-        _ => log::Args::default(),
+    let command = Cli::parse_from(&translation.args).command;
+    let (log, listener) = match &command {
+        Command::Serve(serve) => (&serve.log, Some(serve.api.bind())),
+        Command::Plan(plan) => (&plan.serve.log, None),
+        _ => (&log::LogArgs::default(), None),
     };
-    log.start()?;
-    *collected = log.is_collected();
+    // The log file is a running server's until this one has shown, by taking the port, that there is none.
+    *collected = log.start(matches!(listener, Some(Ok(_))))?;
     translation.notes.iter().for_each(|note| tracing::info!("{note}"));
     match command {
-        Command::Serve(args) => serve::run(args),
+        Command::Serve(args) => serve::run(args, listener.expect("a server binds")?),
         Command::Plan(args) => plan::run(args),
         Command::Inspect(args) => inspect::run(args),
         Command::Tokenize(args) => tokenize::run(args),

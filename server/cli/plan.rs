@@ -5,23 +5,24 @@ use std::io::{self, Write};
 
 use candor_models::tokenizer::Tokenizer;
 
-use super::model::Planned;
-use super::serve;
+use super::hardware::Hardware;
+use super::serve::ServeArgs;
 
 #[derive(clap::Args)]
 #[group(skip)]
-pub(super) struct Args {
+pub(super) struct PlanArgs {
     /// Print the object that GET /v1/context returns
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    pub serve: serve::Args,
+    pub serve: ServeArgs,
 }
 
-pub(super) fn run(args: Args) -> Result<(), Box<dyn Error>> {
-    let Planned { source, file, plan, .. } = args.serve.model.estimate()?;
-    args.serve.sampling.resolve(file.metadata(), &source.stored.unwrap_or_default())?;
-    args.serve.api.check_templates(file.metadata(), Tokenizer::new(file.metadata())?)?;
-    let text = if args.json { serde_json::to_string_pretty(&plan)? } else { plan.to_string() };
+pub(super) fn run(PlanArgs { json, serve }: PlanArgs) -> Result<(), Box<dyn Error>> {
+    let model = serve.model.open()?;
+    let (plan, metadata) = (Hardware::estimate(&serve.model, &model)?, model.gguf.metadata());
+    serve.sampling.resolve(metadata, &model.source.stored.unwrap_or_default())?;
+    serve.api.check_templates(metadata, Tokenizer::new(metadata)?)?;
+    let text = if json { serde_json::to_string_pretty(&plan)? } else { plan.to_string() };
     Ok(writeln!(io::stdout(), "{text}")?)
 }

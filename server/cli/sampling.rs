@@ -14,7 +14,7 @@ const PREFIX: &str = "general.sampling.";
 #[derive(clap::Args, Default)]
 #[group(skip)]
 #[command(next_help_heading = "Sampling (a request's fields come first; the file's general.sampling keys come next)")]
-pub(super) struct Args {
+pub(super) struct SamplingArgs {
     /// 0 always takes the likeliest token [default: 0.8]
     #[arg(long, visible_alias = "temp", value_name = "T", allow_negative_numbers = true)]
     temperature: Option<f64>,
@@ -85,7 +85,7 @@ impl Lookup<'_> {
     }
 }
 
-impl Args {
+impl SamplingArgs {
     /// Resolves the settings and logs each with its source.
     pub fn resolve(&self, metadata: &Metadata, stored: &Stored) -> Result<Sampling, Box<dyn Error>> {
         let base = Sampling::default();
@@ -130,18 +130,19 @@ mod tests {
     #[test]
     fn a_flag_beats_the_file_which_beats_the_default() {
         let mut file = Metadata::default();
-        assert_eq!(Args::default().resolve(&file, &Stored::default()).unwrap(), Sampling::default());
+        assert_eq!(SamplingArgs::default().resolve(&file, &Stored::default()).unwrap(), Sampling::default());
         file.set("general.sampling.temp", 0.6f32).set("general.sampling.top_k", 20i32);
         file.set("general.sampling.penalty_last_n", -1i32);
         assert_eq!(
-            Args { top_k: Some(5), ..Args::default() }.resolve(&file, &Stored::default()).unwrap(),
+            SamplingArgs { top_k: Some(5), ..SamplingArgs::default() }.resolve(&file, &Stored::default()).unwrap(),
             Sampling { temperature: 0.6, top_k: 5, repeat_last_n: usize::MAX, ..Sampling::default() }
         );
     }
 
     #[test]
     fn a_flag_takes_what_a_request_does() {
-        let flags = Args { presence_penalty: Some(50.0), repeat_penalty: Some(0.01), ..Args::default() };
+        let flags =
+            SamplingArgs { presence_penalty: Some(50.0), repeat_penalty: Some(0.01), ..SamplingArgs::default() };
         assert_eq!(flags.resolve(&Metadata::default(), &Stored::default()).unwrap().presence_penalty, 50.0);
     }
 
@@ -149,9 +150,19 @@ mod tests {
     fn a_bad_key_is_named_and_a_flag_gets_past_it() {
         let mut file = Metadata::default();
         file.set("general.sampling.top_p", 95.0f32);
-        let message = Args::default().resolve(&file, &Stored::default()).unwrap_err().to_string();
+        let message = SamplingArgs::default().resolve(&file, &Stored::default()).unwrap_err().to_string();
         assert!(message.contains("general.sampling.top_p is 95") && message.contains("--top-p"), "{message}");
-        assert_eq!(Args { top_p: Some(0.5), ..Args::default() }.resolve(&file, &Stored::default()).unwrap().top_p, 0.5);
-        assert!(Args { top_p: Some(f64::NAN), ..Args::default() }.resolve(&file, &Stored::default()).is_err());
+        assert_eq!(
+            SamplingArgs { top_p: Some(0.5), ..SamplingArgs::default() }
+                .resolve(&file, &Stored::default())
+                .unwrap()
+                .top_p,
+            0.5
+        );
+        assert!(
+            SamplingArgs { top_p: Some(f64::NAN), ..SamplingArgs::default() }
+                .resolve(&file, &Stored::default())
+                .is_err()
+        );
     }
 }

@@ -1,6 +1,7 @@
 //! `candor serve`: plan, say what was decided, load, and hand over to the HTTP server.
 
 use std::error::Error;
+use std::net::TcpListener;
 use std::sync::Arc;
 use std::thread;
 
@@ -8,37 +9,39 @@ use candor_models::Model;
 use candor_models::source::Resolved;
 use candor_models::tokenizer::Tokenizer;
 
-use super::model::{self, Planned};
-use super::{log, sampling};
+use super::hardware::Hardware;
+use super::log::LogArgs;
+use super::model::{ModelArgs, ModelFile};
+use super::sampling::SamplingArgs;
 use crate::api::{self, Served, Weights};
 use crate::engine::Engine;
 use crate::plan::{LimitedBy, Plan};
 
 #[derive(clap::Args)]
 #[group(skip)]
-pub(super) struct Args {
+pub(super) struct ServeArgs {
     #[command(flatten)]
-    pub model: model::Args,
+    pub model: ModelArgs,
     #[command(flatten)]
     pub api: api::Args,
     #[command(flatten)]
-    pub sampling: sampling::Args,
+    pub sampling: SamplingArgs,
     #[command(flatten)]
-    pub log: log::Args,
+    pub log: LogArgs,
 }
 
-pub(super) fn run(args: Args) -> Result<(), Box<dyn Error>> {
-    api::serve(args.api, move || load(&args.model, &args.sampling))
+pub(super) fn run(args: ServeArgs, listener: TcpListener) -> Result<(), Box<dyn Error>> {
+    api::serve(args.api, listener, move || load(&args.model, &args.sampling))
 }
 
-fn load(args: &model::Args, sampling: &sampling::Args) -> Result<Served, Box<dyn Error>> {
-    let Planned { source: Resolved { name, path, stored }, file, spec, plan, setup } = args.plan()?;
-    let parallel = setup.limits.sequences;
-    log_decision(&plan, parallel);
-    if args.assumes_too_much() {
-        tracing::warn!("--assume-memory is more than is available here, so a full cache may exhaust memory");
-    }
-    let (metadata, weights, stored) = (file.metadata().clone(), Weights::of(&file), stored.unwrap_or_default());
+fn load(args: &ModelArgs, sampling: &SamplingArgs) -> Result<Served, Box<dyn Error>> {
+    let file = args.open()?;
+    let (hardware, plan) = Hardware::measure(args, &file)?;
+    log_decision(&plan);
+    let setup = hardware.open(&plan, plan.layout.groups.iter().map(|group| group.pages).collect())?;
+    let (ModelFile { source: Resolved { name, path, stored }, gguf, spec, .. }, parallel) =
+        (file, plan.limits.sequences);
+    let (metadata, weights, stored) = (gguf.metadata().clone(), Weights::of(&gguf), stored.unwrap_or_default());
     let sampling = sampling.resolve(&metadata, &stored)?;
 
     let embeddings = spec.vocab();
@@ -53,16 +56,21 @@ fn load(args: &model::Args, sampling: &sampling::Args) -> Result<Served, Box<dyn
 }
 
 /// The plan, and then the same in the lines that llama-server's scripts look for.
-fn log_decision(plan: &Plan, parallel: usize) {
+fn log_decision(plan: &Plan) {
     match plan.limited_by {
         LimitedBy::Memory => tracing::warn!("{plan}"),
         LimitedBy::Model | LimitedBy::Flag => tracing::info!("{plan}"),
     }
-    for cpu in plan.devices.iter().filter(|device| device.name == "cpu") {
-        for (kind, bytes) in [("model", cpu.weights_bytes), ("KV", cpu.kv_bytes), ("compute", cpu.scratch_bytes)] {
-            tracing::info!("CPU {kind} buffer size = {:.2} MiB", bytes as f64 / f64::from(1 << 20));
+    if let Some(last) = plan.offloads.last() {
+        tracing::info!("offloaded {}/{} layers to GPU", last.layers.end - plan.host().layers.end, last.layers.end);
+    }
+    for device in &plan.devices {
+        let buffers = [("model", device.weights_bytes), ("KV", device.kv_bytes), ("compute", device.scratch_bytes)];
+        for (kind, bytes) in buffers {
+            let (name, mib) = (device.name.to_uppercase(), bytes as f64 / f64::from(1 << 20));
+            tracing::info!("{name} {kind} buffer size = {mib:.2} MiB");
         }
     }
-    tracing::info!("n_slots = {parallel}, n_ctx_slot = {}, kv_unified = 'true'", plan.window);
+    tracing::info!("n_slots = {}, n_ctx_slot = {}, kv_unified = 'true'", plan.limits.sequences, plan.window);
     tracing::info!("-np (--parallel) does not divide the window: each request may use all of it");
 }

@@ -12,7 +12,7 @@ use clap::ValueEnum;
 
 #[derive(clap::Args)]
 #[group(skip)]
-pub(super) struct Args {
+pub(super) struct SynthArgs {
     /// The model to imitate
     shape: Name,
     /// The mix of block formats
@@ -121,7 +121,7 @@ impl Recipe {
     }
 }
 
-pub(super) fn run(Args { shape, quant, out }: Args) -> Result<(), Box<dyn Error>> {
+pub(super) fn run(SynthArgs { shape, quant, out }: SynthArgs) -> Result<(), Box<dyn Error>> {
     if out.exists() {
         return Err(format!("{} exists; delete it or name another file", out.display()).into());
     }

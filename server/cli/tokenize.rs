@@ -8,7 +8,7 @@ use candor_models::source;
 use candor_models::tokenizer::Tokenizer;
 
 #[derive(clap::Args)]
-pub(crate) struct Args {
+pub(crate) struct TokenizeArgs {
     /// A GGUF file (a vocabulary alone will do), a folder, hf:ORG/REPO[:QUANT], or ollama:NAME[:TAG]
     #[arg(short, long)]
     model: String,
@@ -20,7 +20,7 @@ pub(crate) struct Args {
     json: bool,
 }
 
-pub(crate) fn run(args: Args) -> Result<(), Box<dyn Error>> {
+pub(crate) fn run(args: TokenizeArgs) -> Result<(), Box<dyn Error>> {
     let header = Header::open(&source::resolve(&args.model, args.offline)?.path)?;
     let tokenizer = Tokenizer::new(&header.metadata)?;
     let text =

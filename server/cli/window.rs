@@ -1,10 +1,9 @@
-//! Which of the places that can ask for a window is heard. The log names it.
+//! How a window is spelled, and which of the places that can ask for one is heard. The log names it.
 
 use std::env;
 
 use candor_models::source::Stored;
 
-use super::model::context;
 use crate::plan::Context;
 
 pub(super) const LLAMA_VARIABLE: &str = "LLAMA_ARG_CTX_SIZE";
@@ -34,4 +33,20 @@ pub(super) fn requested(flag: Option<Context>, stored: Option<&Stored>) -> Resul
     let context = context(&text).map_err(|why| format!("{place} is {text:?}: {why}. Change it, or pass --ctx"))?;
     tracing::info!("the window is asked for by {place}, which is taken as --ctx {text}");
     Ok(context)
+}
+
+pub(super) fn tokens(text: &str) -> Result<usize, &'static str> {
+    let (digits, unit) = text.strip_suffix(['k', 'K']).map_or((text, 1), |digits| (digits, 1024));
+    let count = digits.parse::<usize>().ok().and_then(|count| count.checked_mul(unit));
+    count.ok_or("expected a number of tokens, such as 8192 or 32k")
+}
+
+pub(super) fn context(text: &str) -> Result<Context, &'static str> {
+    match (text, tokens(text)) {
+        ("auto", _) => Ok(Context::Auto),
+        ("max", _) | (_, Ok(0)) => Ok(Context::Max),
+        (_, Ok(1)) => Err("a window needs at least 2 tokens: one of prompt and one of reply"),
+        (_, Ok(tokens)) => Ok(Context::Exactly(tokens)),
+        (_, Err(_)) => Err("expected auto, max, or a number of tokens such as 8192 or 32k"),
+    }
 }

@@ -1,131 +1,91 @@
-//! Which layers go on which GPU, and what they cost there.
+//! Which of the offloaded layers go on which card.
 //!
-//! GPUs take the last layers, in runs. Each card that is used adds a hand-over to every step, so a model gets the
-//! fewest that give it the best window, and its layers are shared among those so that the pool is as large as can be.
+//! Cards take the last layers, in runs. Each card that is used adds a hand-over to every step, so a model gets the
+//! fewest that hold its window, and its layers are shared among those so that the pool is as large as can be.
 
-use std::ops::Range;
+use candor_kernels::PAGE_TOKENS;
 
-use candor_kernels::cuda::table_bytes_per_page;
-use candor_kernels::{Limits, PAGE_TOKENS};
-use candor_models::Share;
+use super::cost::Offload;
+use super::inputs::Planner;
 
-use super::budget::{cache_bytes, largest, sum};
-use super::{Device, Memory, Source};
-
-/// Left free on a card, for graphs and cuBLAS kernels that the warm-up did not call for.
-const MARGIN_BYTES: u64 = 96 << 20;
-
-/// The value of `--gpu-layers`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum GpuLayers {
-    Auto,
-    /// A number above the model's layers means all of them.
-    Last(usize),
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct Card {
-    pub name: String,
-    /// Only the source counts if that is [`Source::Shared`].
-    pub memory: Memory,
-    /// What the context, the kernels, cuBLAS and graphs take.
-    pub overhead_bytes: u64,
-    pub estimated: bool,
-}
-
-impl Card {
-    /// An integrated GPU keeps its estimate. Its driver counts the host's page cache as used, so merely reading the
-    /// model's file would look like an overhead of that size.
-    pub(crate) fn measured(&mut self, overhead_bytes: u64) {
-        if self.memory.source != Source::Shared {
-            (self.overhead_bytes, self.estimated) = (overhead_bytes, false);
-        }
-    }
-}
-
-/// Consecutive layers on one card.
-#[derive(Clone, Debug)]
-pub(crate) struct Run {
-    pub card: Card,
-    pub layers: Range<usize>,
-    pub share: Share,
-}
-
-impl Run {
-    pub(super) fn cost(&self, pool_pages: usize, limits: Limits) -> Device {
-        let Share { weights_bytes, scratch_bytes, ref groups } = self.share;
-        let tables = (pool_pages as u64).saturating_mul((groups.len() * table_bytes_per_page(limits)) as u64);
-        Device {
-            name: self.card.name.clone(),
-            layers: self.layers.clone().collect(),
-            measured_by: self.card.memory.source,
-            available_bytes: self.card.memory.bytes,
-            weights_bytes,
-            scratch_bytes,
-            reserve_bytes: sum([self.card.overhead_bytes, MARGIN_BYTES, tables]),
-            reserve_is_estimate: self.card.estimated,
-            kv_bytes: cache_bytes(groups, pool_pages, limits),
-        }
+impl Planner<'_> {
+    /// The most layers that the cards hold beside a window.
+    pub(super) fn most_offloaded(&self, window: usize) -> usize {
+        offloaded(&self.fill(self.cards.len(), self.model.layers, pages(window)))
     }
 
-    /// Whether the card has room for a window. A budget that is shared with the host is not this run's to judge.
-    pub(crate) fn holds(&self, window: usize, limits: Limits) -> bool {
-        self.card.memory.source == Source::Shared || self.cost(window.div_ceil(PAGE_TOKENS), limits).fits()
+    /// Whether a window runs with this many layers on the cards and the others on the host.
+    pub(super) fn runs(&self, count: usize, window: usize) -> bool {
+        let offloads = self.fill(self.cards.len(), count, pages(window));
+        offloaded(&offloads) == count && self.fits(&offloads, window, pages(window))
     }
-}
 
-pub(crate) struct Placement<'a> {
-    /// In order of preference.
-    pub cards: &'a [Card],
-    pub layers: usize,
-    pub share: &'a dyn Fn(Range<usize>) -> Share,
-    pub limits: Limits,
-}
+    /// The largest window up to `most` that runs with `count` layers on the cards: `most`, whole pages, or 0.
+    pub(super) fn largest_window(&self, count: usize, most: usize) -> usize {
+        largest_in_pages(most, |window| self.runs(count, window))
+    }
 
-impl Placement<'_> {
-    /// The runs, in the order of their layers. `auto` takes as many layers as leave room for the `required` window.
-    /// A number is always placed, whether or not it fits, so that the refusal can show the arithmetic.
-    pub(crate) fn place(&self, asked: GpuLayers, required: usize, wanted: usize) -> Vec<Run> {
-        let placed = |runs: &[Run]| runs.first().map_or(0, |run| self.layers - run.layers.start);
-        let count = match asked {
-            GpuLayers::Auto => placed(&self.fill(self.cards.len(), self.layers, required)),
-            GpuLayers::Last(count) => count.min(self.layers),
-        };
-        if count == 0 || self.cards.is_empty() {
-            return Vec::new();
+    /// Places `count` layers, in their order. They are placed even if they do not fit, so that a refusal can show the
+    /// arithmetic.
+    pub(super) fn place(&self, count: usize, window: usize) -> Vec<Offload> {
+        let holds = |cards, pages| offloaded(&self.fill(cards, count, pages)) == count;
+        if let Some(cards) = (0..=self.cards.len()).find(|&cards| holds(cards, pages(window))) {
+            return self.fill(cards, count, largest(self.most_pages(window), |pages| holds(cards, pages)));
         }
-        let most = wanted.div_ceil(PAGE_TOKENS).saturating_mul(self.limits.sequences);
-        let fill = |cards, pages: usize| self.fill(cards, count, pages.saturating_mul(PAGE_TOKENS));
-        let pools =
-            (1..=self.cards.len()).map(|cards| (cards, largest(most, |pages| placed(&fill(cards, pages)) == count)));
-        let best = pools.rev().max_by_key(|(_, pages)| wanted.div_ceil(PAGE_TOKENS).min(*pages));
-        let mut runs = match best {
-            Some((cards, pages @ 1..)) => fill(cards, pages),
-            _ => fill(self.cards.len(), 1),
-        };
-        if placed(&runs) < count {
-            let (card, end) = runs.first().map_or((&self.cards[0], self.layers), |run| (&run.card, run.layers.end));
-            let overfull = self.run(card, self.layers - count..end);
-            runs.splice(..runs.len().min(1), [overfull]);
+        // As evenly as the largest window that they do hold would have them.
+        let mut offloads =
+            self.fill(self.cards.len(), count, largest(pages(window), |pages| holds(self.cards.len(), pages)));
+        match offloads.first_mut() {
+            Some(overfull) => overfull.layers.start = self.model.layers - count,
+            None => offloads.push(Offload { card: 0, layers: self.model.layers - count..self.model.layers }),
         }
-        runs
+        offloads
+    }
+
+    /// The pool is never more than a window for each running request.
+    pub(super) fn most_pages(&self, window: usize) -> usize {
+        pages(window).saturating_mul(self.flags.parallel)
     }
 
     /// From the last layer back, each of the first `cards` takes as many of `count` layers as it holds beside a pool.
-    fn fill(&self, cards: usize, count: usize, pool_tokens: usize) -> Vec<Run> {
-        let (mut runs, mut end) = (Vec::new(), self.layers);
-        for card in &self.cards[..cards] {
-            let left = count - (self.layers - end);
-            let taken = largest(left, |taken| self.run(card, end - taken..end).holds(pool_tokens, self.limits));
+    fn fill(&self, cards: usize, count: usize, pool_pages: usize) -> Vec<Offload> {
+        let (mut offloads, mut end) = (Vec::new(), self.model.layers);
+        for card in 0..cards {
+            let last = |taken| Offload { card, layers: end - taken..end };
+            // A budget that is shared with the host is not the card's alone to judge.
+            let holds =
+                |taken| self.cards[card].measured.is_shared() || self.card_cost(&last(taken), pool_pages).fits();
+            let taken = largest(count - offloaded(&offloads), holds);
             if taken > 0 {
-                runs.insert(0, self.run(card, end - taken..end));
+                offloads.insert(0, last(taken));
                 end -= taken;
             }
         }
-        runs
+        offloads
     }
+}
 
-    fn run(&self, card: &Card, layers: Range<usize>) -> Run {
-        Run { card: card.clone(), share: (self.share)(layers.clone()), layers }
+fn offloaded(offloads: &[Offload]) -> usize {
+    offloads.iter().map(|offload| offload.layers.len()).sum()
+}
+
+/// The smallest pool that runs a window.
+pub(super) fn pages(window: usize) -> usize {
+    window.div_ceil(PAGE_TOKENS)
+}
+
+/// As [`largest`], among `most` and the smaller windows of whole pages.
+pub(super) fn largest_in_pages(most: usize, holds: impl Fn(usize) -> bool) -> usize {
+    let window = |pages: usize| most.min(pages.saturating_mul(PAGE_TOKENS));
+    window(largest(pages(most), |pages| holds(window(pages))))
+}
+
+/// The largest number up to `most` for which `holds`, given that it then holds for all smaller ones. 0 if none.
+pub(super) fn largest(most: usize, holds: impl Fn(usize) -> bool) -> usize {
+    let (mut low, mut high) = (0, most);
+    while low < high {
+        let middle = low + (high - low).div_ceil(2);
+        if holds(middle) { low = middle } else { high = middle - 1 }
     }
+    low
 }

@@ -2,13 +2,8 @@
 
 use std::fmt;
 
-use bytesize::ByteSize;
-
-use super::{LimitedBy, Plan, Source};
-
-pub(super) fn size(bytes: u64) -> String {
-    format!("{:.2}", ByteSize(bytes).display().iec())
-}
+use super::decision::{LimitedBy, Plan, size};
+use crate::device::MeasuredBy;
 
 /// Enough of a list of layers to show its pattern.
 fn layer_list(layers: &[usize]) -> String {
@@ -16,19 +11,6 @@ fn layer_list(layers: &[usize]) -> String {
     let shown: Vec<String> = layers.iter().take(SHOWN).map(usize::to_string).collect();
     let rest = if layers.len() > SHOWN { format!(" and {} more", layers.len() - SHOWN) } else { String::new() };
     format!("layers {}{rest}", shown.join(", "))
-}
-
-impl fmt::Display for Source {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(match self {
-            Self::System => "on the system",
-            Self::Cgroup => "in the cgroup",
-            Self::Driver => "on the card",
-            Self::Shared => "in the memory that it shares with the host",
-            Self::MemoryLimit => "under --memory-limit",
-            Self::AssumeMemory => "by --assume-memory",
-        })
-    }
 }
 
 impl fmt::Display for Plan {
@@ -47,20 +29,36 @@ impl fmt::Display for Plan {
             "pool",
             format_args!("{} tokens for all requests, {} bytes each ({})", kv.pool_tokens, kv.bytes_per_token, kv.kind),
         )?;
-        for device in &self.devices {
+        let host = self.host();
+        if self.moved_layers > 0 {
+            let all: usize = self.devices.iter().map(|device| device.layers.len()).sum();
+            let (moved, weights) = (self.moved_layers, size(host.weights_bytes + host.paged_bytes));
+            row(
+                "moved",
+                format_args!(
+                    "{moved} of {all} layers, with {weights} of weights, to the slower CPU, to make room for the window"
+                ),
+            )?;
+        }
+        for (index, device) in self.devices.iter().enumerate() {
+            let on_card = index < self.offloads.len();
             row(&device.name, format_args!("{:>11}  available {}", size(device.available_bytes), device.measured_by))?;
-            if let (true, [first, .., last] | [first @ last]) = (self.devices.len() > 1, &device.layers[..]) {
-                row("", format_args!("{:>11}  layers", format!("{first} to {last}")))?;
+            if self.devices.len() > 1 && !device.layers.is_empty() {
+                row(
+                    "",
+                    format_args!("{:>11}  layers", format!("{} to {}", device.layers.start, device.layers.end - 1)),
+                )?;
             }
-            let reserve = match device.measured_by {
-                _ if device.reserve_is_estimate => "reserve for the context, cuBLAS and graphs (an estimate)",
-                _ if device.is_gpu() => "reserve for the context, cuBLAS and graphs (measured)",
-                Source::System => "reserve for the program, requests and the rest of the system",
-                _ => "reserve for the program and requests",
+            let note = match device.measured_by {
+                _ if device.reserve_is_estimate => " (an estimate)",
+                _ if on_card => " (measured)",
+                MeasuredBy::System => ", and for the rest of the system",
+                _ => "",
             };
+            let reserve = &format!("reserve for {}{note}", device.reserve_purpose);
             let uses = [
                 (device.weights_bytes, "weights"),
-                (device.kv_bytes, if device.is_gpu() { "cache" } else { "cache, taken as it fills" }),
+                (device.kv_bytes, if on_card { "cache" } else { "cache, taken as it fills" }),
                 (device.scratch_bytes, "scratch"),
                 (device.reserve_bytes, reserve),
                 (device.free_bytes(), "left free"),
@@ -69,8 +67,8 @@ impl fmt::Display for Plan {
                 row("", format_args!("{:>11}  {purpose}", size(bytes)))?;
             }
         }
-        if self.paged_bytes > 0 {
-            row("disk", format_args!("{:>11}  weights, read as they are used, which is slow", size(self.paged_bytes)))?;
+        if host.paged_bytes > 0 {
+            row("disk", format_args!("{:>11}  weights, read as they are used, which is slow", size(host.paged_bytes)))?;
         }
         for rope in &self.rope {
             let layers = if self.rope.len() == 1 { "all layers".to_owned() } else { layer_list(&rope.layers) };

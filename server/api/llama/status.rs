@@ -23,7 +23,8 @@ pub(super) async fn props(State(service): State<Arc<Service>>) -> Json<Value> {
         "bos_token": spelled(&model.tokenizer, model.tokenizer.bos()),
         "eos_token": spelled(&model.tokenizer, model.tokenizer.eos()),
         "modalities": {"vision": false, "audio": false},
-        "endpoint_slots": true,
+        "endpoint_slots": service.shows_slots,
+        "webui": service.shows_page,
         "endpoint_metrics": true,
         "build_info": concat!("candor-", env!("CARGO_PKG_VERSION")),
     }))
@@ -31,6 +32,9 @@ pub(super) async fn props(State(service): State<Arc<Service>>) -> Json<Value> {
 
 /// A reply has no fixed slot here, so the running ones are listed first, from the oldest.
 pub(super) async fn slots(State(service): State<Arc<Service>>, query: RawQuery) -> Result<Json<Value>, Failure> {
+    if !service.shows_slots {
+        return Err(ApiError::NotServed("/slots".into(), "the server was started with --no-slots").into());
+    }
     let (model, running) = (&service.model, service.model.engine.load().running);
     if running.len() == model.parallel && query.0.is_some_and(|query| query.contains("fail_on_no_slot=1")) {
         return Err(ApiError::NoSlot.into());

@@ -22,7 +22,10 @@ const FILES: [(&str, &str, &str); 2] = [
     ("/page.js", "text/javascript; charset=utf-8", include_str!("page.js")),
 ];
 
-pub(super) fn routes() -> Router<Arc<Service>> {
+pub(super) fn routes(shown: bool) -> Router<Arc<Service>> {
+    if !shown {
+        return Router::new().route("/", get(PLAIN));
+    }
     let add = |routes: Router<_>, (path, kind, text)| routes.route(path, get(async move || file(kind, text)));
     FILES.into_iter().fold(Router::new().route("/", get(root)), add)
 }

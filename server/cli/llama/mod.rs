@@ -22,8 +22,18 @@ pub(super) struct Translation {
     pub args: Vec<OsString>,
     /// For the log. They never quote a value, which may be a key.
     pub notes: Vec<String>,
-    /// The name and value given for each [`table::Half`].
-    halves: [Option<(String, String)>; 4],
+    /// What follows the command. A gap is a flag that was taken back, or the place of a half.
+    words: Vec<Option<String>>,
+    /// What was given for each [`table::Half`].
+    halves: [Option<Given>; 4],
+}
+
+struct Given {
+    /// The flag or the variable.
+    name: String,
+    value: String,
+    /// Its place among the words, because of two flags that set the same thing the later one counts.
+    place: usize,
 }
 
 /// A row of the table.
@@ -65,11 +75,12 @@ pub(super) fn translate(mut args: Vec<OsString>, variables: &Variables) -> Resul
     }
     for item in items {
         match item {
-            Item::Other(word) => translation.args.push(word.into()),
+            Item::Other(word) => translation.words.push(Some(word)),
             Item::Setting(flag, name, value) => translation.apply(flag, name, value)?,
         }
     }
     translation.join_halves()?;
+    translation.args.extend(translation.words.drain(..).flatten().map(OsString::from));
     Ok(translation)
 }
 
@@ -176,7 +187,12 @@ impl Translation {
                 )
             }
             Treatment::Gathered(half) => {
-                self.halves[half as usize] = value.map(|value| (name, value));
+                self.halves[half as usize] = value.map(|value| Given { name, value, place: self.words.len() });
+                self.words.push(None);
+                return Ok(());
+            }
+            Treatment::Undoes(own) => {
+                self.words.iter_mut().for_each(|word| _ = word.take_if(|word| word == own));
                 return Ok(());
             }
             Treatment::NoEffect(why) => {
@@ -188,40 +204,37 @@ impl Translation {
         if !name.starts_with('-') {
             self.notes.push(format!("{name} is taken as {own}"));
         }
-        self.args.push(value.map_or_else(|| own.to_owned(), |value| format!("{own}={value}")).into());
+        self.words.push(Some(value.map_or_else(|| own.to_owned(), |value| format!("{own}={value}"))));
         Ok(())
     }
 
     fn join_halves(&mut self) -> Result<(), String> {
         let [keys, values, repository, file] = std::mem::take(&mut self.halves);
-        if let Some(origin) = keys.as_ref().or(values.as_ref()).map(|(name, _)| name.clone()) {
-            let [keys, values] = [keys, values].map(|half| half.map_or("f16".to_owned(), |(_, kind)| kind));
-            if keys != values || !["f16", "q8_0"].contains(&&*keys) {
+        if let Some(last) = keys.iter().chain(&values).max_by_key(|half| half.place) {
+            let [keys, values] = [&keys, &values].map(|half| half.as_ref().map_or("f16", |half| &half.value));
+            if keys != values || !["f16", "q8_0"].contains(&keys) {
                 let remedy = "Give -ctk and -ctv the same type, f16 or q8_0";
                 return Err(refusal(&format!("a cache of {keys} keys and {values} values"), remedy));
             }
-            self.add_joined(&origin, format!("--kv-type={keys}"));
+            self.add_joined(last, format!("--kv-type={keys}"));
         }
         match (repository, file) {
-            (Some((origin, repository)), None) => self.add_joined(&origin, format!("--model=hf:{repository}")),
-            (Some((origin, repository)), Some((_, file))) => {
-                let repository = repository.split(':').next().unwrap_or_default();
-                self.add_joined(&origin, format!("--model=hf:{repository}:{file}"));
+            (Some(repository), None) => self.add_joined(&repository, format!("--model=hf:{}", repository.value)),
+            (Some(repository), Some(file)) => {
+                let name = repository.value.split(':').next().unwrap_or_default();
+                self.add_joined(&repository, format!("--model=hf:{name}:{}", file.value));
             }
-            (None, Some((name, _))) => return Err(format!("{name} needs --hf-repo")),
+            (None, Some(file)) => return Err(format!("{} needs --hf-repo", file.name)),
             (None, None) => {}
         }
         Ok(())
     }
 
-    /// What a flag gave comes after all else, and what a variable gave comes before.
-    fn add_joined(&mut self, origin: &str, arg: String) {
-        if origin.starts_with('-') {
-            self.args.push(arg.into());
-        } else {
-            self.notes.push(format!("{origin} is taken as {arg}"));
-            self.args.insert(2, arg.into());
+    fn add_joined(&mut self, origin: &Given, arg: String) {
+        if !origin.name.starts_with('-') {
+            self.notes.push(format!("{} is taken as {arg}", origin.name));
         }
+        self.words[origin.place] = Some(arg);
     }
 }
 

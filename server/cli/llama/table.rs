@@ -5,7 +5,7 @@
 
 use serde_json::json;
 
-use self::Treatment::{Becomes, Converted, Gathered, NoEffect, Refused};
+use self::Treatment::{Becomes, Converted, Gathered, NoEffect, Refused, Undoes};
 
 #[derive(Clone, Copy)]
 pub(super) enum Treatment {
@@ -13,6 +13,8 @@ pub(super) enum Treatment {
     Becomes(&'static str),
     /// This flag of candor's, with the value that the function gives. Without one, the flag is refused.
     Converted(&'static str, fn(&str) -> Option<String>),
+    /// It takes back this flag of candor's, if that came earlier.
+    Undoes(&'static str),
     /// It makes a flag of candor's together with another row.
     Gathered(Half),
     /// Why leaving it out changes no result.
@@ -61,6 +63,11 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
     (Becomes("--max-tokens"), &["-n --predict --n-predict VALUE $N_PREDICT"]),
     (Converted("--stop", unescape), &["-r --reverse-prompt VALUE"]),
     (Becomes("--no-cache-prompt"), &["--no-cache-prompt $NO_CACHE_PROMPT"]),
+    (Undoes("--no-cache-prompt"), &["--cache-prompt $CACHE_PROMPT"]),
+    (Becomes("--no-slots"), &["--no-slots $NO_ENDPOINT_SLOTS"]),
+    (Undoes("--no-slots"), &["--slots $ENDPOINT_SLOTS"]),
+    (Becomes("--no-webui"), &["--no-ui $NO_UI", "--no-webui $NO_WEBUI"]),
+    (Undoes("--no-webui"), &["--ui --webui"]),
     (Becomes("--seed"), &["-s --seed VALUE"]),
     (Becomes("--temperature"), &["--temp --temperature VALUE $TEMPERATURE"]),
     (Becomes("--top-k"), &["--top-k VALUE $TOP_K"]),
@@ -82,14 +89,11 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
             "-cb --cont-batching $CONT_BATCHING",
             "-kvu --kv-unified $KV_UNIFIED",
             "--no-context-shift $NO_CONTEXT_SHIFT",
-            "--cache-prompt $CACHE_PROMPT",
             "--metrics $ENDPOINT_METRICS",
-            "--slots $ENDPOINT_SLOTS",
             "--mmap $MMAP",
             "--no-warmup",
             "--no-mmproj --no-mmproj-auto $NO_MMPROJ",
             "--no-prefill-assistant $NO_PREFILL_ASSISTANT",
-            "--ui --webui",
             "-e --escape",
         ],
     ),
@@ -175,13 +179,7 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
     ),
     (
         NoEffect("the routes and their time limits are always the same"),
-        &[
-            "--no-ui --no-webui $NO_UI",
-            "--no-slots $NO_ENDPOINT_SLOTS",
-            "--props $ENDPOINT_PROPS",
-            "-to --timeout VALUE $TIMEOUT",
-            "--sse-ping-interval VALUE",
-        ],
+        &["--props $ENDPOINT_PROPS", "-to --timeout VALUE $TIMEOUT", "--sse-ping-interval VALUE"],
     ),
     (
         NoEffect("the log has one level of detail"),

@@ -34,6 +34,8 @@ fn flags_keep_their_meaning() {
         ("-fa -c 0 -fa on -fa=off -np 2 -t -1", "--ctx=0 --parallel=2"),
         ("--ctx_size=8k --repeat_last_n -1 -n -1", "--ctx=8k --repeat-last-n -1 --max-tokens=-1"),
         ("-ctv q8_0 -ctk f16 -ctk q8_0", "--kv-type=q8_0"),
+        ("-ctk f16 -ctv f16 --kv-type q8_0", "--kv-type=f16 --kv-type q8_0"),
+        ("--no-slots --no-ui --slots --webui --no-webui --offline", "--no-webui --offline"),
         ("-hf a/b:Q8_0", "--model=hf:a/b:Q8_0"),
         ("-hff m.gguf -hf a/b:Q8_0", "--model=hf:a/b:m.gguf"),
         ("--rope-freq-scale 0.25 --typical 1.0 -dev none", "--rope-scale=4 --device=cpu"),
@@ -49,6 +51,7 @@ fn flags_keep_their_meaning() {
 #[test]
 fn a_flag_beats_its_variable() {
     assert_becomes("LLAMA_ARG_PORT=1 LLAMA_API_KEY=old candor --api-key new", "serve --port=1 --api-key=new");
+    assert_becomes("LLAMA_ARG_ENDPOINT_SLOTS=0 LLAMA_ARG_WEBUI=0 candor --webui", "serve --no-slots");
     assert_becomes("LLAMA_ARG_HF_REPO=a/b candor -m x", "serve --model=hf:a/b --model=x");
     assert_becomes("LLAMA_ARG_CACHE_PROMPT=0 LLAMA_ARG_CONTEXT_SHIFT=off candor plan", "plan --no-cache-prompt");
 }

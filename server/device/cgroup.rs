@@ -1,49 +1,13 @@
-//! Measures how much memory this process may really use.
+//! How much more memory the cgroups that this process is in allow it.
 //!
-//! That is the smaller of the system's available memory and the headroom of every cgroup that the process is in.
 //! Page cache counts as free: the kernel reclaims it, and where it holds the model file the plan charges for those
 //! bytes as weights. (sysinfo's cgroup figures count it as used, which is why the files are read here.)
 
 use std::fs;
 use std::path::Path;
 
-use serde::Serialize;
-
-use super::Refusal;
-
-/// A device's memory, and where the figure comes from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Memory {
-    pub bytes: u64,
-    pub source: Source,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub(crate) enum Source {
-    System,
-    Cgroup,
-    /// A GPU's free memory.
-    Driver,
-    /// An integrated GPU's memory, which is the host's.
-    Shared,
-    MemoryLimit,
-    AssumeMemory,
-}
-
-impl Memory {
-    pub(crate) fn measure() -> Result<Self, Refusal> {
-        let mut system = sysinfo::System::new().map_err(Refusal::Unmeasured)?;
-        system.refresh_memory();
-        let memory = Self { bytes: system.available_memory(), source: Source::System };
-        Ok(memory.capped(cgroup_headroom(Path::new("/")), Source::Cgroup))
-    }
-
-    /// The smaller of this and a limit.
-    pub(crate) fn capped(self, limit: Option<u64>, source: Source) -> Self {
-        limit.filter(|&limit| limit <= self.bytes).map_or(self, |bytes| Self { bytes, source })
-    }
-}
+use procfs_core::process::{MountInfo, MountInfos};
+use procfs_core::{FromRead, ProcessCGroups};
 
 /// The names that one version of cgroups uses.
 struct Controller {
@@ -79,28 +43,22 @@ impl Controller {
 }
 
 /// The least headroom of this process's memory cgroup and its parents, in the file system under `root`.
-fn cgroup_headroom(root: &Path) -> Option<u64> {
-    let memberships = fs::read_to_string(root.join("proc/self/cgroup")).ok()?;
-    let mounts = fs::read_to_string(root.join("proc/self/mountinfo")).ok()?;
-    let membership = |controller: &str| {
-        memberships.lines().find_map(|line| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            controllers.split(',').any(|name| name == controller).then_some(Path::new(path))
-        })
-    };
-    let headroom_in_mount = |line: &str| {
-        let (controller, cgroup) = match line.split(" - ").nth(1)?.split(' ').collect::<Vec<_>>()[..] {
-            ["cgroup2", ..] => (V2, membership("")?),
-            ["cgroup", _, options] if options.split(',').any(|name| name == "memory") => (V1, membership("memory")?),
+pub(super) fn headroom(root: &Path) -> Option<u64> {
+    let ProcessCGroups(cgroups) = ProcessCGroups::from_file(root.join("proc/self/cgroup")).ok()?;
+    let in_mount = |mount: MountInfo| {
+        let (controller, cgroup) = match mount.fs_type.as_str() {
+            "cgroup2" => (V2, cgroups.iter().find(|cgroup| cgroup.hierarchy == 0)?),
+            "cgroup" if mount.super_options.contains_key("memory") => {
+                (V1, cgroups.iter().find(|cgroup| cgroup.controllers.iter().any(|name| name == "memory"))?)
+            }
             _ => return None,
         };
         // A container's mount may show only its own part of the hierarchy.
-        let mut fields = line.split(' ').skip(3);
-        let (shown, mount_point) = (fields.next()?, root.join(fields.next()?.trim_start_matches('/')));
-        let levels = cgroup.strip_prefix(shown).ok()?.ancestors();
+        let levels = Path::new(&cgroup.pathname).strip_prefix(&mount.root).ok()?.ancestors();
+        let mount_point = root.join(mount.mount_point.strip_prefix("/").ok()?);
         levels.filter_map(|level| controller.headroom(&mount_point.join(level))).min()
     };
-    mounts.lines().filter_map(headroom_in_mount).min()
+    MountInfos::from_file(root.join("proc/self/mountinfo")).ok()?.into_iter().filter_map(in_mount).min()
 }
 
 #[cfg(test)]
@@ -124,7 +82,7 @@ mod tests {
             let word = |word: &str| word.parse::<u64>().map_or(format!("{word} "), |mib| format!("{}\n", mib * MIB));
             write(&format!("sys/fs/cgroup/{name}"), &text.split(' ').map(word).collect::<String>());
         }
-        cgroup_headroom(root.path()).map(|bytes| bytes / MIB)
+        super::headroom(root.path()).map(|bytes| bytes / MIB)
     }
 
     #[test]

@@ -1,0 +1,74 @@
+//! The host: its memory, which is the smaller of what the system and the cgroups leave, and its threads.
+
+use std::fmt;
+use std::ops::Range;
+use std::path::Path;
+
+use candor_kernels::{KvType, Limits, Tier};
+use candor_models::{ModelError, Share, Spec};
+
+use super::{Device, Footprint, MeasuredBy, Memory, cgroup};
+
+/// The CPU kernels gain nothing from a larger batch.
+const BATCH_TOKENS: usize = 512;
+const THREAD_BYTES: u64 = 256 << 10;
+
+pub(crate) struct CpuDevice<'a> {
+    spec: &'a Spec,
+    threads: usize,
+    tier: Tier,
+    memory: Memory,
+}
+
+impl<'a> CpuDevice<'a> {
+    /// `assumed` stands in on a system whose memory cannot be measured.
+    pub(crate) fn new(spec: &'a Spec, threads: usize, tier: Tier, assumed: Option<u64>) -> Result<Self, String> {
+        let bytes = match sysinfo::System::new() {
+            Ok(mut system) => {
+                system.refresh_memory();
+                system.available_memory()
+            }
+            Err(cause) => assumed
+                .ok_or(format!("cannot measure the available memory ({cause}); state it with --assume-host-memory"))?,
+        };
+        let system = Memory { bytes, measured_by: MeasuredBy::System };
+        Ok(Self { spec, threads, tier, memory: system.capped(cgroup::headroom(Path::new("/")), MeasuredBy::Cgroup) })
+    }
+}
+
+impl Device for CpuDevice<'_> {
+    fn name(&self) -> &str {
+        "cpu"
+    }
+
+    fn memory(&self) -> Memory {
+        self.memory
+    }
+
+    fn batch_tokens(&self) -> usize {
+        BATCH_TOKENS
+    }
+
+    /// The host keeps the embeddings even when it has no layer.
+    fn footprint(&self, layers: Range<usize>, kv: KvType, limits: Limits) -> Footprint {
+        let Share { weights_bytes, scratch_bytes, groups } = self.spec.cpu_share(layers.end, kv, limits, self.threads);
+        Footprint {
+            weights_bytes,
+            scratch_bytes,
+            groups,
+            overhead_bytes: self.threads as u64 * THREAD_BYTES,
+            overhead_purpose: "the program and requests",
+            ..Footprint::default()
+        }
+    }
+
+    fn open(&mut self, _: Range<usize>) -> Result<candor_models::Device, ModelError> {
+        Ok(candor_models::Device::Cpu { threads: self.threads, tier: self.tier })
+    }
+}
+
+impl fmt::Display for CpuDevice<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "threads={} tier={}", self.threads, self.tier)
+    }
+}

@@ -1,0 +1,156 @@
+//! The outcome: a plan with each device's arithmetic, or a refusal with the arithmetic of the device that is short.
+
+use std::fmt;
+
+use bytesize::ByteSize;
+use candor_kernels::{Limits, PAGE_TOKENS};
+use candor_models::RopeReport;
+use serde::Serialize;
+
+use super::cost::{DevicePlan, Offload};
+use super::inputs::{Context, Planner};
+use super::placement::{largest, pages};
+use super::planner::{Obstacle, Solution};
+use crate::engine::Layout;
+
+/// The decision, in the shape that `plan --json` and `GET /v1/context` give it.
+#[derive(Clone, Serialize)]
+pub(crate) struct Plan {
+    pub window: usize,
+    pub trained: usize,
+    pub limited_by: LimitedBy,
+    pub(super) kv: KvPlan,
+    /// The cards that hold layers, in the order of those, and last the host.
+    pub devices: Vec<DevicePlan>,
+    pub(super) rope: Vec<RopeReport>,
+    pub(super) remedies: Vec<String>,
+    #[serde(skip)]
+    pub offloads: Vec<Offload>,
+    /// How many layers left the cards to make room for the window.
+    #[serde(skip)]
+    pub moved_layers: usize,
+    #[serde(skip)]
+    pub layout: Layout,
+    #[serde(skip)]
+    pub limits: Limits,
+    /// What the bodies of requests and their replies may take together.
+    #[serde(skip)]
+    pub request_bytes: u64,
+}
+
+impl Plan {
+    pub(crate) fn host(&self) -> &DevicePlan {
+        &self.devices[self.offloads.len()]
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum LimitedBy {
+    Model,
+    Memory,
+    Flag,
+}
+
+impl fmt::Display for LimitedBy {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+#[derive(Clone, Serialize)]
+pub(super) struct KvPlan {
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub bytes_per_token: u64,
+    pub pool_tokens: usize,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Refusal {
+    #[error(transparent)]
+    Flags(Obstacle),
+    #[error("{cause}.\n  {}", remedies.join("\n  "))]
+    Memory { cause: String, remedies: Vec<String> },
+}
+
+impl Planner<'_> {
+    pub(crate) fn decide(&self) -> Result<Plan, Refusal> {
+        let solution @ Solution { window, offloaded } = self.solve().map_err(|obstacle| self.refusal(obstacle))?;
+        let (offloads, limits) = (self.place(offloaded, window), self.limits(offloaded > 0));
+        let pool_pages = largest(self.most_pages(window), |pages| self.fits(&offloads, window, pages));
+        let devices = self.cost(&offloads, window, pool_pages);
+        let pool_tokens = pool_pages.saturating_mul(PAGE_TOKENS).min(window.saturating_mul(limits.sequences));
+        Ok(Plan {
+            window,
+            trained: self.trained(),
+            limited_by: match self.flags.context {
+                Context::Exactly(_) => LimitedBy::Flag,
+                _ if window == self.trained() => LimitedBy::Model,
+                _ => LimitedBy::Memory,
+            },
+            kv: KvPlan { kind: self.flags.kv.to_string(), bytes_per_token: self.bytes_per_token(), pool_tokens },
+            rope: self.model.rope.clone(),
+            remedies: self.remedies(solution),
+            moved_layers: self.fixed_count().map_or(self.model.layers - offloaded, |_| 0),
+            layout: Layout::new(pool_pages, self.groups().iter().map(|group| group.paging), limits),
+            limits,
+            request_bytes: self.request_bytes(&devices[offloads.len()], window),
+            devices,
+            offloads,
+        })
+    }
+
+    /// The cards that the plan would use, or that its refusal would be about.
+    pub(crate) fn cards_needed(&self) -> Vec<usize> {
+        let offloads = match self.solve() {
+            Ok(Solution { window, offloaded }) => self.place(offloaded, window),
+            Err(Obstacle::Memory) => self.nearest_placement(),
+            Err(_) => Vec::new(),
+        };
+        offloads.into_iter().map(|offload| offload.card).collect()
+    }
+
+    /// The placement that comes nearest to running the required window.
+    fn nearest_placement(&self) -> Vec<Offload> {
+        self.place(self.fixed_count().unwrap_or_else(|| self.most_offloaded(self.required())), self.required())
+    }
+
+    fn refusal(&self, obstacle: Obstacle) -> Refusal {
+        let cause = match obstacle {
+            Obstacle::AboveTrained { .. } | Obstacle::BelowFloor { .. } => return Refusal::Flags(obstacle),
+            Obstacle::NoRoomOnCards(_) => format!("{obstacle}. To run without a GPU, use --device cpu"),
+            Obstacle::Memory => format!("{obstacle} for {}", self.shortage()),
+        };
+        Refusal::Memory { cause, remedies: self.ways_to_start() }
+    }
+
+    /// What does not fit, and the arithmetic of the device where it does not.
+    fn shortage(&self) -> String {
+        let (required, offloads) = (self.required(), self.nearest_placement());
+        let devices = self.cost(&offloads, required, pages(required));
+        let device = devices.iter().find(|device| !device.fits()).unwrap_or(&devices[0]);
+        let what = match self.flags.context {
+            _ if device.weights_bytes > device.available_bytes => "the weights alone".into(),
+            _ if !self.fits(&offloads, required.min(PAGE_TOKENS), 1) => "even the smallest window".into(),
+            Context::Auto => format!("--min-ctx {required}"),
+            Context::Max => format!("--ctx max, the trained window of {required} tokens"),
+            Context::Exactly(_) => format!("--ctx {required}"),
+        };
+        let place = if offloads.is_empty() { String::new() } else { format!(" on {}", device.name) };
+        format!(
+            "{what}{place}: weights {} + cache for {required} tokens {} + scratch {} + reserve {} = {}, but {} is available {}",
+            size(device.weights_bytes),
+            size(device.kv_bytes),
+            size(device.scratch_bytes),
+            size(device.reserve_bytes),
+            size(device.total_bytes()),
+            size(device.available_bytes),
+            device.measured_by,
+        )
+    }
+}
+
+pub(super) fn size(bytes: u64) -> String {
+    format!("{:.2}", ByteSize(bytes).display().iec())
+}

@@ -1,0 +1,135 @@
+//! Everything that a plan depends on, and what the memory flags make of each device's reading.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::mem::{Discriminant, discriminant};
+use std::ops::Range;
+use std::rc::Rc;
+
+use candor_kernels::{KvType, Limits};
+use candor_models::RopeReport;
+
+use crate::device::{Device, Footprint, MeasuredBy, Memory};
+
+/// The most rows of logits that exist at once.
+const LOGIT_ROWS: usize = 32;
+
+/// The value of `--ctx`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Context {
+    Auto,
+    Max,
+    Exactly(usize),
+}
+
+/// The value of `--gpu-layers`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum GpuLayers {
+    Auto,
+    /// A number above the model's layers means all of them.
+    Last(usize),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct PlanFlags {
+    pub context: Context,
+    pub min_context: Option<usize>,
+    pub gpu_layers: GpuLayers,
+    /// Whether a plan must have a layer on a card.
+    pub needs_card: bool,
+    pub kv: KvType,
+    pub parallel: usize,
+    /// Whether weights may be left on disk, to be read each time that they are used.
+    pub page_weights: bool,
+    pub memory_limit: Option<u64>,
+    pub assume_memory: Option<u64>,
+    pub assume_host_memory: Option<u64>,
+}
+
+#[derive(Debug)]
+pub(crate) struct ModelFacts {
+    pub layers: usize,
+    /// The window that the file or the RoPE flags declare.
+    pub trained: usize,
+    /// The window that RoPE's scaling reaches. It is larger in a file that was given YaRN and kept its old length.
+    pub scaled: usize,
+    pub logits: usize,
+    /// The tokenizer and the file's header.
+    pub vocabulary_bytes: u64,
+    pub rope: Vec<RopeReport>,
+}
+
+/// A device, with a reading of its memory that a remedy may suppose to be another.
+#[derive(Clone, Copy)]
+pub(super) struct Candidate<'a> {
+    pub device: &'a dyn Device,
+    pub measured: Memory,
+}
+
+type FootprintKey<'a> = (&'a str, Range<usize>, Discriminant<KvType>, [usize; 2]);
+
+#[derive(Clone)]
+pub(crate) struct Planner<'a> {
+    pub(super) flags: PlanFlags,
+    pub(super) model: &'a ModelFacts,
+    pub(super) host: Candidate<'a>,
+    /// In order of preference.
+    pub(super) cards: Vec<Candidate<'a>>,
+    /// The searches ask for the same few again and again.
+    footprints: Rc<RefCell<HashMap<FootprintKey<'a>, Rc<Footprint>>>>,
+}
+
+impl<'a> Planner<'a> {
+    pub(crate) fn new(
+        flags: PlanFlags,
+        model: &'a ModelFacts,
+        host: &'a dyn Device,
+        cards: impl IntoIterator<Item = &'a dyn Device>,
+    ) -> Self {
+        let candidate = |device: &'a dyn Device| Candidate { device, measured: device.memory() };
+        let cards = cards.into_iter().map(candidate).collect();
+        Self { flags, model, host: candidate(host), cards, footprints: Rc::default() }
+    }
+
+    /// The batches of a model that has layers on a card, or none.
+    pub(super) fn limits(&self, offloaded: bool) -> Limits {
+        let fastest = self.cards.first().filter(|_| offloaded).unwrap_or(&self.host);
+        Limits { batch_tokens: fastest.device.batch_tokens(), logit_rows: LOGIT_ROWS, sequences: self.flags.parallel }
+    }
+
+    pub(super) fn footprint(&self, on: Candidate<'a>, layers: Range<usize>, limits: Limits) -> Rc<Footprint> {
+        let kv = self.flags.kv;
+        let key = (on.device.name(), layers.clone(), discriminant(&kv), [limits.batch_tokens, limits.sequences]);
+        let mut known = self.footprints.borrow_mut();
+        Rc::clone(known.entry(key).or_insert_with(|| Rc::new(on.device.footprint(layers, kv, limits))))
+    }
+
+    /// Whether there is a card with memory of its own, which is then what `--assume-memory` describes.
+    pub(super) fn has_discrete_card(&self) -> bool {
+        self.cards.iter().any(|card| !card.measured.is_shared())
+    }
+
+    pub(super) fn card_memory(&self, card: Candidate) -> Memory {
+        if card.measured.is_shared() {
+            return card.measured;
+        }
+        self.limited(assumed(self.flags.assume_memory, MeasuredBy::AssumeMemory).unwrap_or(card.measured))
+    }
+
+    /// `--memory-limit` is about the memory that holds layers.
+    pub(super) fn host_memory(&self, cpu_layers: usize) -> Memory {
+        let only_memory = !self.has_discrete_card();
+        let memory = assumed(self.flags.assume_host_memory, MeasuredBy::AssumeHostMemory)
+            .or(assumed(self.flags.assume_memory.filter(|_| only_memory), MeasuredBy::AssumeMemory))
+            .unwrap_or(self.host.measured);
+        if cpu_layers > 0 || only_memory { self.limited(memory) } else { memory }
+    }
+
+    fn limited(&self, memory: Memory) -> Memory {
+        memory.capped(self.flags.memory_limit, MeasuredBy::MemoryLimit)
+    }
+}
+
+fn assumed(bytes: Option<u64>, measured_by: MeasuredBy) -> Option<Memory> {
+    bytes.map(|bytes| Memory { bytes, measured_by })
+}
