@@ -8,6 +8,7 @@ mod chat;
 mod cli;
 mod device;
 mod engine;
+mod output;
 mod plan;
 
 pub use cli::run;

@@ -7,6 +7,7 @@ mod convert;
 #[cfg(target_os = "linux")]
 mod cuda;
 mod decoder;
+mod defaults;
 mod dialects;
 mod engine;
 mod faulty_models;

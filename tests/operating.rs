@@ -68,7 +68,7 @@ fn other_sites_are_kept_out_unless_allowed() {
     assert_eq!(get("origin", "http://app.example").headers["access-control-allow-origin"], "http://app.example");
     let asking = [("origin", "http://app.example"), ("access-control-request-headers", "authorization")];
     let preflight = ask(&server, Method::OPTIONS, "/v1/chat/completions", &asking);
-    assert_eq!(preflight.status, 204);
+    assert_eq!(preflight.status, 200);
     assert_eq!(preflight.headers["access-control-allow-headers"], "authorization");
 }
 

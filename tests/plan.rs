@@ -47,6 +47,31 @@ fn a_remedy_gives_the_window_that_it_names() {
 }
 
 #[test]
+fn on_a_small_card_the_window_comes_first_and_each_remedy_can_be_followed() {
+    let model = vast();
+    let on_card = |mib: u64, added: &str| {
+        let flags =
+            format!("--device cuda --assume-memory {mib}MiB --assume-host-memory 8GiB -ctk f16 -ctv f16 {added}");
+        plan(&model, &flags.split_whitespace().collect::<Vec<_>>())
+    };
+    let card = &on_card(4096, "--ctx 32k --parallel 1")["devices"][0];
+    let uses = ["weights_bytes", "scratch_bytes", "reserve_bytes", "kv_bytes"];
+    let too_small = uses.iter().map(|name| number(&card[name])).sum::<u64>() / MIB - 8;
+
+    let plan = on_card(too_small, "");
+    let (card, host) = (&plan["devices"][0], &plan["devices"][1]);
+    assert_eq!(json!([plan["window"], card["layers"], host["measured_by"]]), json!([32768, [1], "assume-host-memory"]));
+    let mut layers_on_card = Vec::new();
+    for remedy in plan["remedies"].as_array().unwrap() {
+        let (flags, gives) = remedy.as_str().unwrap().split_once(" would give a window of ").unwrap();
+        let followed = on_card(too_small, flags);
+        assert_eq!(followed["window"].to_string(), gives.split(',').next().unwrap(), "{remedy}");
+        layers_on_card.push((flags.starts_with("--ctx"), followed["devices"][0]["layers"].as_array().unwrap().len()));
+    }
+    assert!(layers_on_card.contains(&(true, 2)), "{plan}");
+}
+
+#[test]
 fn each_form_of_ctx_gives_its_window() {
     let yarn = ["--ctx", "8k", "--rope-scaling", "yarn", "--rope-scale", "4", "--yarn-orig-ctx", "4096"];
     for (flags, expected) in [
@@ -66,11 +91,11 @@ fn what_cannot_be_honoured_is_refused_with_a_remedy() {
     let model = vast();
     for (flags, remedy) in [
         (&["--ctx", "max", "--memory-limit", "1GiB"][..], "--ctx auto would give"),
-        (&["--min-ctx", "4096k", "--memory-limit", "1GiB"], "a lower --min-ctx"),
+        (&["--min-ctx", "4096k", "--memory-limit", "1GiB"], "\n  --min-ctx "),
         (&["--ctx", "20000k"], "--rope-scaling yarn"),
         (&["--ctx", "99999999999999999k"], "such as 8192"),
         (&["--assume-memory", "100KiB"], "the weights alone"),
-        (&["--memory-limit", "2MiB"], "MiB, if that much is free"),
+        (&["--memory-limit", "2MiB"], "MiB would give a window of 32"),
         (&["--memory-limit", "1GiB", "--page-weights"], "cgroup"),
         (&["--device", "cuda"], "--device cpu"),
         (&["--parallel", "0"], "1..=256"),

@@ -76,14 +76,59 @@ fn tools_calls_and_results_reach_the_template() {
 }
 
 #[test]
-fn what_a_template_would_lose_is_refused_or_reported() {
+fn what_a_template_would_lose_is_refused_moved_or_reported() {
     let server =
         serving("{% if tools %}{% endif %}{% for m in messages if m.role != 'tool' %}{{ m.content }}{% endfor %}", &[]);
     assert_eq!(server.chat(vec![user("Hi")], json!({"tools": [tool("f")]})).error(400)["param"], "tools");
     let messages = vec![user("Hi"), calling("{}"), json!({"role": "tool", "content": "rain"}), user("So?")];
-    let warning = server.chat(messages, json!({})).ok()["warnings"][0].take();
-    assert_eq!(warning["code"], "messages_not_rendered");
-    assert!(warning["message"].as_str().unwrap().ends_with("[1, 2]"), "{warning}");
+    assert_eq!(prompt(&server, json!({"messages": messages})), "Hi{\"name\":\"f\",\"arguments\":{}}rain\n\nSo?");
+    let forgetful = serving("{{ messages[-1].content }}", &[]);
+    for (server, code, positions) in
+        [(server, "tool_messages_as_text", "[1, 2]"), (forgetful, "messages_not_rendered", "[0, 1, 2]")]
+    {
+        let warnings = server.chat(messages.clone(), json!({})).ok()["warnings"].take();
+        let message = warnings[0]["message"].as_str().unwrap();
+        assert!(warnings[0]["code"] == code && message.contains(positions) && warnings[1].is_null(), "{warnings}");
+    }
+}
+
+#[test]
+fn a_template_that_is_only_a_name_is_the_one_that_it_names() {
+    let roles = ["system", "user", "assistant", "user"];
+    let messages = Value::from_iter((0..).zip(roles).map(|(n, role)| json!({"role": role, "content": format!("{n}")})));
+    for (name, expected) in [
+        (
+            "chatml\n",
+            "<|im_start|>system\n0<|im_end|>\n<|im_start|>user\n1<|im_end|>\n<|im_start|>assistant\n2<|im_end|>\n<|im_start|>user\n3<|im_end|>\n<|im_start|>assistant\n",
+        ),
+        (
+            "gemma",
+            "<start_of_turn>user\n0\n\n1<end_of_turn>\n<start_of_turn>model\n2<end_of_turn>\n<start_of_turn>user\n3<end_of_turn>\n<start_of_turn>model\n",
+        ),
+        (
+            "zephyr",
+            "<|system|>\n0<|im_end|>\n<|user|>\n1<|im_end|>\n<|assistant|>\n2<|im_end|>\n<|user|>\n3<|im_end|>\n<|assistant|>\n",
+        ),
+        ("mistral-v1", "[INST] 0\n\n1 [/INST] 2<|im_end|>[INST] 3 [/INST]"),
+        ("mistral-v3", "[INST] 0\n\n1[/INST] 2<|im_end|>[INST] 3[/INST]"),
+        ("mistral-v7-tekken", "[SYSTEM_PROMPT]0[/SYSTEM_PROMPT][INST]1[/INST]2<|im_end|>[INST]3[/INST]"),
+    ] {
+        assert_eq!(prompt(&serving(name, &[]), json!({"messages": messages})), expected, "{name}");
+    }
+    let error = serving("vicuna-orca", &[]).chat(messages, json!({})).error(400);
+    assert!(error["message"].as_str().unwrap().contains("neither Jinja nor one of chatml"), "{error}");
+}
+
+#[test]
+fn content_is_a_list_of_parts_for_the_roles_that_need_one() {
+    let parts = "{% for p in m.content | selectattr('type', 'equalto', 'text') %}{{ p.text }}{% endfor %}";
+    let mixed = "{% if m.role == 'system' %}{{ m.content }}{% else %}{{ m.content[0]['text'] }}{% endif %}";
+    let messages =
+        json!([{"role": "system", "content": "a"}, user("b"), {"role": "assistant", "content": "c"}, user("d")]);
+    for each in [parts, mixed] {
+        let server = serving(&format!("{{% for m in messages %}}{each}|{{% endfor %}}"), &[]);
+        assert_eq!(prompt(&server, json!({"messages": messages})), "a|b|c|d|");
+    }
 }
 
 #[test]
@@ -166,7 +211,6 @@ fn a_template_file_replaces_the_models_however_it_was_saved() {
     let file = TempFile::new("t.jinja", "\u{feff}{% for m in messages %}\r\n{{ m.content }}\r\n{% endfor %}\r\nA:\r\n");
     let server = Server::start(BYTE_MODEL, &["--chat-template-file", &file]);
     assert_prompt(&server, json!([user("a\r\nb")]), json!({}), "a\r\nb\nA:");
-    assert!(server.log().contains("byte order mark"));
 
     for (contents, cause) in [(&b"\xff\xfe{\0"[..], "UTF-8"), (b"a\n{% if %}", "syntax error"), (b"\n", "empty")] {
         let file = TempFile::new("t.jinja", contents);

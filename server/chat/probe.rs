@@ -7,16 +7,17 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde_json::{Value, json};
 
-use super::draft::Draft;
-use super::reply::Syntax;
-use super::template::Template;
-use super::{Conversation, Message, Role, ToolCall};
+use super::conversation::{Conversation, Message, Role, ToolCall};
+use super::rearrange::Gaps;
+use super::renderer::Renderer;
+use super::template::{Repair, Template};
+use crate::output::Syntax;
 
 /// The length of the only ids that Mistral's templates accept.
 const SHORT_ID: usize = 9;
 
-/// Says the same thing in a way that more templates take.
-pub(super) type Repair = fn(&mut Conversation);
+const ROLES: [Role; 5] = [Role::User, Role::Assistant, Role::System, Role::Developer, Role::Tool];
+const SIGN: &str = "probe_sign";
 
 /// Each repair, with a change to [`sample`] that calls for it.
 const REPAIRS: [(Repair, Repair); 4] = [
@@ -31,6 +32,7 @@ const REPAIRS: [(Repair, Repair); 4] = [
 
 /// Fills in a template's repairs and the syntax of its model's replies.
 pub(super) fn examine(template: &mut Template, source: &str) {
+    find_content_in_parts(template, &[Role::User, Role::Assistant, Role::System]);
     for (repair, call_for_it) in REPAIRS {
         let mut chat = sample();
         call_for_it(&mut chat);
@@ -39,10 +41,11 @@ pub(super) fn examine(template: &mut Template, source: &str) {
             template.repairs.extend(render(template, chat).map(|_| repair));
         }
     }
-    if !shows_instructions(template) {
-        // If folding does not help either, the template's own refusal is the clearer answer.
-        template.folds_instructions = true;
-        template.folds_instructions = shows_instructions(template);
+    find_content_in_parts(template, &[Role::Tool]);
+    let named = |&role: &Role| shows(template, role, |message| message.name = Some(SIGN.into()));
+    template.shows_names = ROLES.into_iter().filter(named).collect();
+    if !template.shows_names.contains(&Role::User) {
+        template.repairs.push(sign_messages);
     }
     if !shows_reasoning(template) {
         template.reasoning_in_parts = true;
@@ -53,18 +56,76 @@ pub(super) fn examine(template: &mut Template, source: &str) {
     let (one_call, two_calls) = (render(template, sample()), render(template, parallel));
     template.single_call = one_call.is_some() && two_calls.is_none();
     template.syntax = Syntax::detect(&(one_call.unwrap_or_default() + source));
+    find_gaps(template);
+}
+
+/// Templates written for images, such as Llama Guard's, pick the text parts out of `content`.
+fn find_content_in_parts(template: &mut Template, roles: &[Role]) {
+    for &role in roles {
+        if !shows_content(template, role) {
+            template.content_in_parts.push(role);
+            if !shows_content(template, role) {
+                template.content_in_parts.pop();
+            }
+        }
+    }
+}
+
+/// A gap is kept only if filling it helps. Otherwise the template's own refusal, or a warning, is the clearer answer.
+fn find_gaps(template: &mut Template) {
+    let shows_calls = |template: &Template| shows_whole(template, sample());
+    let mut try_gaps = |holds: &dyn Fn(&Template) -> bool, choices: &[fn(&mut Gaps)]| {
+        let before = template.gaps;
+        let helps = holds(template)
+            || choices.iter().any(|fill| {
+                template.gaps = before;
+                fill(&mut template.gaps);
+                holds(template)
+            });
+        if !helps {
+            template.gaps = before;
+        }
+    };
+    try_gaps(&shows_instructions, &[|gaps| gaps.later_instructions = true, |gaps| gaps.instructions = true]);
+    let (calls, results) = (|gaps: &mut Gaps| gaps.calls = true, |gaps: &mut Gaps| gaps.results = true);
+    try_gaps(&shows_calls, &[calls, results, |gaps| (gaps.calls, gaps.results) = (true, true)]);
+}
+
+/// Whether the template writes [`SIGN`] once `change` has put it in a message of this role, other than by printing a
+/// list as it stands.
+fn shows(template: &Template, role: Role, change: impl Fn(&mut Message)) -> bool {
+    let (mut chat, index) = match role {
+        Role::Tool => (sample(), 2),
+        Role::User => (plain(&[role]), 0),
+        Role::Assistant => (plain(&[Role::User, role, Role::User]), 1),
+        Role::System | Role::Developer => (plain(&[role, Role::User]), 0),
+    };
+    change(&mut chat.messages[index]);
+    render(template, chat).is_some_and(|text| text.contains(SIGN) && !text.contains(&format!("'{SIGN}'}}]")))
+}
+
+fn shows_content(template: &Template, role: Role) -> bool {
+    shows(template, role, |message| message.content = SIGN.into())
+}
+
+/// Whether the template writes the text and the calls of every message.
+fn shows_whole(template: &Template, chat: Conversation) -> bool {
+    let renderer = Renderer::new(template, None, chat);
+    renderer.render(&[]).is_ok() && renderer.skipped(&[]).is_empty()
+}
+
+fn plain(roles: &[Role]) -> Conversation {
+    Conversation { messages: roles.iter().copied().map(message).collect(), ..Conversation::default() }
 }
 
 fn render(template: &Template, chat: Conversation) -> Option<String> {
-    Draft::new(template, None, chat).render(&[]).ok()
+    Renderer::new(template, None, chat).render(&[]).ok()
 }
 
 /// Whether the template writes every system and developer message, wherever it stands.
 fn shows_instructions(template: &Template) -> bool {
     use Role::{Assistant, Developer, System, User};
-    let messages = [System, Developer, User, Assistant, System, User].map(message).into();
-    let draft = Draft::new(template, None, Conversation { messages, ..Conversation::default() });
-    draft.render(&[]).is_ok() && draft.skipped(&[]).is_empty()
+    shows_whole(template, plain(&[System, Developer, User, Assistant, System, User]))
 }
 
 /// Whether the template writes the reasoning before a call, other than by printing a list of parts as it stands.
@@ -94,6 +155,15 @@ pub(super) fn sample() -> Conversation {
         ],
         tools: vec![json!({"type": "function", "function": function})],
         ..Conversation::default()
+    }
+}
+
+/// A name is there to tell users apart. An assistant's is left alone, because the model would begin its reply with it.
+fn sign_messages(chat: &mut Conversation) {
+    for message in chat.messages.iter_mut().filter(|message| message.role == Role::User) {
+        if let Some(name) = message.name.take().filter(|name| !name.is_empty()) {
+            message.content = format!("{name}: {}", message.content);
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use serde::Serialize;
 
-use super::{Message, Role};
+use super::conversation::{Message, Role};
 
 /// The space that a prompt has.
 #[derive(Clone, Copy, Debug)]

@@ -13,7 +13,7 @@ use super::hardware::Hardware;
 use super::log::LogArgs;
 use super::model::{ModelArgs, ModelFile};
 use super::sampling::SamplingArgs;
-use crate::api::{self, Served, Weights};
+use crate::api::{self, ApiArgs, LoadedModel, WeightsSummary};
 use crate::engine::Engine;
 use crate::plan::{LimitedBy, Plan};
 
@@ -23,7 +23,7 @@ pub(super) struct ServeArgs {
     #[command(flatten)]
     pub model: ModelArgs,
     #[command(flatten)]
-    pub api: api::Args,
+    pub api: ApiArgs,
     #[command(flatten)]
     pub sampling: SamplingArgs,
     #[command(flatten)]
@@ -34,14 +34,13 @@ pub(super) fn run(args: ServeArgs, listener: TcpListener) -> Result<(), Box<dyn 
     api::serve(args.api, listener, move || load(&args.model, &args.sampling))
 }
 
-fn load(args: &ModelArgs, sampling: &SamplingArgs) -> Result<Served, Box<dyn Error>> {
+fn load(args: &ModelArgs, sampling: &SamplingArgs) -> Result<LoadedModel, Box<dyn Error>> {
     let file = args.open()?;
     let (hardware, plan) = Hardware::measure(args, &file)?;
     log_decision(&plan);
     let setup = hardware.open(&plan, plan.layout.groups.iter().map(|group| group.pages).collect())?;
-    let (ModelFile { source: Resolved { name, path, stored }, gguf, spec, .. }, parallel) =
-        (file, plan.limits.sequences);
-    let (metadata, weights, stored) = (gguf.metadata().clone(), Weights::of(&gguf), stored.unwrap_or_default());
+    let ModelFile { source: Resolved { name, path, stored }, gguf, spec, .. } = file;
+    let (metadata, weights, stored) = (gguf.metadata().clone(), WeightsSummary::of(&gguf), stored.unwrap_or_default());
     let sampling = sampling.resolve(&metadata, &stored)?;
 
     let embeddings = spec.vocab();
@@ -52,7 +51,7 @@ fn load(args: &ModelArgs, sampling: &SamplingArgs) -> Result<Served, Box<dyn Err
     let (tokenizer, model) = (Arc::new(tokenizer?), model?);
     let engine = Engine::start(model, tokenizer.clone(), &plan.layout, setup.limits)?;
     let vocabulary = tokenizer.len().min(embeddings);
-    Ok(Served { name, path, plan, engine, parallel, tokenizer, vocabulary, metadata, weights, sampling, stored })
+    Ok(LoadedModel { name, path, plan, engine, tokenizer, vocabulary, metadata, weights, sampling, stored })
 }
 
 /// The plan, and then the same in the lines that llama-server's scripts look for.

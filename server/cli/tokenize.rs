@@ -25,6 +25,9 @@ pub(crate) fn run(args: TokenizeArgs) -> Result<(), Box<dyn Error>> {
     let tokenizer = Tokenizer::new(&header.metadata)?;
     let text =
         io::read_to_string(io::stdin()).map_err(|error| format!("standard input must be UTF-8 text: {error}"))?;
+    if let Some(first) = tokenizer.unknown_characters(&text).first() {
+        tracing::warn!("the vocabulary has no tokens for some characters, such as U+{:04X}", u32::from(*first));
+    }
     let tokens = tokenizer.encode(&text, false);
     let report = if args.json { serde_json::json!({"tokens": tokens}).to_string() } else { tokens.len().to_string() };
     Ok(writeln!(io::stdout(), "{report}")?)

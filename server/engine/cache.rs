@@ -6,6 +6,7 @@
 use candor_kernels::{PAGE_TOKENS, PageId};
 use candor_models::Token;
 
+use super::job::CacheScope;
 use super::layout::{Group, Layout};
 use super::load::Pages;
 use super::pool::{BLANK, Pool};
@@ -24,6 +25,7 @@ pub(super) struct PageCopy {
 
 /// What the tree has of some tokens. It is valid until the cache next changes.
 pub(super) struct Found {
+    scope: CacheScope,
     path: Vec<NodeId>,
     /// How many tokens the tree knows.
     matched: usize,
@@ -33,6 +35,7 @@ pub(super) struct Found {
 
 /// One sequence's pages.
 pub(super) struct Lease {
+    scope: CacheScope,
     tables: Vec<Vec<PageId>>,
     /// For each group, the first entry of its table that is held.
     first: Vec<usize>,
@@ -91,8 +94,8 @@ impl Cache {
     }
 
     /// Finds the furthest point in `tokens` before which every group still has all that the next token attends to.
-    pub fn find(&self, tokens: &[Token]) -> Found {
-        let (path, matched) = self.tree.walk(tokens);
+    pub fn find(&self, scope: CacheScope, tokens: &[Token]) -> Found {
+        let (path, matched) = self.tree.walk(scope, tokens);
         let mut after_hole = vec![0; self.groups.len()];
         let mut reusable = 0;
         for (index, &node) in path.iter().enumerate() {
@@ -109,7 +112,7 @@ impl Cache {
                 reusable = end;
             }
         }
-        Found { path, matched, reusable }
+        Found { scope, path, matched, reusable }
     }
 
     /// Whether a new sequence can grow from `found` to `goal` tokens while each of `others` grows to its own goal.
@@ -155,7 +158,8 @@ impl Cache {
                 }
             }
         }
-        Lease { tables, first, computed: found.reusable, path: publish.then_some(path), fork: found.matched }
+        let Found { scope, reusable: computed, matched: fork, .. } = found;
+        Lease { scope, tables, first, computed, path: publish.then_some(path), fork }
     }
 
     /// Finds pages for up to `wanted` more tokens, evicting if need be, and returns how many tokens have one.
@@ -194,7 +198,7 @@ impl Cache {
         let before = std::mem::replace(&mut lease.computed, tokens.len());
         if let Some(mut path) = lease.path.take() {
             for (index, block) in tokens.chunks_exact(PAGE_TOKENS).enumerate().skip(path.len()) {
-                let node = self.insert(tip(&path), block, &lease.pages_at(index));
+                let node = self.insert(lease, &path, block);
                 self.tree.pin(node);
                 self.tree.unpin(tip(&path));
                 path.push(node);
@@ -231,7 +235,7 @@ impl Cache {
         self.mark(path, lease.computed, hold);
         let tail = &tokens[path.len() * PAGE_TOKENS..lease.computed];
         if !tail.is_empty() {
-            let node = self.insert(tip(path), tail, &lease.pages_at(path.len()));
+            let node = self.insert(lease, path, tail);
             self.tree.mark(node, hold);
         }
     }
@@ -245,9 +249,10 @@ impl Cache {
         }
     }
 
-    fn insert(&mut self, parent: NodeId, block: &[Token], pages: &[PageId]) -> NodeId {
+    /// Adds the lease's page that follows `path`.
+    fn insert(&mut self, lease: &Lease, path: &[NodeId], block: &[Token]) -> NodeId {
         while self.tree.len() > self.max_nodes && self.tree.evict_leaf(&mut self.pools) {}
-        self.tree.insert(parent, block, pages, &mut self.pools)
+        self.tree.insert(tip(path), (lease.scope, block), &lease.pages_at(path.len()), &mut self.pools)
     }
 
     /// Favours the sliding pages that resuming at `position`, or a little before it, needs.

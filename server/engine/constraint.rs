@@ -8,6 +8,8 @@ use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, InferenceCapabilities, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
+use crate::output::Grammar;
+
 /// A state takes a kilobyte or two. A string with a `maxLength` needs a few for each character written.
 const MAX_LEXER_STATES: usize = 50_000;
 /// The longest token that llguidance can index.
@@ -37,14 +39,15 @@ impl Compiler {
         Ok(Compiler(factory))
     }
 
-    /// `narrower` is a part of `grammar`, which takes its place if the model needs steering before it has left that part.
-    pub(crate) fn compile(&self, grammar: String, narrower: Option<String>) -> Result<Constraint, String> {
+    pub(crate) fn compile(&self, Grammar { whole, direct, ordered }: Grammar) -> Result<Constraint, String> {
         let matcher = |lark| {
             let mut matcher = Matcher::new(self.0.create_parser(TopLevelGrammar::from_lark(lark)));
             // Some faults only show in the first mask, and now they can still be the request's error.
             matcher.compute_mask_or_eos().map(|_| matcher).map_err(first_line)
         };
-        Ok(Constraint { matcher: matcher(grammar)?, narrower: narrower.map(matcher).transpose()? })
+        let (whole, direct) = (matcher(whole)?, direct.map(matcher).transpose()?);
+        // The order is only a preference, so a reply can do without it.
+        Ok(Constraint { matcher: whole, direct, ordered: ordered.and_then(|ordered| matcher(ordered).ok()) })
     }
 }
 
@@ -60,7 +63,9 @@ fn first_line(error: impl fmt::Display) -> String {
 #[derive(Clone)]
 pub(crate) struct Constraint {
     matcher: Matcher,
-    narrower: Option<Matcher>,
+    /// Each follows its part of the [`Grammar`] until the reply leaves that.
+    direct: Option<Matcher>,
+    ordered: Option<Matcher>,
 }
 
 impl Constraint {
@@ -71,17 +76,34 @@ impl Constraint {
         logits: &mut [f32],
         mut draw: impl FnMut(&mut [f32]) -> Option<Token>,
     ) -> Result<Option<Token>, String> {
-        let token = draw(logits);
-        let takes = |matcher: &mut Matcher| matcher.try_consume_tokens(token.as_slice()).map(|taken| taken == 1);
-        if takes(&mut self.matcher).map_err(first_line)? {
-            self.narrower.take_if(|narrower| !takes(narrower).unwrap_or(false));
-            return Ok(token);
+        let takes = |matcher: &mut Matcher, token: Option<Token>| {
+            matcher.try_consume_tokens(token.as_slice()).map(|taken| taken == 1).map_err(first_line)
+        };
+        let mut token = draw(logits);
+        if !takes(&mut self.matcher, token)? {
+            token = self.steer(logits, draw)?;
         }
-        if let Some(narrower) = self.narrower.take() {
-            self.matcher = narrower;
+        for part in [&mut self.direct, &mut self.ordered] {
+            part.take_if(|part| takes(part, token) != Ok(true));
+        }
+        Ok(token)
+    }
+
+    fn steer(
+        &mut self,
+        logits: &[f32],
+        mut draw: impl FnMut(&mut [f32]) -> Option<Token>,
+    ) -> Result<Option<Token>, String> {
+        if let Some(direct) = self.direct.take() {
+            self.matcher = direct;
+        }
+        let mut allowed = self.matcher.compute_mask_or_eos().map_err(first_line)?;
+        let preferred = self.ordered.as_mut().and_then(|ordered| ordered.compute_mask_or_eos().ok());
+        if let Some(preferred) = preferred.filter(|preferred| !preferred.and_is_zero(&allowed)) {
+            allowed.and(&preferred);
         }
         let mut masked = vec![f32::NEG_INFINITY; logits.len()];
-        self.matcher.compute_mask_or_eos().map_err(first_line)?.iter_set_entries(|token| {
+        allowed.iter_set_entries(|token| {
             if let Some(&logit) = logits.get(token) {
                 masked[token] = logit;
             }

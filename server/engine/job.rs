@@ -1,12 +1,27 @@
 //! What the engine is asked and what it answers: one validated job in, one stream of events out.
 
+use std::hash::{BuildHasher, Hash, RandomState};
 use std::ops::RangeInclusive;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use candor_models::Token;
 
-use super::Constraint;
+use super::constraint::Constraint;
+use crate::output::{Expected, Flaw, Said};
+
+/// Jobs share cached prefixes only within one scope. A hit shows in a job's timing and usage, so anyone in a scope can
+/// find out its prompts a token at a time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct CacheScope([u64; 2]);
+
+impl CacheScope {
+    /// The hash has 128 bits and a secret key, so nobody can aim at another's scope.
+    pub(crate) fn of(owner: impl Hash) -> Self {
+        static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        Self([false, true].map(|half| KEY.hash_one((half, &owner))))
+    }
+}
 
 /// How the next token is chosen. The steps apply in llama.cpp's order: penalties and bias, top-k, top-p, min-p,
 /// temperature.
@@ -72,15 +87,16 @@ pub(crate) struct Job {
     pub constraint: Option<Constraint>,
     /// Control tokens that are spelled out in the text, where the others print nothing.
     pub spelled: Arc<[Token]>,
-    /// Text that ends the reply, or the spelling of a control token that does.
+    pub expected: Arc<Expected>,
+    /// Text that ends the reply's answer, or the spelling of a control token that does.
     pub stop: Vec<String>,
     /// Bans the end tokens, as llama-server does.
     pub ignore_eos: bool,
     /// Asks for each token's log-probability, with this many alternatives.
     pub logprobs: Option<usize>,
     pub score_prompt: bool,
-    /// Whether the job reads from and adds to the prefix cache.
-    pub use_cache: bool,
+    /// Where in the prefix cache the job reads and adds, if it does.
+    pub scope: Option<CacheScope>,
     /// If false, `Token` events come many at a time, so that the receiver's thread is not woken for each.
     pub stream: bool,
 }
@@ -94,20 +110,20 @@ pub(crate) struct Scored {
 }
 
 /// A job's stream ends with exactly one `Done` or `Failed`.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Debug)]
 pub(crate) enum Event {
     /// Scores for `prompt[1..]`, in order, in several parts, before any `Token`.
     PromptScores(Vec<Scored>),
-    /// `text` has whole characters only and is held back while it may be a stop string, so it may be empty.
-    /// An end token is reported too, without text.
+    /// `said` lags while it may be a marker or a stop string, so it may be empty. An end token is reported too.
     Token {
         token: Token,
-        text: String,
+        said: Said,
         scored: Option<Scored>,
     },
-    /// `text` is what was still held back.
+    /// `said` is what was still held back.
     Done {
-        text: String,
+        said: Said,
+        flaws: Vec<Flaw>,
         finish: Finish,
         stats: Stats,
     },
@@ -123,11 +139,20 @@ pub(crate) enum Finish {
     Window,
 }
 
+impl Finish {
+    /// Whether a limit ended the reply before the model was done.
+    pub(crate) fn is_cut_off(&self) -> bool {
+        matches!(self, Finish::MaxTokens | Finish::Window)
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Stats {
     /// Prompt tokens that came from the prefix cache.
     pub cached_tokens: usize,
     pub completion_tokens: usize,
+    /// Those of the completion tokens that were reasoning.
+    pub reasoning_tokens: usize,
     /// From leaving the queue to the first token.
     pub prompt_time: Duration,
     /// From the first token to the last.

@@ -20,7 +20,6 @@ mod scheduler;
 mod simulation;
 #[cfg(test)]
 mod tests;
-mod text;
 mod worker;
 
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -33,11 +32,10 @@ use candor_models::tokenizer::Tokenizer;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 pub(crate) use constraint::{Compiler, Constraint};
-pub(crate) use job::{Event, Finish, Job, Sampling, Scored, Stats};
+pub(crate) use job::{CacheScope, Event, Finish, Job, Sampling, Scored, Stats};
 pub(crate) use layout::Layout;
 pub(crate) use load::Load;
 use reply::Vocabulary;
-pub(crate) use text::Characters;
 use worker::{Forward, Submission, Worker};
 
 /// A handle to the engine thread, which ends when the last handle is dropped.

@@ -1,6 +1,6 @@
 //! The prefix tree: which pages hold the keys and values of which exact tokens, and which to give up first.
 //!
-//! A node stands for one page's worth of tokens after its parent's; only a leaf may have fewer. It has a page in
+//! The root's children are apart for each [`CacheScope`], and so is everything below them. A node stands for one page's worth of tokens after its parent's; only a leaf may have fewer. It has a page in
 //! every full-attention group. Its page in a sliding group can be evicted alone, which leaves a hole in the path.
 
 use std::collections::BTreeSet;
@@ -8,7 +8,11 @@ use std::collections::BTreeSet;
 use candor_kernels::{PAGE_TOKENS, PageId};
 use candor_models::Token;
 
+use super::job::CacheScope;
 use super::pool::Pool;
+
+/// What tells a node from its siblings.
+type NodeKey<'a> = (CacheScope, &'a [Token]);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct NodeId(usize);
@@ -21,8 +25,9 @@ const HELD_FOR: u64 = 32;
 #[derive(Default)]
 struct Node {
     parent: NodeId,
+    scope: CacheScope,
     tokens: Box<[Token]>,
-    /// Sorted by their tokens, so that the closest match is next to where a search ends.
+    /// Sorted by their keys, so that the closest match is next to where a search ends.
     children: Vec<NodeId>,
     pages: Box<[Option<PageId>]>,
     /// How many sequences' paths end here.
@@ -67,11 +72,13 @@ impl Tree {
     }
 
     /// The nodes that spell the longest known prefix of `tokens`, and its length. The last may match only in part.
-    pub fn walk(&self, tokens: &[Token]) -> (Vec<NodeId>, usize) {
+    pub fn walk(&self, scope: CacheScope, tokens: &[Token]) -> (Vec<NodeId>, usize) {
         let mut path = Vec::new();
         let mut matched = 0;
         for block in tokens.chunks(PAGE_TOKENS) {
-            let Some((node, common)) = self.closest(path.last().copied().unwrap_or(ROOT), block) else { break };
+            let Some((node, common)) = self.closest(path.last().copied().unwrap_or(ROOT), (scope, block)) else {
+                break;
+            };
             path.push(node);
             matched += common;
             if common < PAGE_TOKENS {
@@ -82,14 +89,15 @@ impl Tree {
     }
 
     /// The child that is exactly this whole block, or else the one without holes that shares most with it.
-    fn closest(&self, parent: NodeId, block: &[Token]) -> Option<(NodeId, usize)> {
+    fn closest(&self, parent: NodeId, (scope, block): NodeKey) -> Option<(NodeId, usize)> {
         let children = &self.nodes[parent.0].children;
-        let (before, after) = match self.search(parent, block) {
+        let (before, after) = match self.search(parent, (scope, block)) {
             Ok(index) if block.len() == PAGE_TOKENS => return Some((children[index], PAGE_TOKENS)),
             Ok(index) | Err(index) => children.split_at(index),
         };
         let nearest = |side: &mut dyn Iterator<Item = &NodeId>| {
-            side.map(|&child| (child, common_prefix(&self.nodes[child.0].tokens, block)))
+            side.take_while(|child| self.nodes[child.0].scope == scope)
+                .map(|&child| (child, common_prefix(&self.nodes[child.0].tokens, block)))
                 .take_while(|&(_, common)| common > 0)
                 .find(|(child, _)| self.nodes[child.0].pages.iter().all(Option::is_some))
         };
@@ -97,23 +105,24 @@ impl Tree {
         sides.into_iter().flatten().max_by_key(|&(_, common)| common)
     }
 
-    fn search(&self, parent: NodeId, block: &[Token]) -> Result<usize, usize> {
-        self.nodes[parent.0].children.binary_search_by(|child| (*self.nodes[child.0].tokens).cmp(block))
+    fn search(&self, parent: NodeId, key: NodeKey) -> Result<usize, usize> {
+        let key_of = |child: &NodeId| (self.nodes[child.0].scope, &*self.nodes[child.0].tokens);
+        self.nodes[parent.0].children.binary_search_by(|child| key_of(child).cmp(&key))
     }
 
     /// Records that `pages` hold `block` after `parent`. Where the tree already has a page for it, that one stays.
-    pub fn insert(&mut self, parent: NodeId, block: &[Token], pages: &[PageId], pools: &mut [Pool]) -> NodeId {
+    pub fn insert(&mut self, parent: NodeId, (scope, block): NodeKey, pages: &[PageId], pools: &mut [Pool]) -> NodeId {
         // The block replaces any leaf that is only its beginning.
         let (mut marked, mut held_until) = (0, 0);
         for shorter in 1..block.len() {
-            if let Ok(index) = self.search(parent, &block[..shorter]) {
+            if let Ok(index) = self.search(parent, (scope, &block[..shorter])) {
                 let leaf = self.nodes[parent.0].children[index];
                 marked = marked.max(self.nodes[leaf.0].marked);
                 held_until = held_until.max(self.nodes[leaf.0].held_until);
                 self.remove(leaf, pools);
             }
         }
-        let id = match self.search(parent, block) {
+        let id = match self.search(parent, (scope, block)) {
             Ok(index) => self.nodes[parent.0].children[index],
             Err(index) => {
                 let id = self.vacant.pop().unwrap_or_else(|| {
@@ -121,7 +130,7 @@ impl Tree {
                     NodeId(self.nodes.len() - 1)
                 });
                 let holes = vec![None; pages.len()].into();
-                self.nodes[id.0] = Node { parent, tokens: block.into(), pages: holes, ..Node::default() };
+                self.nodes[id.0] = Node { parent, scope, tokens: block.into(), pages: holes, ..Node::default() };
                 self.edit(parent, |parent| parent.children.insert(index, id));
                 id
             }

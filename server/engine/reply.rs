@@ -12,7 +12,7 @@ use super::job::{Event, Finish, Job, Scored, Stats};
 use super::logits;
 use super::sampler::Sampler;
 use super::scheduler::Sequence;
-use super::text::TextStream;
+use crate::output::{Detokenizer, Said};
 
 /// The tokens that a reply which is not streamed sends at a time.
 const UNSTREAMED_BATCH: usize = 128;
@@ -53,7 +53,7 @@ pub(super) struct Reply {
     sampler: Sampler,
     constraint: Option<Constraint>,
     spelled: Arc<[Token]>,
-    text: TextStream,
+    detokenizer: Detokenizer,
     max_tokens: usize,
     min_tokens: usize,
     ignore_eos: bool,
@@ -75,13 +75,13 @@ impl Reply {
             next_output: if job.score_prompt { 0 } else { job.prompt.len() - 1 },
             max_len: job.window.min(job.prompt.len().saturating_add(job.max_tokens)),
             tokens: job.prompt,
-            use_cache: job.use_cache,
+            scope: job.scope,
             reply: Self {
                 events: Some(events),
                 sampler: Sampler::new(job.sampling),
                 constraint: job.constraint,
                 spelled: job.spelled,
-                text: TextStream::new(job.stop),
+                detokenizer: Detokenizer::new(job.expected, job.stop),
                 max_tokens: job.max_tokens,
                 min_tokens: job.min_tokens,
                 ignore_eos: job.ignore_eos,
@@ -150,21 +150,20 @@ impl Reply {
 
         let is_end = vocabulary.end_tokens().contains(&token);
         let piece = if self.spelled.contains(&token) { vocabulary.spelling(token) } else { vocabulary.piece(token) };
-        let (text, stop) = match piece {
-            piece if too_short => (self.text.pass(piece), None),
-            _ if is_end => (String::new(), None),
-            [] => (String::new(), self.text.stop_spelled(vocabulary.spelling(token))),
-            piece => self.text.push(piece),
-        };
+        let said = if is_end { Said::default() } else { self.detokenizer.push(piece, !too_short) };
+        if piece.is_empty() && !is_end && !too_short {
+            self.detokenizer.push_control(vocabulary.spelling(token));
+        }
+        self.stats.reasoning_tokens += usize::from(self.detokenizer.is_reasoning());
         let scored = self.logprobs.map(|alternatives| logits::score(row, named, token, alternatives));
-        self.withheld.push(Event::Token { token, text, scored });
+        self.withheld.push(Event::Token { token, said, scored });
         if self.withheld.len() == self.batch {
             self.send_tokens();
         }
         if is_end {
             self.finish(Finish::EndToken);
-        } else if let Some(stop) = stop {
-            self.finish(Finish::StopString(stop));
+        } else if let Some(stop) = self.detokenizer.stopped_at() {
+            self.finish(Finish::StopString(stop.to_owned()));
         } else if self.stats.completion_tokens == self.max_tokens {
             self.finish(Finish::MaxTokens);
         } else if tokens.len() == self.window {
@@ -190,8 +189,9 @@ impl Reply {
 
     fn finish(&mut self, finish: Finish) {
         self.send_tokens();
-        let text = self.text.finish();
-        self.send(Event::Done { text, finish, stats: self.stats });
+        let (said, flaws) = self.detokenizer.finish(self.stats.completion_tokens > self.min_tokens);
+        let finish = self.detokenizer.stopped_at().map_or(finish, |stop| Finish::StopString(stop.to_owned()));
+        self.send(Event::Done { said, flaws, finish, stats: self.stats });
         self.events = None;
     }
 

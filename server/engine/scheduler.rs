@@ -12,6 +12,7 @@ use candor_kernels::{Chunk, Limits, PAGE_TOKENS};
 use candor_models::Token;
 
 use super::cache::{Cache, Lease, PageCopy};
+use super::job::CacheScope;
 use super::layout::Layout;
 use super::load::Load;
 use super::prefix::common_prefix;
@@ -30,13 +31,14 @@ pub(super) struct Sequence<R> {
     pub next_output: usize,
     /// The most tokens that it can come to have. The pools hold at least this many.
     pub max_len: usize,
-    pub use_cache: bool,
+    /// None bypasses the prefix cache.
+    pub scope: Option<CacheScope>,
     pub reply: R,
 }
 
 impl<R> Sequence<R> {
     fn reusable(&self) -> &[Token] {
-        if self.use_cache { &self.tokens[..self.next_output] } else { &[] }
+        if self.scope.is_some() { &self.tokens[..self.next_output] } else { &[] }
     }
 
     fn goal(&self) -> usize {
@@ -157,28 +159,28 @@ impl<R> Scheduler<R> {
         while self.running.len() < self.limits.sequences
             && let Some(Waiting { arrival, sequence }) = self.waiting.get(next)
         {
-            if self.is_being_computed(sequence.reusable(), *arrival) {
+            if self.is_being_computed(sequence, *arrival) {
                 next += 1;
                 continue;
             }
-            let found = self.cache.find(sequence.reusable());
+            let found = self.cache.find(sequence.scope.unwrap_or_default(), sequence.reusable());
             let others: Vec<_> = self.running.iter().map(|other| (&other.lease, other.sequence.goal())).collect();
             if !self.cache.has_room(&found, sequence.goal(), &others) {
                 break;
             }
             let Waiting { arrival, sequence } = self.waiting.remove(next).expect("it was just looked at");
-            let lease = self.cache.open(found, sequence.use_cache);
+            let lease = self.cache.open(found, sequence.scope.is_some());
             let slot = self.running.partition_point(|other| other.arrival < arrival);
             self.running.insert(slot, Running { arrival, sequence, lease, starting: true });
         }
     }
 
-    /// Whether an older sequence is about to cache a page or more of `tokens`, which makes waiting the quicker way.
-    fn is_being_computed(&self, tokens: &[Token], arrival: u64) -> bool {
+    /// Whether an older sequence is about to cache a page or more of this one, which makes waiting the quicker way.
+    fn is_being_computed(&self, sequence: &Sequence<R>, arrival: u64) -> bool {
         self.running.iter().take_while(|other| other.arrival < arrival).any(|other| {
-            other.sequence.use_cache
+            other.sequence.scope == sequence.scope
                 && other.pending() >= PAGE_TOKENS
-                && common_prefix(&other.sequence.tokens, tokens) >= other.lease.computed() + PAGE_TOKENS
+                && common_prefix(&other.sequence.tokens, sequence.reusable()) >= other.lease.computed() + PAGE_TOKENS
         })
     }
 

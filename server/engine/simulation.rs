@@ -11,7 +11,8 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use super::cache::PageCopy;
 use super::reply::Vocabulary;
 use super::worker::{Fault, Forward, Worker};
-use super::{Event, Finish, Job, Layout, Sampling, Scored, Stats};
+use super::{CacheScope, Event, Finish, Job, Layout, Sampling, Scored, Stats};
+use crate::output::{Demands, Expected};
 
 /// Tokens 0 to 6 print as `a` to `g`. The eighth logit is padding.
 pub const END: Token = 6;
@@ -177,11 +178,12 @@ pub fn job(prompt: &[Token], max_tokens: usize) -> Job {
         sampling: Sampling { seed: Some(1), ..Sampling::default() },
         constraint: None,
         spelled: Arc::default(),
+        expected: Expected::raw(Demands::default()),
         stop: Vec::new(),
         ignore_eos: true,
         logprobs: Some(1),
         score_prompt: false,
-        use_cache: true,
+        scope: Some(CacheScope::default()),
         stream: true,
     }
 }
@@ -203,13 +205,13 @@ impl Outcome {
         while outcome.finish.is_none() {
             match events.try_recv().expect("the job has finished") {
                 Event::PromptScores(scores) => outcome.scores.extend(scores),
-                Event::Token { token, text, scored } => {
+                Event::Token { token, said, scored } => {
                     outcome.tokens.push(token);
-                    outcome.text += &text;
+                    outcome.text += &said.text;
                     outcome.scores.extend(scored);
                 }
-                Event::Done { text, finish, stats } => {
-                    outcome.text += &text;
+                Event::Done { said, finish, stats, .. } => {
+                    outcome.text += &said.text;
                     (outcome.finish, outcome.stats) = (Some(finish), stats);
                 }
                 Event::Failed(message) => panic!("{message}"),

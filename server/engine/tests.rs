@@ -6,7 +6,7 @@ use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
 use super::load::Pages;
 use super::simulation::{END, ERROR, NAN, Outcome, PANIC, Simulation, job};
-use super::{Engine, Event, Finish, Job, Layout};
+use super::{CacheScope, Engine, Event, Finish, Job, Layout};
 
 const FULL: &[Paging] = &[Paging::of_tokens(None)];
 const MIXED: &[Paging] = &[Paging::of_tokens(None), Paging::of_tokens(Some(100))];
@@ -46,11 +46,11 @@ fn check_random_traffic(seed: u64, windows: &[Paging]) {
         let job = Job {
             window,
             score_prompt: rng.random_bool(0.1),
-            use_cache: rng.random_bool(0.9),
+            scope: rng.random_bool(0.9).then(|| CacheScope::of(rng.random_bool(0.2))),
             stream: rng.random(),
             ..job(&prompt, *[0, 1, 9, 40, 200].choose(&mut rng).unwrap())
         };
-        let alone = Simulation::new(window, windows, 1).complete(Job { use_cache: false, ..job.clone() });
+        let alone = Simulation::new(window, windows, 1).complete(Job { scope: None, ..job.clone() });
         known.push([&prompt[..], &alone.tokens].concat());
         expected.push((busy.submit(job), alone));
         for _ in 0..*[0, 0, 1, 5, 60].choose(&mut rng).unwrap() {
@@ -157,6 +157,17 @@ fn concurrent_jobs_share_one_prefill_and_its_pages() {
         assert_eq!(choices.map(|events| Outcome::read(events).stats.cached_tokens), [0, 1999, 1999, 1999]);
         assert!(engine.passes().iter().any(|chunks| chunks.len() == 4));
     }
+}
+
+#[test]
+fn scopes_share_nothing_and_never_wait_for_each_other() {
+    let mut engine = Simulation::new(4096, MIXED, 4);
+    let of = |owner: u8, length| Job { scope: Some(CacheScope::of(owner)), ..job(&text(1, length), 1) };
+    let _together = [1, 2].map(|owner| engine.submit(of(owner, 700)));
+    engine.drain();
+    assert_eq!((engine.passes()[0].len(), engine.computed_tokens()), (2, 1400));
+    let cached = [(3, 5), (4, 700), (1, 700), (3, 700)].map(|(owner, length)| engine.complete(of(owner, length)));
+    assert_eq!(cached.map(|outcome| outcome.stats.cached_tokens), [0, 0, 699, 5]);
 }
 
 #[test]

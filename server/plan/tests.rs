@@ -258,7 +258,8 @@ fn the_window_comes_first() {
 #[test]
 fn more_memory_or_a_smaller_cache_type_never_gives_a_smaller_window() {
     let mut rng = StdRng::seed_from_u64(3);
-    for case in (0..2000).map(|_| any_case(&mut rng)) {
+    for _ in 0..2000 {
+        let case = any_case(&mut rng);
         let mut richer = case.clone();
         let more = 1 << rng.random_range(20..36);
         let flags = &mut richer.flags;

@@ -229,16 +229,14 @@ fn the_flags_place_layers_and_limit_each_card() {
 #[ignore = "needs a C++ compiler"]
 fn each_remedy_on_a_gpu_gives_the_window_that_it_names() {
     let model = vast();
-    for flags in [&[][..], &["--ctx", "8k"]] {
-        let first = plan("MIB=20000,900", &model, flags);
+    for given in ["--assume-host-memory 16GiB", "--assume-host-memory 16GiB --ctx 8k"] {
+        let first = plan("MIB=20000,900", &model, &given.split(' ').collect::<Vec<_>>());
         let remedies = first["remedies"].as_array().unwrap().iter().map(|remedy| remedy.as_str().unwrap());
         let remedies: Vec<_> = remedies.filter(|remedy| remedy.starts_with("--")).collect();
         assert!(!remedies.is_empty(), "{first}");
         for (flags, window) in remedies.iter().map(|remedy| remedy.split_once(" would give a window of ").unwrap()) {
-            // The host's reading moves, so a window that it limits is only near.
-            let found = number(&plan("MIB=20000,900", &model, &flags.split(' ').collect::<Vec<_>>())["window"]);
-            let slack = if flags.starts_with("--gpu-layers") { found / 4 } else { 0 };
-            assert!(found.abs_diff(window.parse().unwrap()) <= slack, "{flags}: {found}, not {window}");
+            let followed = plan("MIB=20000,900", &model, &given.split(' ').chain(flags.split(' ')).collect::<Vec<_>>());
+            assert_eq!(followed["window"].to_string(), window.split(',').next().unwrap(), "{flags}");
         }
     }
 }

@@ -27,6 +27,8 @@ pub(super) struct Encoder {
     model: BPE,
     front: Front,
     longest_token: usize,
+    /// Whether there is a token for each byte.
+    has_byte: [bool; 256],
 }
 
 /// What turns text into the model's words.
@@ -96,6 +98,10 @@ impl Encoder {
     pub(super) fn new(metadata: &Metadata, vocabulary: &Vocabulary) -> Encoder {
         const CHECKED: &str = "the metadata was checked when the tokenizer was made";
         let mut vocab = mergeable_tokens(&metadata.strings(TOKENS).ok().flatten().expect(CHECKED), vocabulary);
+        let has_byte = std::array::from_fn(|byte| match vocabulary.scheme {
+            Scheme::SentencePiece { .. } => vocab.contains_key(&format!("<0x{byte:02X}>")),
+            Scheme::ByteLevel { .. } => vocab.contains_key(&alphabet::letter(byte as u8).to_string()),
+        });
         // The model's own cache is per thread and would outgrow the memory plan.
         let builder = BPE::builder().cache_capacity(0);
         let (builder, merges, front) = match vocabulary.scheme {
@@ -107,15 +113,31 @@ impl Encoder {
             }
             Scheme::ByteLevel { pre, nfc } => {
                 let merges = listed_merges(&vocab, &metadata.strings(MERGES).ok().flatten().expect(CHECKED));
-                let letter =
-                    |byte| Some(alphabet::letter(byte)).filter(|letter| vocab.contains_key(&letter.to_string()));
+                let letter = |byte| has_byte[usize::from(byte)].then(|| alphabet::letter(byte));
                 let front =
                     Front::ByteLevel { nfc, splitter: Splitter::new(pre), letters: (0..=255).map(letter).collect() };
                 (builder.ignore_merges(pre.whole_words), merges, front)
             }
         };
         let model = builder.vocab_and_merges(vocab, merges).build().expect("merges name only tokens of the vocabulary");
-        Encoder { model, front, longest_token: vocabulary.longest() }
+        Encoder { model, front, longest_token: vocabulary.longest(), has_byte }
+    }
+
+    pub(super) fn has_every_byte(&self) -> bool {
+        !self.has_byte.contains(&false)
+    }
+
+    /// Whether a character would be left out, or become the unknown token.
+    pub(super) fn lacks(&self, character: char) -> bool {
+        let mut bytes = [0; 4];
+        let text =
+            &*if character == ' ' && self.is_sentencepiece() { SPACE_MARK } else { character }.encode_utf8(&mut bytes);
+        text.bytes().any(|byte| !self.has_byte[usize::from(byte)])
+            && !(self.is_sentencepiece() && self.model.token_to_id(text).is_some())
+    }
+
+    fn is_sentencepiece(&self) -> bool {
+        matches!(self.front, Front::SentencePiece { .. })
     }
 
     /// Appends the tokens of text that holds no special token.

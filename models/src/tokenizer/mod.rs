@@ -12,6 +12,7 @@ mod tests;
 mod vocabulary;
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::sync::OnceLock;
 
 use crate::Token;
@@ -77,13 +78,43 @@ impl Tokenizer {
 
     /// As [`Self::encode`], but stops as soon as the text is known to have more than `limit` tokens.
     pub fn encode_up_to(&self, text: &str, special: bool, limit: usize) -> Result<Vec<Token>, AtLeast> {
-        let encoder = self.encoder.get_or_init(|| Encoder::new(&self.metadata, &self.vocabulary));
-        let mut output = Output::new(limit);
+        let (encoder, mut output) = (self.encoder(), Output::new(limit));
         self.specials.split(text, special, &mut |fragment| match fragment {
             Fragment::Token(token) => output.push(token),
             Fragment::Text(text) => encoder.encode(text, &mut output),
         })?;
         Ok(output.into_tokens())
+    }
+
+    /// The characters of `text` that have no tokens. Encoding leaves them out or gives the unknown token, as the
+    /// publisher's tokenizer does.
+    pub fn unknown_characters(&self, text: &str) -> BTreeSet<char> {
+        let (encoder, mut unknown) = (self.encoder(), BTreeSet::new());
+        if !encoder.has_every_byte() {
+            _ = self.specials.split(text, true, &mut |fragment| {
+                if let Fragment::Text(text) = fragment {
+                    unknown.extend(text.chars().filter(|&character| encoder.lacks(character)));
+                }
+                Ok(())
+            });
+        }
+        unknown
+    }
+
+    /// `text` with a visible sign for each of the `unknown` characters, so that its neighbours do not run together:
+    /// Unicode's picture of a control character, or else the replacement character.
+    pub fn with_stand_ins(&self, text: String, unknown: &BTreeSet<char>) -> String {
+        let stand_in = |character: char| {
+            let picture = char::from_u32(0x2400 + u32::from(character)).filter(|_| character < ' ');
+            picture.into_iter().chain([char::REPLACEMENT_CHARACTER]).find(|&sign| !self.encoder().lacks(sign))
+        };
+        let shown =
+            |character| if unknown.contains(&character) { stand_in(character).unwrap_or('?') } else { character };
+        if unknown.is_empty() { text } else { text.chars().map(shown).collect() }
+    }
+
+    fn encoder(&self) -> &Encoder {
+        self.encoder.get_or_init(|| Encoder::new(&self.metadata, &self.vocabulary))
     }
 
     /// The special tokens that `text` spells. Unlike encoding, this costs nothing at start.

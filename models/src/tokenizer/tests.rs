@@ -66,6 +66,34 @@ fn pieces(metadata: &Metadata, text: &str) -> Vec<String> {
     spelled(&tokenizer, &tokenizer.encode(text, true))
 }
 
+#[test]
+fn a_closing_tag_that_is_only_html_ends_nothing() {
+    let ends = |kind, template: &str| {
+        let mut metadata = byte_level("gpt-2", &[], &[("</s>", kind), ("<end_of_turn>", UserDefined)]);
+        let tokenizer = Tokenizer::new(metadata.set("tokenizer.chat_template", template)).unwrap();
+        (tokenizer.end_tokens().to_vec(), tokenizer.piece(256).len())
+    };
+    assert_eq!(ends(UserDefined, ""), (vec![257], 4));
+    assert_eq!([ends(UserDefined, "{{ m }}</s>"), ends(Control, "")], [(vec![256, 257], 0), (vec![256, 257], 0)]);
+}
+
+#[test]
+fn characters_without_tokens_are_named_and_get_stand_ins() {
+    let without = |mut metadata: Metadata, gaps: [usize; 2]| {
+        let tokens = metadata.strings("tokenizer.ggml.tokens").unwrap().unwrap();
+        let mut tokens: Vec<_> = tokens.into_iter().map(|text| str::from_utf8(text).unwrap().to_owned()).collect();
+        gaps.into_iter().for_each(|gap| tokens[gap] = format!("gap{gap}"));
+        Tokenizer::new(metadata.set("tokenizer.ggml.tokens", tokens)).unwrap()
+    };
+    let text = "a\x1d é😸";
+    for tokenizer in [without(byte_level("gpt-2", &[], &[]), [0x1d, 0xf0]), without(sentence_piece(), [0x21, 0xf4])] {
+        let unknown = tokenizer.unknown_characters(text);
+        assert_eq!(Vec::from_iter(unknown.iter().copied()), ['\x1d', '😸']);
+        assert_eq!(tokenizer.with_stand_ins(text.into(), &unknown), "a␝ é\u{fffd}");
+    }
+    assert!(chat().unknown_characters(text).is_empty());
+}
+
 fn words(pre: &PreTokenizer, texts: &[String]) -> Vec<String> {
     let (splitter, mut words) = (Splitter::new(pre), Vec::new());
     let mut keep = |word: &str| {

@@ -38,6 +38,10 @@ const END_SPELLINGS: [&str; 19] = [
     "<｜end▁of▁sentence｜>",
 ];
 
+/// Of those, the ones that are ordinary text elsewhere: Gemma has `</s>` among its tokens for HTML. They end a
+/// generation only as control tokens, or if the chat template writes them.
+const AMBIGUOUS_SPELLINGS: [&str; 3] = ["</s>", "<eos>", "<EOT>"];
+
 /// Harmony's replies are made of several messages, so their structure is printed for the reply parser, and
 /// `<|end|>` closes one message without ending the generation.
 const HARMONY_STRUCTURE: [&str; 5] = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"];
@@ -109,6 +113,12 @@ impl Scheme {
                     None => out.extend_from_slice(letter.encode_utf8(&mut [0; 4]).as_bytes()),
                 }
             }),
+            // Gemma's runs of spaces are user-defined tokens, and not every converter has spelled them out.
+            (Scheme::SentencePiece { .. }, TokenType::UserDefined, Ok(text))
+                if text.chars().all(|c| c == SPACE_MARK) =>
+            {
+                out.extend(text.chars().map(|_| b' '));
+            }
             _ => out.extend_from_slice(text),
         }
     }
@@ -146,7 +156,8 @@ impl Vocabulary {
         for end in metadata.integers(END_IDS)?.unwrap_or_default() {
             ends.push(in_range(END_IDS, end, texts.len())?);
         }
-        let ends = settle_ends(ends, &texts, &mut types);
+        let template = metadata.string("tokenizer.chat_template")?.unwrap_or_default();
+        let ends = settle_ends(ends, &texts, &mut types, template);
         for &token in ends.iter().chain(&bos) {
             if str::from_utf8(texts[token as usize]).is_ok_and(is_tag) {
                 types[token as usize] = TokenType::Control;
@@ -221,10 +232,13 @@ fn in_range(key: &str, id: u64, count: usize) -> Result<Token, TokenizerError> {
 }
 
 /// Adds the end tokens known by their spelling to those that the file names.
-fn settle_ends(mut ends: Vec<Token>, texts: &[&[u8]], types: &mut [TokenType]) -> Vec<Token> {
+fn settle_ends(mut ends: Vec<Token>, texts: &[&[u8]], types: &mut [TokenType], template: &str) -> Vec<Token> {
     let specials: Vec<_> = (0..).zip(texts).filter(|&(token, _)| types[token as usize].is_special()).collect();
     let find = |name: &str| specials.iter().find(|(_, text)| **text == name.as_bytes()).map(|&(token, _)| token);
-    ends.extend(END_SPELLINGS.into_iter().filter_map(find));
+    let is_end = |name: &str, token: Token| {
+        !AMBIGUOUS_SPELLINGS.contains(&name) || types[token as usize] == TokenType::Control || template.contains(name)
+    };
+    ends.extend(END_SPELLINGS.into_iter().filter_map(|name| find(name).filter(|&token| is_end(name, token))));
     if find("<|return|>").and(find("<|call|>")).is_some() {
         for token in HARMONY_STRUCTURE.into_iter().filter_map(find) {
             types[token as usize] = TokenType::UserDefined;

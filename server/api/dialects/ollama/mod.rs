@@ -1,0 +1,159 @@
+//! Ollama's dialect: its routes, and the lines that chat and generate both answer in.
+
+mod models;
+mod read;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::extract::State;
+use axum::http::Uri;
+use axum::response::{IntoResponse, Response};
+use axum::routing::{any, get, post};
+use axum::{Json, Router};
+use candor_models::Token;
+use futures_util::stream;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::api::error::{ApiError, ErrorFormat};
+use crate::api::prompt;
+use crate::api::reply::wire::{self, merged};
+use crate::api::reply::{Part, Reply, logprobs, off_thread};
+use crate::api::request::Request;
+use crate::api::served::ServedModel;
+use crate::api::service::{Service, Upload};
+use crate::output::{Call, Said};
+
+/// Clients turn features on by Ollama's version, so this is the one whose API is followed here.
+const API_VERSION: &str = "0.32.0";
+
+const MANAGEMENT: [&str; 6] = ["pull", "push", "create", "copy", "delete", "blobs/{digest}"];
+
+pub(super) fn routes() -> Router<Arc<Service>> {
+    let not_served = |why| any(async move |uri: Uri| ApiError::NotServed(uri.path().to_owned(), why));
+    let routes = Router::new()
+        .route("/api/chat", post(|service, upload| complete(service, Endpoint::Chat, upload)))
+        .route("/api/generate", post(|service, upload| complete(service, Endpoint::Generate, upload)))
+        .route("/api/tags", get(models::tags))
+        .route("/api/ps", get(models::running))
+        .route("/api/show", post(models::show))
+        .route("/api/version", get(Json(json!({"version": API_VERSION, "candor": env!("CARGO_PKG_VERSION")}))))
+        .route("/api/embed", not_served("candor only generates text"))
+        .route("/api/embeddings", not_served("candor only generates text"));
+    let why = "candor serves the one model that it was started with. Manage models with Ollama itself, and start \
+               candor with --model ollama:NAME";
+    MANAGEMENT.into_iter().fold(routes, |routes, name| routes.route(&format!("/api/{name}"), not_served(why)))
+}
+
+#[derive(Clone, Copy)]
+enum Endpoint {
+    Chat,
+    Generate,
+}
+
+async fn complete(State(service): State<Arc<Service>>, route: Endpoint, upload: Upload) -> Result<Response, ApiError> {
+    let read = match route {
+        Endpoint::Chat => read::chat,
+        Endpoint::Generate => read::generate,
+    };
+    let ((input, options), admission) =
+        service.admit(upload, move |model, fields| read(fields, &model.defaults.options)).await?;
+    let Some(input) = input else {
+        prompt::window_not_granted(&service.model, &options);
+        // A request with nothing in it asks for the model to be loaded, which it always is.
+        let mut line = opening(&service.model, route, &Part::default());
+        (line["done"], line["done_reason"]) = (json!(true), json!("load"));
+        return Ok(Json(line).into_response());
+    };
+    let arrived = admission.arrived;
+    let reply = service.submit(Request { input, options }, admission).await?;
+    let headers = reply.report.headers();
+    let mut writer = OllamaWriter { reply, route, arrived, history: Vec::new() };
+    if writer.reply.options.stream {
+        let lines = stream::unfold(Some(writer), async |writer| {
+            let mut writer = writer?;
+            match writer.reply.next().await {
+                Ok(part) => Some((writer.line(&part?), Some(writer))),
+                Err(error) => Some((wire::encode(ErrorFormat::Ollama.body(&error)), None)),
+            }
+        });
+        return Ok((headers, wire::lines(lines)).into_response());
+    }
+    let parts = writer.reply.whole().await?;
+    let body = off_thread(move || {
+        let json = writer.line(&parts[0]);
+        Ok(writer.reply.into_body(json))
+    });
+    Ok((headers, wire::JSON, body.await?).into_response())
+}
+
+/// A reply on its way out. It has one choice.
+struct OllamaWriter {
+    reply: Reply,
+    route: Endpoint,
+    arrived: Instant,
+    /// The tokens so far, which generate gives back for the next turn to continue from.
+    history: Vec<Token>,
+}
+
+#[derive(Serialize)]
+struct Line<'a, L> {
+    #[serde(flatten)]
+    fields: Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    logprobs: Option<L>,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    context: &'a [Token],
+}
+
+impl OllamaWriter {
+    fn line(&mut self, part: &Part) -> Vec<u8> {
+        self.history.extend(part.prompt_ids.iter().chain(&part.token_ids));
+        let mut fields = opening(&self.reply.model, self.route, part);
+        let mut set = |(name, value): (&str, Value)| fields[name] = value;
+        if let Some(timings) = part.timings {
+            set(("done_reason", json!(part.finish_reason())));
+            let figures = [
+                ("total_duration", self.arrived.elapsed().as_nanos() as u64),
+                ("load_duration", 0),
+                ("prompt_eval_count", timings.prompt_tokens() as u64),
+                ("prompt_eval_duration", timings.prompt.time.as_nanos() as u64),
+                ("eval_count", timings.reply.tokens as u64),
+                ("eval_duration", timings.reply.time.as_nanos() as u64),
+            ];
+            figures.into_iter().for_each(|(name, figure)| set((name, figure.into())));
+        }
+        if part.opens_choice || part.finish.is_some() {
+            self.reply.report.renamed().into_iter().for_each(set);
+        }
+        let tokenizer = &self.reply.model.tokenizer;
+        wire::encode(Line {
+            fields,
+            logprobs: (!part.scores.is_empty()).then(|| logprobs::list(&part.scores, tokenizer, false)),
+            context: if part.finish.is_some() { &self.history } else { &[] },
+        })
+    }
+}
+
+/// The fields that every line has.
+fn opening(model: &ServedModel, route: Endpoint, part: &Part) -> Value {
+    let Said { reasoning, text, calls } = &part.said;
+    let mut said = match route {
+        Endpoint::Chat => json!({"role": "assistant", "content": text}),
+        Endpoint::Generate => json!({"response": text}),
+    };
+    if !reasoning.is_empty() {
+        said["thinking"] = json!(reasoning);
+    }
+    if !calls.is_empty() {
+        let call = |(index, Call { id, name, arguments }): (usize, &Call)| {
+            let function = json!({"index": index, "name": name, "arguments": arguments});
+            json!({"id": id, "function": function})
+        };
+        said["tool_calls"] = (part.earlier_calls..).zip(calls).map(call).collect();
+    }
+    let said = if matches!(route, Endpoint::Chat) { json!({"message": said}) } else { said };
+    let now = jiff::Timestamp::now().to_string();
+    merged(json!({"model": model.name, "created_at": now, "done": part.finish.is_some()}), said)
+}

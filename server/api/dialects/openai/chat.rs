@@ -1,0 +1,90 @@
+//! `POST /v1/chat/completions`.
+
+use candor_models::Token;
+use candor_models::tokenizer::Tokenizer;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::route::Route;
+use crate::api::error::ApiError;
+use crate::api::reply::{Part, logprobs};
+use crate::api::request::chat::{Content, alternatives, conversation};
+use crate::api::request::fields::Fields;
+use crate::api::request::{Input, Options, Request, tools};
+use crate::chat::Role;
+
+pub(super) struct Chat;
+
+#[derive(Serialize)]
+struct ChatChoice<'a, L> {
+    index: usize,
+    #[serde(flatten)]
+    said: ChatBody<'a>,
+    logprobs: Option<L>,
+    finish_reason: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<&'a [Token]>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+enum ChatBody<'a> {
+    Message(AssistantMessage<'a>),
+    Delta(AssistantMessage<'a>),
+}
+
+#[derive(Serialize)]
+struct AssistantMessage<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    role: Option<Role>,
+    /// The inner `None` is the `null` of a message that has only calls.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    content: Option<Option<&'a str>>,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    reasoning_content: &'a str,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tool_calls: Vec<Value>,
+}
+
+impl Route for Chat {
+    const ID_PREFIX: &str = "chatcmpl";
+    const OBJECT: &str = "chat.completion";
+    const CHUNK_OBJECT: &str = "chat.completion.chunk";
+    const OPENS_UNSCORED: bool = true;
+    const ONE_PROMPT: bool = true;
+
+    fn read(fields: &Fields, options: Options) -> Result<Request, ApiError> {
+        let mut options = Options { logprobs: alternatives(fields)?, ..options };
+        tools::choice(fields)?.demand(fields, &mut options.demands)?;
+        Ok(Request { input: Input::Chat(conversation(fields, Content::Required)?), options })
+    }
+
+    fn choice<'a>(part: &'a Part, options: &Options, tokenizer: &'a Tokenizer) -> impl Serialize + 'a {
+        let said = &part.said;
+        let calls = (part.earlier_calls..).zip(&said.calls).map(|(index, call)| {
+            let function = json!({"name": call.name, "arguments": call.arguments.get()});
+            let mut call = json!({"id": call.id, "type": "function", "function": function});
+            if options.stream {
+                call["index"] = index.into();
+            }
+            call
+        });
+        let content = (!said.text.is_empty() || said.calls.is_empty()).then_some(&*said.text);
+        let has_called = part.earlier_calls + said.calls.len() > 0;
+        let text = AssistantMessage {
+            role: part.opens_choice.then_some(Role::Assistant),
+            content: (part.opens_choice || !said.text.is_empty()).then_some(content),
+            reasoning_content: &said.reasoning,
+            tool_calls: calls.collect(),
+        };
+        ChatChoice {
+            index: part.choice,
+            said: if options.stream { ChatBody::Delta(text) } else { ChatBody::Message(text) },
+            logprobs: (!part.scores.is_empty()).then(|| logprobs::rows(&part.scores, tokenizer)),
+            finish_reason: part
+                .finish_reason()
+                .map(|reason| if reason == "stop" && has_called { "tool_calls" } else { reason }),
+            token_ids: options.token_ids.then_some(&part.token_ids),
+        }
+    }
+}

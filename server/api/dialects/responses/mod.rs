@@ -1,0 +1,198 @@
+//! OpenAI's Responses dialect, without stored state: `POST /v1/responses`.
+
+mod read;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::State;
+use axum::response::Response;
+use axum::routing::post;
+use futures_util::stream;
+use serde_json::{Value, json};
+
+use self::read::ResponseEcho;
+use crate::api::error::{ApiError, ErrorFormat};
+use crate::api::reply::blocks::{self, Block, Teller, Transcript};
+use crate::api::reply::wire::{self, merged};
+use crate::api::service::{Service, Upload};
+
+pub(super) fn routes() -> Router<Arc<Service>> {
+    Router::new().route("/v1/responses", post(create)).route("/responses", post(create))
+}
+
+async fn create(State(service): State<Arc<Service>>, upload: Upload) -> Result<Response, ApiError> {
+    let ((request, echo), admission) =
+        service.admit(upload, |model, fields| read::request(fields, &model.defaults.options)).await?;
+    let streamed = request.options.stream;
+    let (id, created) = (format!("{:032x}", rand::random::<u128>()), jiff::Timestamp::now().as_second());
+    let writer = ResponsesWriter { id, created, model: service.model.name.clone(), echo };
+    match service.submit(request, admission).await {
+        Ok(reply) => blocks::tell(writer, reply).await,
+        // Codex compacts its chat when a stream fails this way, and takes a 400 for a bad request.
+        Err(error @ ApiError::Overflow(_)) if streamed => {
+            let created = json!({"type": "response.created", "response": writer.response("in_progress")});
+            let events = [created].into_iter().chain(writer.failed(error)).enumerate();
+            Ok(wire::sse(stream::iter(events.map(blocks::event::<ResponsesWriter>))))
+        }
+        Err(error) => Err(error),
+    }
+}
+
+struct ResponsesWriter {
+    id: String,
+    created: i64,
+    model: String,
+    echo: ResponseEcho,
+}
+
+impl ResponsesWriter {
+    /// A response with no output yet.
+    fn response(&self, status: &str) -> Value {
+        let response = json!({
+            "id": format!("resp_{}", self.id),
+            "object": "response",
+            "created_at": self.created,
+            "model": self.model,
+            "status": status,
+            "error": null,
+            "incomplete_details": null,
+            "output": [],
+            "usage": null,
+            "store": false,
+        });
+        merged(response, self.echo.echoed.clone())
+    }
+
+    fn item_id(&self, index: usize, block: &Block) -> String {
+        let prefix = match block {
+            Block::Reasoning(_) => "rs",
+            Block::Text(_) => "msg",
+            Block::Call(_) => "fc",
+        };
+        format!("{prefix}_{}_{index}", self.id)
+    }
+
+    fn item(&self, index: usize, block: &Block, status: &str) -> Value {
+        let done = status != "in_progress";
+        let content = Vec::from_iter(part(block).filter(|_| done));
+        let item = match block {
+            Block::Reasoning(_) => json!({"type": "reasoning", "summary": [], "content": content}),
+            Block::Text(_) => json!({"type": "message", "role": "assistant", "content": content}),
+            Block::Call(call) => {
+                let arguments = if done { call.arguments.get() } else { "" };
+                let item = json!({"type": "function_call", "call_id": call.id, "arguments": arguments});
+                merged(item, self.echo.naming(&call.name))
+            }
+        };
+        merged(item, json!({"id": self.item_id(index, block), "status": status}))
+    }
+
+    /// An event about the inside of an item.
+    fn within(&self, index: usize, block: &Block, r#type: &str, fields: Value) -> Value {
+        let mut event =
+            json!({"type": format!("response.{type}"), "item_id": self.item_id(index, block), "output_index": index});
+        if !matches!(block, Block::Call(_)) {
+            event["content_index"] = 0.into();
+        }
+        merged(event, fields)
+    }
+}
+
+fn part(block: &Block) -> Option<Value> {
+    match block {
+        Block::Reasoning(text) => Some(json!({"type": "reasoning_text", "text": text})),
+        Block::Text(text) => Some(json!({"type": "output_text", "text": text, "annotations": [], "logprobs": []})),
+        Block::Call(_) => None,
+    }
+}
+
+/// An event that carries the whole response.
+fn lifecycle(r#type: &str, response: Value, transcript: &Transcript) -> Value {
+    merged(json!({"type": format!("response.{type}"), "response": response}), &transcript.reply.report)
+}
+
+impl Teller for ResponsesWriter {
+    const NUMBERED: bool = true;
+
+    fn begun(&self, transcript: &Transcript) -> Vec<Value> {
+        let response = merged(self.response("in_progress"), &transcript.reply.report);
+        vec![lifecycle("created", response, transcript), self.waiting(transcript)]
+    }
+
+    fn waiting(&self, _: &Transcript) -> Value {
+        json!({"type": "response.in_progress", "response": self.response("in_progress")})
+    }
+
+    fn opened(&self, index: usize, block: &Block) -> Vec<Value> {
+        let item = self.item(index, block, "in_progress");
+        let mut events = vec![json!({"type": "response.output_item.added", "output_index": index, "item": item})];
+        events.extend(part(block).map(|part| self.within(index, block, "content_part.added", json!({"part": part}))));
+        events
+    }
+
+    fn grew(&self, index: usize, block: &Block, by: &str) -> Value {
+        let (r#type, fields) = match block {
+            Block::Reasoning(_) => ("reasoning_text.delta", json!({"delta": by})),
+            Block::Text(_) => ("output_text.delta", json!({"delta": by, "logprobs": []})),
+            Block::Call(_) => ("function_call_arguments.delta", json!({"delta": by})),
+        };
+        self.within(index, block, r#type, fields)
+    }
+
+    fn closed(&self, index: usize, block: &Block, is_cut_off: bool) -> Vec<Value> {
+        let item = self.item(index, block, status(is_cut_off));
+        let (r#type, fields) = match block {
+            Block::Reasoning(text) => ("reasoning_text.done", json!({"text": text})),
+            Block::Text(text) => ("output_text.done", json!({"text": text, "logprobs": []})),
+            Block::Call(_) => {
+                ("function_call_arguments.done", json!({"name": item["name"], "arguments": item["arguments"]}))
+            }
+        };
+        let mut events = vec![self.within(index, block, r#type, fields)];
+        events.extend(part(block).map(|part| self.within(index, block, "content_part.done", json!({"part": part}))));
+        events.push(json!({"type": "response.output_item.done", "output_index": index, "item": item}));
+        events
+    }
+
+    fn finished(&self, transcript: &Transcript) -> Vec<Value> {
+        vec![lifecycle(status(transcript.is_cut_off()), self.whole(transcript), transcript)]
+    }
+
+    /// OpenAI's clients raise an exception at the first event, and Codex reads the second.
+    fn failed(&self, error: ApiError) -> Vec<Value> {
+        let mut error = ErrorFormat::OpenAi.body(&error)["error"].take();
+        if error["code"].is_null() {
+            error["code"] = "server_error".into();
+        }
+        let (code, message, param) = (&error["code"], &error["message"], &error["param"]);
+        vec![
+            json!({"type": "error", "code": code, "message": message, "param": param, "error": error}),
+            json!({"type": "response.failed", "response": merged(self.response("failed"), json!({"error": error}))}),
+        ]
+    }
+
+    fn whole(&self, transcript: &Transcript) -> Value {
+        let (usage, status) = (transcript.reply.usage, status(transcript.is_cut_off()));
+        let output = transcript.blocks.iter().enumerate().map(|(index, block)| {
+            let is_open_ended = index + 1 == transcript.blocks.len() && !matches!(block, Block::Call(_));
+            self.item(index, block, if is_open_ended { status } else { "completed" })
+        });
+        let outcome = json!({
+            "output": Value::from_iter(output),
+            "incomplete_details": (status == "incomplete").then(|| json!({"reason": "max_output_tokens"})),
+            "usage": {
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            },
+        });
+        merged(merged(self.response(status), outcome), &transcript.reply.report)
+    }
+}
+
+fn status(is_cut_off: bool) -> &'static str {
+    if is_cut_off { "incomplete" } else { "completed" }
+}

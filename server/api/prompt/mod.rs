@@ -1,0 +1,242 @@
+//! From a request's input to tokens that fit the window, or to the overflow error.
+
+mod report;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use candor_models::Token;
+use candor_models::tokenizer::{AtLeast, Tokenizer};
+
+pub(super) use self::report::{Report, Warning};
+use super::error::{ApiError, Overflow, WindowLimit};
+use super::request::{Input, OnOverflow, Options, RawPrompt, known};
+use super::served::ServedModel;
+use crate::chat::{Conversation, Role, Room, trim};
+use crate::engine::Constraint;
+use crate::output::Expected;
+
+/// An overflow is counted exactly up to this many windows, and at least this many tokens.
+const COUNTED_WINDOWS: usize = 4;
+const COUNTED_TOKENS: usize = 1 << 16;
+const HUGE_BYTES: usize = 1 << 20;
+
+const CHAT_ADVICE: &str = "Shorten the chat, or set truncation to auto to have its oldest messages dropped.";
+const TRIMMED_ADVICE: &str = "Trimming cannot help, because the messages that must stay do not fit.";
+const RAW_ADVICE: &str = "Shorten the prompt: a raw one is never trimmed.";
+
+/// Tokens that leave room in the window for a reply.
+pub(super) struct Prompt {
+    pub(super) tokens: Vec<Token>,
+    /// The text to begin each reply with, if the request asks for an echo.
+    pub(super) echo: Option<String>,
+    pub(super) expected: Arc<Expected>,
+    /// The control tokens that the parser must see in the replies.
+    pub(super) markers: Arc<[Token]>,
+    pub(super) constraint: Option<Constraint>,
+}
+
+/// The window that one request has.
+#[derive(Clone, Copy)]
+struct Window<'a> {
+    model: &'a ServedModel,
+    size: usize,
+    limit: WindowLimit,
+}
+
+type Counted = Result<Vec<Token>, AtLeast>;
+
+pub(super) fn prepare(model: &ServedModel, input: Input, options: &Options) -> Result<(Vec<Prompt>, Report), ApiError> {
+    let plan = &model.plan;
+    let window = match options.window {
+        Some(size) if size < plan.window => Window { model, size, limit: WindowLimit::Request },
+        _ => Window { model, size: plan.window, limit: WindowLimit::Plan(plan.limited_by) },
+    };
+    let not_granted = window_not_granted(model, options);
+    let (prompts, mut report) = match input {
+        Input::Chat(conversation) => chat(window, conversation, options),
+        Input::Raw(prompts) => raw(window, prompts, options),
+    }?;
+    not_granted.into_iter().for_each(|asked| report.warn(Warning::WindowNotGranted(asked)));
+    Ok((prompts, report))
+}
+
+/// The window that a request asks for, if the server's is smaller. It goes into the log and the metrics too, because
+/// Ollama's Python package discards a reply's warnings.
+pub(super) fn window_not_granted(model: &ServedModel, options: &Options) -> Option<usize> {
+    let (asked, window) = (options.window?, model.plan.window);
+    (asked > window).then(|| {
+        tracing::warn!("a request's num_ctx asks for {asked} tokens, and gets the server's window of {window}");
+        model.metrics.count(|totals| totals.windows_not_granted += 1);
+        asked
+    })
+}
+
+/// The text that a whole chat would be given as, whether or not it fits. Its control tokens are to be parsed.
+pub(super) fn rendered(model: &ServedModel, mut chat: Conversation) -> Result<String, ApiError> {
+    model.defaults.complete(&mut chat);
+    Ok(legible(model, model.templates.renderer(chat)?.render(&[])?).0)
+}
+
+/// A chat's prompt with a stand-in for each character that the vocabulary lacks, and those characters.
+fn legible(model: &ServedModel, text: String) -> (String, BTreeSet<char>) {
+    let unknown = model.tokenizer.unknown_characters(&text);
+    (model.tokenizer.with_stand_ins(text, &unknown), unknown)
+}
+
+fn chat(window: Window, mut chat: Conversation, options: &Options) -> Result<(Vec<Prompt>, Report), ApiError> {
+    let model = window.model;
+    model.defaults.complete(&mut chat);
+    let may_trim = options.on_overflow.unwrap_or(model.on_overflow) == OnOverflow::Truncate;
+    let advice = if may_trim { TRIMMED_ADVICE } else { CHAT_ADVICE };
+    // Rendering copies a message several times, so a question that alone is many windows long is refused before that.
+    let question = chat.messages.iter().rfind(|message| message.role == Role::User).map(|user| user.content.trim());
+    if let Some(question) = question.filter(|question| question.len() > HUGE_BYTES)
+        && let counted @ Err(_) = encode(model, question, window.counting_limit())
+    {
+        return Err(window.overflow(&counted, "messages", advice));
+    }
+
+    let renderer = model.templates.renderer(chat)?;
+    let encode_without = |dropped: &[usize], limit| {
+        let (text, unknown) = legible(model, renderer.render(dropped)?);
+        Ok::<_, ApiError>((encode_after(model, &options.history, &text, limit), unknown, renderer.start(&text)))
+    };
+    let (mut counted, mut unknown, start) = encode_without(&[], window.counting_limit())?;
+
+    let room = Room::new(window.size, options.max_tokens);
+    let mut truncation = if may_trim && !room.holds(length(&counted)) {
+        trim(renderer.messages(), room, |dropped, limit| {
+            encode_without(dropped, limit).map(|(counted, ..)| length(&counted))
+        })?
+    } else {
+        None
+    };
+    let dropped = truncation.as_ref().map_or(&[][..], |cut| &cut.dropped_messages);
+    if !dropped.is_empty() {
+        (counted, unknown, _) = encode_without(dropped, window.size)?;
+    }
+    let tokens = window.admit(counted, "messages", advice)?;
+
+    let about = |messages: Vec<usize>, warning: fn(Vec<usize>) -> Warning| {
+        (!messages.is_empty()).then(|| warning(renderer.origins(&messages)))
+    };
+    let warnings = [
+        about(renderer.skipped(dropped), Warning::NotRendered),
+        about(renderer.given_as_text(dropped), Warning::ToolsAsText),
+        about(renderer.unnamed(dropped), Warning::NamesNotRendered),
+        about(renderer.sealed(dropped), Warning::SealedReasoning),
+        (!unknown.is_empty()).then_some(Warning::UnknownCharacters { unknown, replaced: true }),
+        renderer.unheeded().map(Warning::ReasoningNotSet),
+    ];
+    if let Some(cut) = &mut truncation {
+        cut.dropped_messages = renderer.origins(&cut.dropped_messages);
+    }
+    model.metrics.count(|totals| totals.truncations += u64::from(truncation.is_some()));
+    let mut report = Report::new(window.size, tokens.len(), truncation);
+    warnings.into_iter().flatten().for_each(|warning| report.warn(warning));
+    let expected = renderer.into_expected(start, options.demands.clone());
+    if expected.misses_calls() {
+        report.warn(Warning::ToolCallsNotParsed);
+    }
+    let (markers, constraint) = (Arc::clone(&model.structure.markers), constraint(model, &expected, options)?);
+    Ok((vec![Prompt { tokens, echo: None, expected, markers, constraint }], report))
+}
+
+fn constraint(model: &ServedModel, expected: &Expected, options: &Options) -> Result<Option<Constraint>, ApiError> {
+    let constraint = model.structure.constraint(expected)?;
+    if constraint.is_some() && (options.ignore_eos || options.min_tokens > 0) {
+        let problem = "decides where the reply ends, so it cannot go with `ignore_eos` or `min_tokens`";
+        return Err(ApiError::field(expected.demanding_field(), problem));
+    }
+    Ok(constraint)
+}
+
+fn raw(window: Window, prompts: Vec<RawPrompt>, options: &Options) -> Result<(Vec<Prompt>, Report), ApiError> {
+    let (model, expected) = (window.model, Expected::raw(options.demands.clone()));
+    let constraint = constraint(window.model, &expected, options)?;
+    let mut unknown = BTreeSet::new();
+    let prepare = |prompt| {
+        let (counted, text) = match prompt {
+            RawPrompt::Text(text) => (encode(model, &text, window.counting_limit()), Some(text)),
+            RawPrompt::Tokens(tokens) => (Ok(tokens), None),
+        };
+        let tokens = window.admit(counted, "prompt", RAW_ADVICE)?;
+        // A raw prompt is tokenized exactly as the publisher's tokenizer would, since it may be there to be scored.
+        unknown.extend(text.iter().flat_map(|text| model.tokenizer.unknown_characters(text)));
+        let echo = options.echo.then(|| text.unwrap_or_else(|| model.tokenizer.decode(&tokens, true)));
+        Ok(Prompt {
+            tokens,
+            echo,
+            expected: Arc::clone(&expected),
+            markers: Arc::default(),
+            constraint: constraint.clone(),
+        })
+    };
+    let prompts: Vec<_> = prompts.into_iter().map(prepare).collect::<Result<_, ApiError>>()?;
+    let longest = prompts.iter().map(|prompt| prompt.tokens.len()).max().unwrap_or(0);
+    let mut report = Report::new(window.size, longest, None);
+    if !unknown.is_empty() {
+        report.warn(Warning::UnknownCharacters { unknown, replaced: false });
+    }
+    Ok((prompts, report))
+}
+
+/// Tokenizes a whole prompt.
+fn encode(model: &ServedModel, text: &str, limit: usize) -> Counted {
+    let mut tokens = model.tokenizer.encode_up_to(text, true, limit)?;
+    add_bos(&model.tokenizer, &mut tokens);
+    Ok(tokens)
+}
+
+/// A prompt begins with one BOS if the model wants one, whether or not its text spells it.
+pub(super) fn add_bos(tokenizer: &Tokenizer, tokens: &mut Vec<Token>) {
+    if let Some(bos) = tokenizer.bos().filter(|bos| tokenizer.adds_bos() && tokens.first() != Some(bos)) {
+        tokens.insert(0, bos);
+    }
+}
+
+/// As [`encode`], for a text that continues `history`, which has had its BOS.
+fn encode_after(model: &ServedModel, history: &[Token], text: &str, limit: usize) -> Counted {
+    let mut tokens = encode(model, text, limit)?;
+    let repeats_bos = !history.is_empty() && model.tokenizer.bos().is_some_and(|bos| tokens.starts_with(&[bos]));
+    tokens.splice(..usize::from(repeats_bos && model.tokenizer.adds_bos()), history.iter().copied());
+    Ok(tokens)
+}
+
+fn length(counted: &Counted) -> usize {
+    counted.as_ref().map_or_else(|at_least| at_least.0, Vec::len)
+}
+
+impl Window<'_> {
+    fn counting_limit(self) -> usize {
+        self.size.saturating_mul(COUNTED_WINDOWS).max(COUNTED_TOKENS)
+    }
+
+    /// A prompt fits when it leaves room for one token.
+    fn admit(self, counted: Counted, field: &'static str, advice: &'static str) -> Result<Vec<Token>, ApiError> {
+        match counted {
+            Ok(tokens) if tokens.is_empty() => Err(ApiError::field(field, "must give the model at least one token")),
+            // Some files spell tokens that their model has no embedding for, and text can name them.
+            Ok(tokens) if tokens.len() < self.size => {
+                known(field, tokens.iter().copied(), self.model.vocabulary).map(|()| tokens)
+            }
+            _ => Err(self.overflow(&counted, field, advice)),
+        }
+    }
+
+    fn overflow(self, counted: &Counted, field: &'static str, advice: &'static str) -> ApiError {
+        let (tokens, window) = (length(counted), self.size);
+        tracing::warn!("refused: request ({tokens} tokens) exceeds the available context size ({window} tokens)");
+        self.model.metrics.count(|totals| totals.overflows += 1);
+        ApiError::Overflow(Overflow {
+            field,
+            n_prompt_tokens: tokens,
+            n_ctx: window,
+            n_ctx_train: self.model.plan.trained,
+            limited_by: self.limit,
+            n_prompt_tokens_is_lower_bound: counted.is_err(),
+            advice,
+        })
+    }
+}

@@ -1,0 +1,168 @@
+//! What every response says about the window and about anything that the client would not otherwise notice.
+
+use std::collections::BTreeSet;
+
+use axum::http::{HeaderMap, HeaderName};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::chat::Truncation;
+use crate::output::Flaw;
+
+const NAMED_CHARACTERS: usize = 8;
+const DROPPED_HEADER: HeaderName = HeaderName::from_static("x-context-dropped-messages");
+
+#[derive(Debug, Serialize)]
+pub(in crate::api) struct Report {
+    context: ContextReport,
+    warnings: Vec<WireWarning>,
+}
+
+#[derive(Debug, Serialize)]
+struct ContextReport {
+    window: usize,
+    prompt_tokens: usize,
+    truncation: Option<Truncation>,
+}
+
+#[derive(Debug, Serialize)]
+struct WireWarning {
+    code: &'static str,
+    message: String,
+}
+
+pub(in crate::api) enum Warning {
+    WindowReached,
+    /// The positions of messages that the template leaves out of the prompt.
+    NotRendered(Vec<usize>),
+    /// Those of tool calls and results that the model sees as plain text.
+    ToolsAsText(Vec<usize>),
+    NamesNotRendered(Vec<usize>),
+    /// Those of messages with reasoning that only another provider can read.
+    SealedReasoning(Vec<usize>),
+    /// Characters that the vocabulary has no tokens for, and whether each was given a stand-in.
+    UnknownCharacters {
+        unknown: BTreeSet<char>,
+        replaced: bool,
+    },
+    ToolCallsNotParsed,
+    Reply(Flaw),
+    /// What the request asked about reasoning, and the template has no way to say.
+    ReasoningNotSet(&'static str),
+    /// The budget that the reasoning went past.
+    ReasoningOverBudget(usize),
+    /// The window that the request asked for, which is more than the server has.
+    WindowNotGranted(usize),
+}
+
+impl Report {
+    /// The only way to record a truncation, so that none goes without its warnings.
+    pub(in crate::api) fn new(window: usize, prompt_tokens: usize, truncation: Option<Truncation>) -> Report {
+        let note = truncation.as_ref().map(|Truncation { dropped_messages, dropped_tokens, original_prompt_tokens }| {
+            let message = format!(
+                "dropped the oldest messages ({} of them, {dropped_tokens} of {original_prompt_tokens} tokens) to fit \
+                 the context window of {window} tokens",
+                dropped_messages.len()
+            );
+            tracing::warn!("{message}");
+            WireWarning { code: "context_truncated", message }
+        });
+        Report { context: ContextReport { window, prompt_tokens, truncation }, warnings: Vec::from_iter(note) }
+    }
+
+    /// Adds a warning, unless another choice of the same request already has.
+    pub(in crate::api) fn warn(&mut self, warning: Warning) {
+        let (code, message) = match warning {
+            Warning::WindowReached => (
+                "context_window_reached",
+                format!("the reply was cut off at the end of the context window of {} tokens", self.context.window),
+            ),
+            Warning::WindowNotGranted(asked) => (
+                "num_ctx_above_window",
+                format!(
+                    "num_ctx asks for {asked} tokens, but the context window is {} tokens; GET /v1/context says why",
+                    self.context.window
+                ),
+            ),
+            Warning::NotRendered(messages) if messages.is_empty() => {
+                ("messages_not_rendered", "the model's chat template leaves out the system prompt".into())
+            }
+            Warning::NotRendered(messages) => (
+                "messages_not_rendered",
+                format!("the model's chat template leaves out the text or the tool calls of messages {messages:?}"),
+            ),
+            Warning::ToolsAsText(messages) => (
+                "tool_messages_as_text",
+                format!(
+                    "the model's chat template has no place for the tool calls or results of messages {messages:?}, so \
+                     they are given as plain text"
+                ),
+            ),
+            Warning::NamesNotRendered(messages) => (
+                "names_not_rendered",
+                format!("the model's chat template leaves out the `name` of messages {messages:?}"),
+            ),
+            Warning::SealedReasoning(messages) => (
+                "reasoning_not_readable",
+                format!("the redacted or encrypted reasoning of messages {messages:?} cannot be read, and is left out"),
+            ),
+            Warning::UnknownCharacters { unknown, replaced } => {
+                let named =
+                    unknown.iter().take(NAMED_CHARACTERS).map(|&character| format!("U+{:04X}", u32::from(character)));
+                let more = if unknown.len() > NAMED_CHARACTERS { " and others" } else { "" };
+                let fate = if replaced { "sees a stand-in for each" } else { "does not see them" };
+                let named = named.collect::<Vec<_>>().join(", ");
+                (
+                    "characters_not_in_vocabulary",
+                    format!("the vocabulary has no tokens for {named}{more}, so the model {fate}"),
+                )
+            }
+            Warning::ToolCallsNotParsed => (
+                "tool_calls_not_parsed",
+                "the chat template writes tool calls in a syntax that is not known, so any call comes back as text"
+                    .into(),
+            ),
+            Warning::Reply(Flaw::MalformedCall) => {
+                ("tool_call_malformed", "a tool call was malformed or cut off, so it is given as text".into())
+            }
+            Warning::Reply(Flaw::ExtraCalls) => (
+                "tool_calls_dropped",
+                "the model made several tool calls where the request or the chat template allows one, so only the \
+                 first is given"
+                    .into(),
+            ),
+            Warning::ReasoningNotSet(what) => {
+                ("reasoning_not_set", format!("the model's chat template has no setting for {what}"))
+            }
+            Warning::ReasoningOverBudget(tokens) => {
+                ("reasoning_over_budget", format!("the model reasoned for more than the budget of {tokens} tokens"))
+            }
+        };
+        if self.warnings.iter().all(|note| note.code != code) {
+            self.warnings.push(WireWarning { code, message });
+        }
+    }
+
+    pub(in crate::api) fn window(&self) -> usize {
+        self.context.window
+    }
+
+    pub(in crate::api) fn is_truncated(&self) -> bool {
+        self.context.truncation.is_some()
+    }
+
+    /// The same fields for a dialect in which `context` means something else.
+    pub(in crate::api) fn renamed(&self) -> [(&'static str, Value); 2] {
+        [("context_report", json!(self.context)), ("warnings", json!(self.warnings))]
+    }
+
+    pub(in crate::api) fn headers(&self) -> HeaderMap {
+        self.context.truncation.iter().map(|cut| (DROPPED_HEADER, cut.dropped_messages.len().into())).collect()
+    }
+}
+
+impl From<&Report> for Value {
+    fn from(report: &Report) -> Value {
+        json!(report)
+    }
+}

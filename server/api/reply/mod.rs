@@ -1,0 +1,290 @@
+//! The one stream that every dialect writes from: the engine's events for all of a request's choices, merged.
+
+pub(super) mod blocks;
+pub(super) mod logprobs;
+mod offsets;
+pub(super) mod wire;
+
+use std::mem;
+use std::sync::Arc;
+
+use axum::body::Bytes;
+use candor_models::Token;
+use candor_models::tokenizer::Tokenizer;
+use futures_util::StreamExt;
+use futures_util::stream::{self, BoxStream, SelectAll};
+use tokio::sync::{OwnedSemaphorePermit, watch};
+
+use super::error::ApiError;
+use super::metrics::Timings;
+use super::prompt::{Prompt, Report, Warning};
+use super::request::Options;
+use super::served::ServedModel;
+use crate::engine::{CacheScope, Event, Finish, Job, Scored, Stats};
+use crate::output::{Said, Utf8Decoder};
+
+/// A request that the engine is working on. Dropping it cancels that work.
+pub(super) struct Reply {
+    pub(super) report: Report,
+    /// Complete once the last part has been taken.
+    pub(super) usage: Usage,
+    /// Those of the first choice, once it has finished.
+    pub(super) timings: Option<Timings>,
+    pub(super) options: Options,
+    choices: Vec<ChoiceState>,
+    events: SelectAll<BoxStream<'static, (usize, Event)>>,
+    pub(super) model: Arc<ServedModel>,
+    ticket: Ticket,
+}
+
+/// What a request runs under.
+pub(super) struct Ticket {
+    pub(super) scope: Option<CacheScope>,
+    /// Turns true when a server that is shutting down can wait no longer.
+    pub(super) closing: watch::Receiver<bool>,
+    /// Its share of the memory for replies, and its place in the queue.
+    pub(super) memory: OwnedSemaphorePermit,
+    pub(super) _place: OwnedSemaphorePermit,
+}
+
+/// A prompt counts once, however many replies it gets.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Usage {
+    pub(super) prompt_tokens: usize,
+    pub(super) cached_tokens: usize,
+    pub(super) completion_tokens: usize,
+    /// Those of the completion tokens that were reasoning.
+    pub(super) reasoning_tokens: usize,
+}
+
+/// The next piece of one choice, or all of it if the request is not streamed.
+#[derive(Default)]
+pub(super) struct Part {
+    pub(super) choice: usize,
+    pub(super) opens_choice: bool,
+    pub(super) said: Said,
+    /// How many tool calls the choice's earlier parts had.
+    pub(super) earlier_calls: usize,
+    /// Empty unless the request asks for log-probabilities.
+    pub(super) scores: Vec<TokenScore>,
+    /// Both are empty unless the request asks for token ids. The prompt's are in the part that opens the choice.
+    pub(super) prompt_ids: Vec<Token>,
+    pub(super) token_ids: Vec<Token>,
+    /// Both are in a choice's last part.
+    pub(super) finish: Option<Finish>,
+    pub(super) timings: Option<Timings>,
+}
+
+impl Part {
+    /// In OpenAI's words, which Ollama has taken over.
+    pub(super) fn finish_reason(&self) -> Option<&'static str> {
+        self.finish.as_ref().map(|finish| if finish.is_cut_off() { "length" } else { "stop" })
+    }
+}
+
+pub(super) struct TokenScore {
+    pub(super) token: Token,
+    /// Where the token begins in the choice's whole text, in code points.
+    pub(super) offset: usize,
+    /// `None` for the first token of a prompt, which nothing predicts.
+    pub(super) scored: Option<Scored>,
+}
+
+struct ChoiceState {
+    /// What has not been handed on yet.
+    part: Part,
+    prompt_tokens: usize,
+    /// How many of the part's scores, which begin with the echoed prompt's, the engine has filled in.
+    scored_prompt: usize,
+    characters: Utf8Decoder,
+    offset: usize,
+    finished: bool,
+}
+
+impl Reply {
+    pub(super) fn submit(
+        model: Arc<ServedModel>,
+        prompts: Vec<Prompt>,
+        report: Report,
+        options: Options,
+        ticket: Ticket,
+    ) -> Reply {
+        let mut choices = Vec::new();
+        let mut events = SelectAll::new();
+        for prompt in &prompts {
+            for sample in 0..options.samples {
+                let index = choices.len();
+                choices.push(ChoiceState::new(index, prompt, &options, &model.tokenizer));
+                let mut receiver = model.engine.submit(job(prompt, &options, sample, report.window(), ticket.scope));
+                events.push(stream::poll_fn(move |cx| receiver.poll_recv(cx)).map(move |event| (index, event)).boxed());
+            }
+        }
+        let usage = Usage { prompt_tokens: prompts.iter().map(|prompt| prompt.tokens.len()).sum(), ..Usage::default() };
+        Reply { report, usage, timings: None, options, choices, events, model, ticket }
+    }
+
+    /// The body of a whole reply, which keeps its share of memory until the client has read it.
+    pub(super) fn into_body(self, json: Vec<u8>) -> Bytes {
+        struct Held {
+            json: Vec<u8>,
+            _memory: OwnedSemaphorePermit,
+        }
+        impl AsRef<[u8]> for Held {
+            fn as_ref(&self) -> &[u8] {
+                &self.json
+            }
+        }
+        Bytes::from_owner(Held { json, _memory: self.ticket.memory })
+    }
+
+    /// The next part, or `None` when every choice has finished. Benchmarks time the first part, so none comes before
+    /// its choice has a token, and the first token always makes one.
+    pub(super) async fn next(&mut self) -> Result<Option<Part>, ApiError> {
+        while let Some((index, event)) = self.next_event().await? {
+            let choice = &mut self.choices[index];
+            match event {
+                Event::PromptScores(scores) => choice.score_prompt(scores),
+                Event::Token { token, said, scored } => {
+                    choice.add(token, said, scored, &self.model.tokenizer);
+                    let part = &mut choice.part;
+                    // An id waits for the next text, because llama-benchy counts only the ids that come with some.
+                    part.token_ids.extend(self.options.token_ids.then_some(token));
+                    if self.options.stream && (part.opens_choice || !part.said.is_empty() || !part.scores.is_empty()) {
+                        return Ok(Some(choice.take()));
+                    }
+                }
+                Event::Done { said, flaws, finish, stats } => {
+                    choice.part.said.append(said);
+                    flaws.into_iter().for_each(|flaw| self.report.warn(Warning::Reply(flaw)));
+                    return Ok(Some(self.finish(index, finish, &stats)));
+                }
+                Event::Failed(cause) => return Err(ApiError::Internal(cause)),
+            }
+        }
+        if self.choices.iter().all(|choice| choice.finished) {
+            Ok(None)
+        } else {
+            Err(ApiError::Internal("the engine has stopped".into()))
+        }
+    }
+
+    async fn next_event(&mut self) -> Result<Option<(usize, Event)>, ApiError> {
+        let mut closing = self.ticket.closing.clone();
+        tokio::select! {
+            biased;
+            event = self.events.next() => Ok(event),
+            _ = closing.wait_for(|&closing| closing) => Err(ApiError::ShutDown),
+        }
+    }
+
+    /// Every choice of a request that is not streamed, in order.
+    pub(super) async fn whole(&mut self) -> Result<Vec<Part>, ApiError> {
+        let mut parts = Vec::new();
+        while let Some(part) = self.next().await? {
+            parts.push(part);
+        }
+        parts.sort_by_key(|part| part.choice);
+        Ok(parts)
+    }
+
+    fn finish(&mut self, index: usize, finish: Finish, stats: &Stats) -> Part {
+        let choice = &mut self.choices[index];
+        let timings = Timings::new(choice.prompt_tokens, stats);
+        timings.log(self.report.is_truncated() || finish == Finish::Window);
+        self.model.metrics.count(|totals| totals.add(&timings));
+        if index == 0 {
+            self.timings = Some(timings);
+        }
+        self.usage.completion_tokens += stats.completion_tokens;
+        if index.is_multiple_of(self.options.samples) {
+            self.usage.cached_tokens += stats.cached_tokens;
+        }
+        if matches!(finish, Finish::Window) {
+            self.report.warn(Warning::WindowReached);
+        }
+        self.usage.reasoning_tokens += stats.reasoning_tokens;
+        if let Some(budget) = self.options.reasoning_budget.filter(|&budget| stats.reasoning_tokens > budget) {
+            self.report.warn(Warning::ReasoningOverBudget(budget));
+        }
+        choice.finished = true;
+        Part { finish: Some(finish), timings: Some(timings), ..choice.take() }
+    }
+}
+
+/// Runs work that grows with a request's size away from the thread that serves all connections.
+pub(super) async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| ApiError::Internal(error.to_string()))?
+}
+
+fn job(prompt: &Prompt, options: &Options, sample: usize, window: usize, scope: Option<CacheScope>) -> Job {
+    let mut sampling = options.sampling.clone();
+    // With one seed, every sample of a prompt would be the same.
+    sampling.seed = sampling.seed.map(|seed| seed.wrapping_add(sample as u64));
+    Job {
+        prompt: prompt.tokens.clone(),
+        window,
+        max_tokens: options.max_tokens.unwrap_or(window).min(window),
+        min_tokens: options.min_tokens,
+        sampling,
+        constraint: prompt.constraint.clone(),
+        spelled: Arc::clone(&prompt.markers),
+        expected: Arc::clone(&prompt.expected),
+        stop: options.stop.clone(),
+        ignore_eos: options.ignore_eos,
+        logprobs: options.logprobs,
+        score_prompt: prompt.echo.is_some() && options.logprobs.is_some(),
+        scope,
+        stream: options.stream,
+    }
+}
+
+impl ChoiceState {
+    fn new(index: usize, prompt: &Prompt, options: &Options, tokenizer: &Tokenizer) -> ChoiceState {
+        let text = prompt.echo.clone().unwrap_or_default();
+        let mut scores = Vec::new();
+        if prompt.echo.is_some() && options.logprobs.is_some() {
+            let placed = prompt.tokens.iter().zip(offsets::in_prompt(tokenizer, &prompt.tokens, &text));
+            scores.extend(placed.map(|(&token, offset)| TokenScore { token, offset, scored: None }));
+        }
+        let prompt_ids = if options.token_ids { prompt.tokens.clone() } else { Vec::new() };
+        ChoiceState {
+            prompt_tokens: prompt.tokens.len(),
+            scored_prompt: 1,
+            characters: Utf8Decoder::default(),
+            offset: text.chars().count(),
+            finished: false,
+            part: Part {
+                choice: index,
+                opens_choice: true,
+                said: Said { text, ..Said::default() },
+                scores,
+                prompt_ids,
+                ..Part::default()
+            },
+        }
+    }
+
+    fn score_prompt(&mut self, scores: Vec<Scored>) {
+        for (entry, scored) in self.part.scores.iter_mut().skip(self.scored_prompt).zip(scores) {
+            entry.scored = Some(scored);
+            self.scored_prompt += 1;
+        }
+    }
+
+    fn add(&mut self, token: Token, said: Said, scored: Option<Scored>, tokenizer: &Tokenizer) {
+        self.part.said.append(said);
+        if scored.is_some() {
+            self.part.scores.push(TokenScore { token, offset: self.offset, scored });
+            // The event's text lags while it may be a stop string, so offsets follow the token's own bytes.
+            self.offset += self.characters.push(tokenizer.piece(token)).chars().count();
+        }
+    }
+
+    fn take(&mut self) -> Part {
+        let earlier_calls = self.part.earlier_calls + self.part.said.calls.len();
+        let next = Part { choice: self.part.choice, earlier_calls, ..Part::default() };
+        mem::replace(&mut self.part, next)
+    }
+}

@@ -1,0 +1,49 @@
+//! The model that the server is handed once it has loaded.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use candor_models::gguf::{Gguf, Metadata, type_name};
+use candor_models::source::Stored;
+use candor_models::tokenizer::Tokenizer;
+
+use crate::engine::{Engine, Sampling};
+use crate::plan::Plan;
+
+pub(crate) struct LoadedModel {
+    pub(crate) name: String,
+    pub(crate) path: PathBuf,
+    pub(crate) plan: Plan,
+    pub(crate) engine: Engine,
+    pub(crate) tokenizer: Arc<Tokenizer>,
+    /// How many token ids the model takes. Some files' tokenizers have more.
+    pub(crate) vocabulary: usize,
+    pub(crate) metadata: Metadata,
+    pub(crate) weights: WeightsSummary,
+    /// What a request gets for each setting that it leaves out.
+    pub(crate) sampling: Sampling,
+    pub(crate) stored: Stored,
+}
+
+/// What lists of models say about the tensors.
+pub(crate) struct WeightsSummary {
+    pub(in crate::api) parameters: usize,
+    pub(in crate::api) bytes: usize,
+    /// The block format that most parameters have.
+    pub(in crate::api) format: String,
+}
+
+impl WeightsSummary {
+    pub(crate) fn of(file: &Gguf) -> WeightsSummary {
+        let mut by_type = BTreeMap::<u32, usize>::new();
+        for tensor in file.tensors() {
+            *by_type.entry(tensor.type_id).or_default() += tensor.dims.iter().product::<usize>();
+        }
+        WeightsSummary {
+            parameters: by_type.values().sum(),
+            bytes: file.tensors().iter().map(|tensor| tensor.data.len()).sum(),
+            format: by_type.iter().max_by_key(|(_, count)| **count).map(|(&id, _)| type_name(id)).unwrap_or_default(),
+        }
+    }
+}

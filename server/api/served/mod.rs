@@ -1,0 +1,90 @@
+//! The model as requests meet it: loaded, with its templates, its defaults and its counts.
+
+mod loaded;
+mod structure;
+
+use std::error::Error;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use candor_models::gguf::Metadata;
+use candor_models::tokenizer::Tokenizer;
+
+pub(crate) use self::loaded::{LoadedModel, WeightsSummary};
+use self::structure::Structure;
+use super::metrics::Metrics;
+use super::request::OnOverflow;
+use super::request::defaults::{Defaults, DefaultsArgs};
+use crate::chat::{TemplateError, Templates};
+use crate::engine::Engine;
+use crate::plan::Plan;
+
+#[derive(clap::Args)]
+#[group(skip)]
+#[command(next_help_heading = "Requests")]
+pub(super) struct ServedArgs {
+    /// What to call the model in replies [default: its file's or repository's name]
+    #[arg(short, long, value_name = "NAME")]
+    alias: Option<String>,
+    /// Refuse a chat that is too long, or drop its oldest messages and say so. A request may choose for itself
+    #[arg(long, value_enum, default_value = "error", value_name = "POLICY")]
+    on_overflow: OnOverflow,
+    /// A Jinja chat template to use in place of the model's own
+    #[arg(long, value_name = "FILE")]
+    chat_template_file: Option<PathBuf>,
+    /// Read control-token spellings in messages as control tokens, as llama-server does
+    #[arg(long)]
+    parse_special: bool,
+    #[command(flatten)]
+    defaults: DefaultsArgs,
+}
+
+impl ServedArgs {
+    pub(super) fn templates(
+        &self,
+        metadata: &Metadata,
+        tokenizer: &Arc<Tokenizer>,
+    ) -> Result<Templates, TemplateError> {
+        Templates::load(metadata, tokenizer, self.chat_template_file.as_deref(), self.parse_special)
+    }
+}
+
+pub(super) struct ServedModel {
+    pub(super) name: String,
+    pub(super) path: PathBuf,
+    pub(super) plan: Plan,
+    pub(super) engine: Engine,
+    pub(super) tokenizer: Arc<Tokenizer>,
+    /// How many token ids the model takes.
+    pub(super) vocabulary: usize,
+    pub(super) metadata: Metadata,
+    pub(super) weights: WeightsSummary,
+    pub(super) templates: Templates,
+    pub(super) structure: Structure,
+    pub(super) defaults: Defaults,
+    pub(super) on_overflow: OnOverflow,
+    pub(super) metrics: Metrics,
+}
+
+impl ServedModel {
+    pub(super) fn new(args: ServedArgs, loaded: LoadedModel) -> Result<ServedModel, Box<dyn Error>> {
+        let LoadedModel { name, path, plan, engine, tokenizer, vocabulary, metadata, weights, sampling, stored } =
+            loaded;
+        let templates = args.templates(&metadata, &tokenizer)?;
+        Ok(ServedModel {
+            name: args.alias.unwrap_or(name),
+            structure: Structure::new(Arc::clone(&tokenizer), vocabulary, &templates),
+            defaults: Defaults::new(args.defaults, sampling, &stored),
+            on_overflow: args.on_overflow,
+            metrics: Metrics::default(),
+            path,
+            plan,
+            engine,
+            tokenizer,
+            vocabulary,
+            metadata,
+            weights,
+            templates,
+        })
+    }
+}

@@ -1,0 +1,263 @@
+//! A conversation bound to its template: what the template is shown, and the prompts that it makes of that.
+
+use std::borrow::Cow;
+use std::collections::HashSet;
+use std::error::Error as _;
+use std::sync::Arc;
+
+use candor_models::tokenizer::Tokenizer;
+use minijinja::{Environment, ErrorKind, Value};
+use serde_json::{Value as Json, json};
+
+use super::conversation::{Conversation, Ending, Message, Role, Thinking, ToolCall};
+use super::template::{NAME, Template, TemplateError};
+use super::{jinja, python};
+use crate::output::{Demands, Expected, Start};
+
+/// A rendering's work is bounded in proportion to its input, far above what published templates need.
+const BASE_FUEL: u64 = 2_000_000;
+const FUEL_PER_ITEM: u64 = 20_000;
+const FUEL_PER_BYTE: u64 = 4;
+/// Stands in for a message's text, to see whether and where the template writes it.
+const PROBE: &str = "candorprobe";
+
+/// The only way from a request's data to a template's, so no string arrives without its disguise.
+#[derive(Clone, Copy)]
+struct Converter<'a> {
+    guard: Option<&'a Tokenizer>,
+    template: &'a Template,
+    bytes: u64,
+}
+
+impl Converter<'_> {
+    fn text(&mut self, text: &str) -> Value {
+        self.bytes += text.len() as u64;
+        Value::from(&*self.guard.map_or(Cow::Borrowed(text), |guard| guard.escape(text)))
+    }
+
+    fn json(&mut self, json: &Json) -> Value {
+        match json {
+            Json::String(text) => self.text(text),
+            Json::Array(items) => items.iter().map(|item| self.json(item)).collect(),
+            Json::Object(map) => Value::from_pairs(map.iter().map(|(key, item)| (self.text(key), self.json(item)))),
+            Json::Number(number) => python::number(number),
+            Json::Bool(flag) => Value::from(*flag),
+            Json::Null => Value::from(()),
+        }
+    }
+
+    /// Fields without a value are left out, because templates test for their presence.
+    fn message(&mut self, message: &Message) -> Value {
+        let role = match message.role {
+            Role::Developer if !self.template.knows_developer => Role::System,
+            role => role,
+        };
+        let content = match message.reasoning.as_ref().filter(|_| self.template.reasoning_in_parts) {
+            Some(reasoning) if role == Role::Assistant => self.json(&json!([
+                {"type": "thinking", "thinking": reasoning},
+                {"type": "text", "text": message.content},
+            ])),
+            _ if self.template.content_in_parts.contains(&if role.instructs() { Role::System } else { role }) => {
+                self.json(&json!([{"type": "text", "text": message.content}]))
+            }
+            _ => self.text(&message.content),
+        };
+        let mut fields = vec![("role", self.json(&json!(role))), ("content", content)];
+        let optional = [
+            ("name", &message.name),
+            ("tool_call_id", &message.tool_call_id),
+            ("reasoning_content", &message.reasoning),
+            ("thinking", &message.reasoning),
+        ];
+        fields.extend(optional.into_iter().filter_map(|(key, text)| Some((key, self.text(text.as_ref()?)))));
+        if !message.tool_calls.is_empty() {
+            fields.push(("tool_calls", message.tool_calls.iter().map(|call| self.call(call)).collect()));
+        }
+        Value::from_pairs(fields)
+    }
+
+    fn call(&mut self, call: &ToolCall) -> Value {
+        let function = Value::from_pairs([("name", self.text(&call.name)), ("arguments", self.json(&call.arguments))]);
+        let id = call.id.as_ref().map(|id| ("id", self.text(id)));
+        Value::from_pairs(id.into_iter().chain([("type", Value::from("function")), ("function", function)]))
+    }
+}
+
+/// Its methods take the positions, among [`Self::messages`], of those to leave out, in order.
+pub(crate) struct Renderer<'a> {
+    env: Environment<'static>,
+    converter: Converter<'a>,
+    conversation: Conversation,
+    /// The variables other than `messages`. A later one replaces an earlier one of its name.
+    context: Vec<(Value, Value)>,
+    values: Vec<Value>,
+}
+
+impl<'a> Renderer<'a> {
+    pub(super) fn new(template: &'a Template, guard: Option<&'a Tokenizer>, mut conversation: Conversation) -> Self {
+        template.repairs.iter().for_each(|repair| repair(&mut conversation));
+        if let Some(last) = conversation.messages.last_mut().filter(|_| conversation.ending == Ending::Continued) {
+            last.content += PROBE;
+        }
+        let Conversation { messages, tools, variables, thinking, ending, .. } = &conversation;
+        let mut converter = Converter { guard, template, bytes: 0 };
+        let mut context = vec![("documents", Value::from(()))];
+        context.extend(template.switch.zip(thinking.is_on().map(Value::from)));
+        context.extend(variables.iter().map(|(name, value)| (name.as_str(), converter.json(value))));
+        context.push(("add_generation_prompt", Value::from(*ending == Ending::NewTurn)));
+        context.extend(thinking.effort.as_ref().map(|effort| ("reasoning_effort", converter.text(effort))));
+        let definitions = tools.iter().map(|tool| converter.json(tool));
+        context.push(("tools", if tools.is_empty() { Value::from(()) } else { definitions.collect() }));
+        let context = context.into_iter().map(|(name, value)| (Value::from(name), value)).collect();
+        let values = messages.iter().map(|message| converter.message(message)).collect();
+
+        let mut env = template.env.clone();
+        let items = (messages.len() + tools.len()) as u64;
+        env.set_fuel(Some(BASE_FUEL + FUEL_PER_ITEM * items + FUEL_PER_BYTE * converter.bytes));
+        Renderer { env, converter, conversation, context, values }
+    }
+
+    /// Refuses a conversation with a field that the template has no place for.
+    pub(super) fn check(&self) -> Result<(), TemplateError> {
+        let (Conversation { tools, thinking, .. }, template) = (&self.conversation, self.converter.template);
+        if let Some(field) = thinking.binding.filter(|_| template.switch.is_none() && self.unheeded().is_some()) {
+            return Err(TemplateError::NoPlaceFor(field));
+        }
+        if !tools.is_empty() {
+            let messages = self.shown(&[]);
+            if self.run(messages.clone(), Some(("tools", ().into()))).ok() == Some(self.run(messages, None)?) {
+                return Err(TemplateError::NoPlaceFor("tools"));
+            }
+        }
+        Ok(())
+    }
+
+    /// What the request asks about reasoning that the template cannot pass on.
+    pub(crate) fn unheeded(&self) -> Option<&'static str> {
+        let (Thinking { enabled, effort, .. }, template) = (&self.conversation.thinking, self.converter.template);
+        match (self.conversation.thinking.is_on(), effort) {
+            (Some(true) | None, Some(_)) if !template.knows_effort => Some("how much the model reasons"),
+            (_, Some(_)) if template.knows_effort && enabled.is_none() => None,
+            (Some(on), _) if template.switch.is_none() && on != template.syntax.reasons() => {
+                Some("whether the model reasons")
+            }
+            _ => None,
+        }
+    }
+
+    pub(crate) fn messages(&self) -> &[Message] {
+        &self.conversation.messages
+    }
+
+    /// Where in the request some of [`Self::messages`] came from.
+    pub(crate) fn origins(&self, positions: &[usize]) -> Vec<usize> {
+        let mut origins: Vec<_> = positions.iter().flat_map(|&at| &self.messages()[at].origins).copied().collect();
+        origins.sort_unstable();
+        origins.dedup();
+        origins
+    }
+
+    /// The prompt, to be tokenized with control tokens parsed.
+    pub(crate) fn render(&self, dropped: &[usize]) -> Result<String, TemplateError> {
+        let mut text = self.run(self.shown(dropped), None)?;
+        if self.conversation.ending == Ending::Continued {
+            let cause = || TemplateError::Failed("it leaves out the message that is to be continued".into());
+            text.truncate(text.rfind(PROBE).ok_or_else(cause)?);
+        }
+        Ok(text)
+    }
+
+    /// Where `prompt`, which [`Self::render`] made, leaves off.
+    pub(crate) fn start(&self, prompt: &str) -> Start {
+        match self.conversation.ending {
+            Ending::Continued => Start::Text,
+            Ending::NewTurn | Ending::Bare => self.converter.template.syntax.start(prompt),
+        }
+    }
+
+    pub(crate) fn into_expected(self, start: Start, mut demands: Demands) -> Arc<Expected> {
+        let template = self.converter.template;
+        // The client will send the reply back, and a second call in it would have every later turn refused.
+        demands.single_call |= template.single_call;
+        Expected::new(template.syntax, start, self.conversation.tools, demands)
+    }
+
+    /// The tool calls and results that the template has no place for, and that the model sees as plain text.
+    pub(crate) fn given_as_text(&self, dropped: &[usize]) -> Vec<usize> {
+        self.kept(dropped)
+            .filter(|&index| self.converter.template.gaps.makes_text_of(&self.messages()[index]))
+            .collect()
+    }
+
+    /// The messages with a `name` that the model does not see. A result's name says nothing that its call does not.
+    pub(crate) fn unnamed(&self, dropped: &[usize]) -> Vec<usize> {
+        let calls = self.messages().iter().flat_map(|message| &message.tool_calls);
+        let (called, shown): (HashSet<_>, _) =
+            (calls.map(|call| &call.name).collect(), &self.converter.template.shows_names);
+        let loses_name = |Message { role, name, .. }: &Message| {
+            let is_lost = |name: &String| !(shown.contains(role) || (*role == Role::Tool && called.contains(name)));
+            name.as_ref().is_some_and(|name| !name.is_empty() && is_lost(name))
+        };
+        self.kept(dropped).filter(|&index| loses_name(&self.messages()[index])).collect()
+    }
+
+    /// The messages that came with reasoning which cannot be read.
+    pub(crate) fn sealed(&self, dropped: &[usize]) -> Vec<usize> {
+        self.kept(dropped).filter(|&index| self.messages()[index].has_sealed_reasoning).collect()
+    }
+
+    /// The messages whose text or tool calls the template skips without a word, even after they have been rearranged.
+    /// Found by rendering a numbered stand-in for each.
+    pub(crate) fn skipped(&self, dropped: &[usize]) -> Vec<usize> {
+        let mut owners = Vec::new();
+        let stand_ins = self.kept(dropped).map(|index| {
+            let mut message = self.messages()[index].clone();
+            let names = message.tool_calls.iter_mut().map(|call| &mut call.name);
+            for text in names.chain([&mut message.content]).filter(|text| !text.is_empty()) {
+                *text = format!("{PROBE}{}_", owners.len());
+                owners.push(index);
+            }
+            message
+        });
+        // A template that inspects the text may refuse the stand-ins, which shows nothing about the real messages.
+        let Ok(text) = self.run(self.convert(stand_ins), None) else { return Vec::new() };
+        let seen: HashSet<usize> = text.split(PROBE).filter_map(|rest| rest.split_once('_')?.0.parse().ok()).collect();
+        let mut skipped: Vec<_> = (0..owners.len()).filter(|n| !seen.contains(n)).map(|n| owners[n]).collect();
+        skipped.dedup();
+        skipped
+    }
+
+    /// The template's `messages`.
+    fn shown(&self, dropped: &[usize]) -> Value {
+        if self.converter.template.gaps.affect(self.messages()) {
+            self.convert(self.kept(dropped).map(|index| self.messages()[index].clone()))
+        } else {
+            self.kept(dropped).map(|index| self.values[index].clone()).collect()
+        }
+    }
+
+    fn convert(&self, messages: impl Iterator<Item = Message>) -> Value {
+        let mut converter = self.converter;
+        let messages = converter.template.gaps.rearrange(messages);
+        messages.iter().map(|message| converter.message(message)).collect()
+    }
+
+    fn kept(&self, dropped: &[usize]) -> impl Iterator<Item = usize> {
+        (0..self.messages().len()).filter(|index| dropped.binary_search(index).is_err())
+    }
+
+    fn run(&self, messages: Value, other: Option<(&str, Value)>) -> Result<String, TemplateError> {
+        let last = other.into_iter().chain([("messages", messages)]).map(|(name, value)| (Value::from(name), value));
+        let context = Value::from_pairs(self.context.iter().cloned().chain(last));
+        self.env.get_template(NAME).and_then(|template| template.render(context)).map_err(|error| {
+            let plain = |text: &str| self.converter.guard.map_or(text.into(), |guard| guard.unescape(text).into());
+            match error.kind() {
+                ErrorKind::OutOfFuel => TemplateError::Runaway,
+                _ if error.source().is_some_and(|source| source.is::<jinja::Raised>()) => {
+                    TemplateError::Refused(plain(error.detail().unwrap_or_default()))
+                }
+                _ => TemplateError::Failed(plain(&error.to_string())),
+            }
+        })
+    }
+}

@@ -1,0 +1,123 @@
+//! The structure of a model's reply: reasoning, text and tool calls.
+//!
+//! A [`Syntax`] describes how one family of models marks those, and the same description drives both directions. The
+//! [`Detokenizer`] takes a reply apart as it arrives, with the `parser`, `call` and `stop`. The `grammar` forces one into
+//! shape, with rules in `lark` for `json` and for `tagged` arguments.
+
+mod call;
+mod detokenizer;
+mod grammar;
+mod json;
+mod json_string;
+mod lark;
+mod parser;
+mod schema;
+mod stop;
+mod syntax;
+mod tagged;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use serde_json::Value;
+
+pub(crate) use call::Call;
+pub(crate) use detokenizer::{Detokenizer, Utf8Decoder};
+pub(crate) use grammar::Grammar;
+pub(crate) use parser::{Flaw, Said};
+pub(crate) use syntax::Syntax;
+
+/// What a byte of JSON takes once it is built.
+const BUILT_BYTES: usize = 16;
+
+/// What a request asks of its replies.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Demands {
+    pub(crate) tool_choice: ToolChoice,
+    /// Allows one tool call at most.
+    pub(crate) single_call: bool,
+    pub(crate) schema: Option<Schema>,
+    /// Leaves reasoning in the text, tags and all.
+    pub(crate) inline_reasoning: bool,
+}
+
+/// A JSON schema for a reply's text, and the request's field that gave it.
+#[derive(Clone, Debug)]
+pub(crate) struct Schema {
+    pub(crate) field: &'static str,
+    pub(crate) value: Value,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) enum ToolChoice {
+    #[default]
+    Auto,
+    Required,
+    Named(String),
+}
+
+/// Where in the assistant's turn a prompt leaves off.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Start {
+    Turn,
+    /// The template has opened the reasoning.
+    Reasoning,
+    /// The template has closed the reasoning, which is how most turn it off.
+    Answer,
+    /// The reply continues text that the request began.
+    Text,
+}
+
+/// All that is known about a request's replies before they begin.
+#[derive(Debug)]
+pub(crate) struct Expected {
+    syntax: Syntax,
+    start: Start,
+    tools: Vec<Tool>,
+    demands: Demands,
+}
+
+#[derive(Debug)]
+struct Tool {
+    name: String,
+    parameters: Value,
+    /// Whether its calls must follow `parameters` even when the model is free not to make any.
+    strict: bool,
+}
+
+impl Expected {
+    /// `tools` are definitions in OpenAI's shape.
+    pub(crate) fn new(syntax: Syntax, start: Start, tools: Vec<Value>, demands: Demands) -> Arc<Expected> {
+        let tool = |mut tool: Value| Tool {
+            name: tool["function"]["name"].as_str().unwrap_or_default().to_owned(),
+            parameters: tool.pointer_mut("/function/parameters").map(Value::take).unwrap_or_default(),
+            strict: tool["function"]["strict"] == true,
+        };
+        Arc::new(Expected { syntax, start, tools: tools.into_iter().map(tool).collect(), demands })
+    }
+
+    /// For the continuation of a raw prompt, which has no markers.
+    pub(crate) fn raw(demands: Demands) -> Arc<Expected> {
+        Expected::new(Syntax::default(), Start::Turn, Vec::new(), demands)
+    }
+
+    /// About how much memory the tools take.
+    pub(crate) fn bytes(&self) -> usize {
+        self.tools.iter().map(|tool| tool.parameters.to_string().len() * BUILT_BYTES).sum()
+    }
+
+    /// Whether the model has tools, but writes its calls in a way that no syntax describes.
+    pub(crate) fn misses_calls(&self) -> bool {
+        !self.tools.is_empty() && self.syntax.calls.is_none()
+    }
+
+    /// The syntax of calls, if the model has any tool to call.
+    fn calls(&self) -> Option<&'static syntax::Calls> {
+        self.syntax.calls.filter(|_| !self.tools.is_empty())
+    }
+
+    fn tool(&self, name: &str) -> Option<&Tool> {
+        self.tools.iter().find(|tool| tool.name == name)
+    }
+}

@@ -1,0 +1,170 @@
+//! Every syntax on a reply as its models write it: parsed in any split, and matched against its own grammar.
+
+mod grammar;
+mod json;
+mod parsing;
+
+use candor_models::Token;
+use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+use serde_json::json;
+
+use super::parser::Parser;
+use super::*;
+use crate::engine::{Compiler, Constraint};
+
+/// A syntax's name, a sign of it, and a reply that calls `write` and then, if the model can, `now`.
+const REPLIES: [(&str, &str, &str); 13] = [
+    (
+        "Hermes JSON",
+        "<tool_call>",
+        "<tool_call>\n{\"name\": \"write\", \"arguments\": ARGS}\n</tool_call>\n\
+         <tool_call>\n{\"name\": \"now\", \"arguments\": {}}\n</tool_call>",
+    ),
+    (
+        "Qwen3-Coder XML",
+        "<tool_call><parameter=",
+        "<tool_call>\n<function=write>\n<parameter=text>\nTEXT\n</parameter>\n<parameter=mode>\n644\n</parameter>\n\
+         <parameter=lines>\n[1, 2]\n</parameter>\n</function>\n</tool_call>\n\
+         <tool_call>\n<function=now>\n</function>\n</tool_call>",
+    ),
+    (
+        "Laguna",
+        "<tool_call><arg_key>",
+        "<tool_call>write\n<arg_key>text</arg_key>\n<arg_value>TEXT</arg_value>\n<arg_key>mode</arg_key>\n\
+         <arg_value>644</arg_value>\n<arg_key>lines</arg_key><arg_value>[1, 2]</arg_value>\n</tool_call>\n\
+         <tool_call>now</tool_call>\n",
+    ),
+    ("Llama 3", LLAMA, r#"{"name": "write", "parameters": ARGS}; {"name": "now", "parameters": {}}"#),
+    ("Llama 3", LLAMA, r#"<|python_tag|>{"name": "write", "parameters": ARGS}"#),
+    (
+        "Mistral JSON",
+        "[TOOL_CALLS]",
+        r#"[TOOL_CALLS][{"name": "write", "arguments": ARGS}, {"name": "now", "arguments": {}}]"#,
+    ),
+    ("Mistral", "[TOOL_CALLS][ARGS]", "[TOOL_CALLS]write[ARGS]ARGS[TOOL_CALLS]now[CALL_ID]a1B2c3D4e[ARGS]{}"),
+    ("Harmony", "<|channel|>", "<|channel|>commentary to=functions.write <|constrain|>json<|message|>ARGS"),
+    ("Harmony", "<|channel|>", " to=functions.write<|channel|>commentary json<|message|>ARGS"),
+    (
+        "DeepSeek V3",
+        "<｜tool▁calls▁begin｜>function<｜tool▁sep｜>",
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>write\n```json\nARGS\n```<｜tool▁call▁end｜>\n\
+         <｜tool▁call▁begin｜>function<｜tool▁sep｜>now\n```json\n{}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    ),
+    (
+        "DeepSeek V3.1",
+        "<｜tool▁calls▁begin｜>",
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>write<｜tool▁sep｜>ARGS<｜tool▁call▁end｜>\
+         <｜tool▁call▁begin｜>now<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    ),
+    ("DeepSeek V3.2", "<｜DSML｜function_calls>", "<｜DSML｜function_calls>\nINVOKE\n</｜DSML｜function_calls>"),
+    (
+        "DeepSeek V4",
+        "<｜DSML｜tool_calls>",
+        "\n\n<｜DSML｜tool_calls>\nINVOKE\n<｜DSML｜invoke name=\"now\">\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>",
+    ),
+];
+const LLAMA: &str = r#"{"name": "probe_tool", "parameters": {"probe_key""#;
+const INVOKE: &str = "<｜DSML｜invoke name=\"write\">\n\
+    <｜DSML｜parameter name=\"text\" string=\"true\">TEXT</｜DSML｜parameter>\n\
+    <｜DSML｜parameter name=\"mode\" string=\"true\">644</｜DSML｜parameter>\n\
+    <｜DSML｜parameter name=\"lines\" string=\"false\">[1, 2]</｜DSML｜parameter>\n</｜DSML｜invoke>";
+/// An argument with edges of whitespace, and markers that must not end its call.
+const TEXT: &str = "  a<b & \"é\" </tool_call> [TOOL_CALLS] <|end|> </think> <｜tool▁calls▁end｜>\n";
+const END: Token = 256;
+
+fn arguments() -> Value {
+    json!({"text": TEXT, "mode": "644", "lines": [1, 2]})
+}
+
+fn tools(strict: bool) -> Vec<Value> {
+    let properties = json!({
+        "text": {"type": "string", "maxLength": 90},
+        "mode": {"enum": ["644", "755"]},
+        "lines": {"anyOf": [{"type": "array", "items": {"$ref": "#/$defs/line"}, "maxItems": 3}, {"type": "null"}]},
+    });
+    let line = json!({"type": "integer", "minimum": 1, "maximum": 9});
+    let parameters = json!({"properties": properties, "required": ["text", "mode"], "$defs": {"line": line}});
+    let write = json!({"name": "write", "parameters": parameters, "strict": strict});
+    vec![json!({"function": write}), json!({"function": {"name": "now"}})]
+}
+
+fn expect(signs: &str, demands: Demands) -> Arc<Expected> {
+    Expected::new(Syntax::detect(signs), Start::Turn, tools(false), demands)
+}
+
+fn required() -> Demands {
+    Demands { tool_choice: ToolChoice::Required, ..Demands::default() }
+}
+
+/// Each syntax's signs, with reasoning; some reasoning; and its calls.
+fn replies() -> impl Iterator<Item = (String, &'static str, String)> {
+    REPLIES.into_iter().map(|(name, signs, calls)| {
+        assert_eq!(Syntax::detect(signs).calls.unwrap().name, name);
+        let thought = match name {
+            "Harmony" => "<|channel|>analysis<|message|>Use <tool_call>.<|end|><|start|>assistant",
+            _ => "<think>\nUse <tool_call>.\n</think>\n\n",
+        };
+        let calls = calls.replace("INVOKE", INVOKE).replace("[ARGS]", "[A]").replace("TEXT", TEXT);
+        (format!("{signs}<think>"), thought, calls.replace("ARGS", &arguments().to_string()).replace("[A]", "[ARGS]"))
+    })
+}
+
+#[derive(Debug, Default, PartialEq)]
+struct Parsed {
+    reasoning: String,
+    text: String,
+    calls: Vec<(String, Value)>,
+    flaws: Vec<Flaw>,
+}
+
+fn parse<'a>(expected: &Arc<Expected>, pieces: impl IntoIterator<Item = &'a str>) -> Parsed {
+    let (mut parser, mut said) = (Parser::new(Arc::clone(expected)), Said::default());
+    pieces.into_iter().for_each(|piece| parser.push(piece, &mut said));
+    parser.finish(&mut said);
+    let flaws = parser.flaws().to_vec();
+    let calls = said.calls.into_iter().map(|call| (call.name, serde_json::from_str(call.arguments.get()).unwrap()));
+    Parsed { reasoning: said.reasoning, text: said.text, calls: calls.collect(), flaws }
+}
+
+fn saying(reasoning: &str, text: &str) -> Parsed {
+    Parsed { reasoning: reasoning.into(), text: text.into(), ..Parsed::default() }
+}
+
+/// The result for a whole reply, which must be the same for one that comes a character at a time.
+#[track_caller]
+fn parsed(expected: &Arc<Expected>, reply: &str) -> Parsed {
+    let whole = parse(expected, [reply]);
+    assert_eq!(parse(expected, reply.split_inclusive(|_| true)), whole, "{reply}");
+    whole
+}
+
+/// One token for each byte, and an end token.
+fn compile(expected: &Expected) -> Result<Constraint, String> {
+    let bytes: Vec<u8> = (0..=u8::MAX).collect();
+    let grammar = expected.grammar().map_err(|cause| cause.0)?.unwrap();
+    Compiler::new(bytes.chunks(1).chain([&[][..]]), &[END])?.compile(grammar)
+}
+
+fn allows(expected: &Expected, reply: &str) -> bool {
+    let mut constraint = compile(expected).unwrap();
+    reply.bytes().map(Token::from).chain([END]).all(|token| {
+        let wanted = |logits: &mut [f32]| logits[token as usize].is_finite().then_some(token);
+        constraint.choose(&mut [0.0; 257], wanted) == Ok(Some(token))
+    })
+}
+
+/// What a model with no opinions writes under a grammar.
+fn babble(expected: &Expected, rng: &mut StdRng) -> Option<String> {
+    let (mut constraint, mut bytes) = (compile(expected).unwrap(), Vec::new());
+    while bytes.len() < 3000 {
+        let draw = |logits: &mut [f32]| {
+            let allowed = Vec::from_iter((0..=END).filter(|&token| logits[token as usize].is_finite()));
+            allowed.choose(rng).copied()
+        };
+        match constraint.choose(&mut [0.0; 257], draw).unwrap().unwrap() {
+            END => return Some(String::from_utf8(bytes).unwrap()),
+            byte => bytes.push(byte as u8),
+        }
+    }
+    None
+}
