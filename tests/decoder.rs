@@ -81,10 +81,11 @@ fn every_yarn_key_changes_the_result_of_every_architecture() {
             file.set(&key("type"), "yarn").set(&key("factor"), 8f32).set(&key("original_context_length"), 1024u32)
         });
         let usual = logits(&yarn);
+        let linear = rewrite(&yarn, |file| file.set(&key("type"), "linear").remove(&key("original_context_length")));
+        let unscaled = rewrite(&linear, |file| file.set(&key("type"), "none").remove(&key("factor")));
+        assert!([linear, unscaled].iter().all(|other| distance(&usual, &logits(other)) > 0.01), "{architecture}");
         for (name, value) in [
-            ("type", candor_models::gguf::Value::from("none")),
-            ("type", "linear".into()),
-            ("factor", 2f32.into()),
+            ("factor", candor_models::gguf::Value::from(2f32)),
             ("original_context_length", 4096u32.into()),
             ("attn_factor", 1.5f32.into()),
             ("yarn_attn_factor", 1.6f32.into()),

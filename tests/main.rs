@@ -20,6 +20,7 @@ mod operating;
 mod overflow;
 mod plan;
 mod reference;
+mod rope_keys;
 mod templates;
 mod tokenize;
 mod variants;

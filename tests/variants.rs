@@ -157,15 +157,19 @@ fn ollamas_gpt_oss() {
 }
 
 #[test]
-fn ollamas_laguna() {
-    assert_same("laguna-xs", |file, plain| {
+fn ollamas_laguna_before_and_after_its_migration() {
+    let migrated = |file: &mut Writer, plain: &Gguf| {
         rename_keys(file, plain, "yarn_beta", "beta");
         rename_keys(file, plain, "yarn_attn_factor", "attn_factor");
+        file.set("laguna.rope.partial_rotary_factor", 0.5f32).set("laguna.rope.swa.partial_rotary_factor", 1f32);
+        file.set("laguna.rope.swa.scaling.type", "linear").set("laguna.rope.swa.scaling.factor", 1f32);
+        file.set("laguna.attention.sliding_window_pattern", vec![false, true, true, true, false]);
+    };
+    assert_same("laguna-xs", migrated);
+    assert_same("laguna-xs", |file, plain| {
+        migrated(file, plain);
         rename_keys(file, plain, "freq_base_swa", "swa.freq_base");
         rename_keys(file, plain, "dimension_count_swa", "swa.dimension_count");
-        file.set("laguna.rope.partial_rotary_factor", 0.5f32).set("laguna.rope.swa.partial_rotary_factor", 1f32);
-        file.set("laguna.rope.swa.scaling.type", "default").set("laguna.rope.swa.scaling.factor", 1f32);
-        file.set("laguna.attention.sliding_window_pattern", vec![false, true, true, true, false]);
         rename_tensors(file, plain, "attn_gate", "attn_g");
     });
 }
@@ -207,4 +211,8 @@ fn logits_are_capped_as_the_file_says_except_in_ollamas_gemma3_1b() {
     let free = logits(&one_billion);
     assert_eq!(logits(&capped), free.iter().map(|logit| 2.0 * (logit / 2.0).tanh()).collect::<Vec<_>>());
     assert_eq!(logits(&blob), free);
+    let migrated = rewrite(&one_billion, |file| file.set("gemma3.final_logit_softcapping", 30f32));
+    assert_eq!(logits(&migrated), free);
+    let other_size = rewrite(&plain, |file| file.set("gemma3.final_logit_softcapping", 30f32));
+    assert_ne!(logits(&other_size), logits(&plain));
 }

@@ -33,22 +33,21 @@ impl<'a> Keys<'a> {
         }
     }
 
-    /// The usual name for a key that is spelled `name`.
-    pub fn usual(name: &str) -> &str {
-        SPELLINGS.iter().find(|(_, other)| *other == name).map_or(name, |(usual, _)| usual)
-    }
-
     /// The names of this architecture's keys, as spelled.
     pub fn names(self) -> impl Iterator<Item = &'a str> {
         self.metadata.keys().filter_map(move |key| key.strip_prefix(self.architecture)?.strip_prefix('.'))
     }
 
+    /// The whole keys under which a file may have `name`, the usual one first.
+    pub fn spellings(self, name: &str) -> impl Iterator<Item = String> {
+        let others = SPELLINGS.iter().filter(move |(usual, _)| *usual == name).map(|(_, other)| *other);
+        [name].into_iter().chain(others).map(move |name| format!("{}.{name}", self.architecture))
+    }
+
     /// The whole key under which the file has `name`, or would have it.
     pub fn key(self, name: &str) -> String {
-        let whole = |name: &str| format!("{}.{name}", self.architecture);
-        let others = SPELLINGS.iter().filter(|(usual, _)| *usual == name).map(|(_, other)| *other);
-        let mut keys = [name].into_iter().chain(others).map(whole);
-        keys.find(|key| self.metadata.get(key).is_some()).unwrap_or_else(|| whole(name))
+        let found = self.spellings(name).find(|key| self.metadata.get(key).is_some());
+        found.unwrap_or_else(|| format!("{}.{name}", self.architecture))
     }
 
     pub fn has(self, name: &str) -> bool {

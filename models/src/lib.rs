@@ -7,6 +7,7 @@
 mod arch;
 mod decoder;
 mod error;
+mod explain;
 pub mod gguf;
 mod keys;
 mod model;
@@ -18,8 +19,9 @@ pub mod tokenizer;
 
 pub use arch::architectures;
 pub use error::ModelError;
+pub use explain::explain_rope;
 pub use model::{Device, Model, Setup};
-pub use rope::{RopeOverrides, RopeReport, RopeScaling, explain_rope};
+pub use rope::{RopeOverrides, RopeReport, RopeScaling};
 pub use share::Share;
 pub use spec::{CacheGroup, Paging, Spec};
 

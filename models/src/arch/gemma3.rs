@@ -21,15 +21,20 @@ pub(super) const GEMMA3: Architecture = Architecture {
     sliding: Sliding::BeforeLastOf(6),
     scales_embedding: true,
     epsilon: Some(1e-6),
-    // Ollama's blobs of the 1B model state a cap that it was not trained with.
-    trusts_logit_cap: |keys, layers| !(is_ollamas(keys) && layers == LAYERS_1B),
+    trusts_logit_cap,
     ..Architecture::new("gemma3", ROPE, layer)
 };
 
 /// The depths by which the sizes are known, where no key records how they differ.
 const LAYERS_1B: usize = 26;
 const LAYERS_4B: usize = 34;
+const LAYERS_12B: usize = 48;
 const LAYERS_27B: usize = 62;
+
+/// What Ollama's early converter wrote where a configuration had no value. Migrating a blob removes the marks that
+/// [`is_ollamas`] looks for, and keeps these.
+const OLLAMA_DEFAULT_CAP: f64 = 30.0;
+const OLLAMA_DEFAULT_CONTEXT: usize = 8192;
 
 fn is_ollamas(keys: Keys) -> bool {
     let marks = ["mm.tokens_per_image", "vision.block_count", "rope.local.freq_base", "rope.global.freq_base"];
@@ -38,10 +43,20 @@ fn is_ollamas(keys: Keys) -> bool {
         || !keys.has("attention.layer_norm_rms_epsilon")
 }
 
+/// Ollama's blobs of the 1B model state a cap that it was not trained with.
+fn trusts_logit_cap(keys: Keys, layers: usize) -> bool {
+    let is_default = keys.positive("final_logit_softcapping").is_ok_and(|cap| cap == Some(OLLAMA_DEFAULT_CAP));
+    !(layers == LAYERS_1B && (is_ollamas(keys) || is_default))
+}
+
 /// From 4B up the models are scaled eightfold, which Ollama's blobs of them do not say.
 fn implied(keys: Keys) -> Result<Implied> {
-    let scaled = keys.required_count("context_length")? >= 131072 || keys.count("block_count")? >= Some(LAYERS_4B);
-    Ok((is_ollamas(keys) && scaled).then_some((RopeScaling::Linear, Some(8.0))))
+    let (context, layers) = (keys.required_count("context_length")?, keys.count("block_count")?.unwrap_or(0));
+    let scaled = match is_ollamas(keys) {
+        true => context >= 131072 || layers >= LAYERS_4B,
+        false => context == OLLAMA_DEFAULT_CONTEXT && [LAYERS_4B, LAYERS_12B, LAYERS_27B].contains(&layers),
+    };
+    Ok(scaled.then_some((RopeScaling::Linear, Some(8.0))))
 }
 
 fn layer(block: &mut Block) -> Result<Layer> {

@@ -5,14 +5,25 @@ use candor_kernels::{Activation, Pairing, Scoring};
 
 use super::{Architecture, Sliding};
 use crate::error::{Result, refuse};
+use crate::keys::Keys;
 use crate::rope::Rules;
 use crate::spec::{ANY, Block, Layer, Mixer};
 
-const ROPE: Rules =
-    Rules { scale_sliding_layers: false, unit_attn_factor_is_neutral: true, ..Rules::paired(Pairing::Halves) };
+const ROPE: Rules = Rules {
+    scale_sliding_layers: false,
+    unit_attn_factor_is_neutral: true,
+    attn_factor_is_final: is_ollamas,
+    ..Rules::paired(Pairing::Halves)
+};
 
 pub(super) const LAGUNA: Architecture =
     Architecture { sliding: Sliding::AfterFirstOf(4), ..Architecture::new("laguna", ROPE, layer) };
+
+/// Migration gives a blob llama.cpp's names for the sliding base and dimensions, and leaves these other keys.
+fn is_ollamas(keys: Keys) -> bool {
+    let marks = ["rope.swa.", "rope.scaling.beta_", "rope.partial_rotary_factor"];
+    keys.names().any(|name| marks.iter().any(|mark| name.starts_with(mark)))
+}
 
 fn layer(block: &mut Block) -> Result<Layer> {
     let mut mixing = block.normalized_attention()?;

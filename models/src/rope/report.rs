@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::RopeScaling;
-use super::settings::{Scaling, Setting};
+use super::scaling::{RopeScaling, Scaling, Setting};
 
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct RopeReport {
@@ -28,7 +27,7 @@ pub struct RopeReport {
 
 impl RopeReport {
     pub(super) fn new(base: Setting<f64>, dims: Setting<usize>, scaling: &Scaling) -> RopeReport {
-        let Scaling { kind, factor, yarn, magnitude, .. } = *scaling;
+        let Scaling { kind, factor, original_context, yarn, magnitude, .. } = *scaling;
         let mut sources = BTreeMap::from([
             ("type", kind.source),
             ("base", base.source),
@@ -36,9 +35,9 @@ impl RopeReport {
             ("factor", factor.source),
             ("magnitude", magnitude.source),
         ]);
+        sources.extend(original_context.map(|original| ("original_context", original.source)));
         if let Some(yarn) = yarn {
             sources.extend([
-                ("original_context", yarn.original_context.source),
                 ("beta_fast", yarn.beta_fast.source),
                 ("beta_slow", yarn.beta_slow.source),
                 ("ramp_rounded", yarn.round_ramp.source),
@@ -50,7 +49,7 @@ impl RopeReport {
             base: base.value,
             dims: dims.value,
             factor: factor.value,
-            original_context: yarn.map(|yarn| yarn.original_context.value),
+            original_context: original_context.map(|original| original.value),
             beta_fast: yarn.map(|yarn| yarn.beta_fast.value),
             beta_slow: yarn.map(|yarn| yarn.beta_slow.value),
             ramp_rounded: yarn.map(|yarn| yarn.round_ramp.value),

@@ -1,12 +1,15 @@
 //! The expected figures are those of published models' settings, worked out from the YaRN paper's formula.
 
+use std::f64::consts::TAU;
+
 use super::*;
-use crate::arch;
 use crate::gguf::{Metadata, Value};
+use crate::{arch, explain_rope};
 
 struct Made {
     rope: Arc<Rope>,
     trained: usize,
+    scaled: usize,
     logit_factor: f64,
     warnings: String,
 }
@@ -14,12 +17,14 @@ struct Made {
 fn metadata(architecture: &str, keys: &[(&str, Value)]) -> Metadata {
     let mut metadata = Metadata::default();
     metadata.set("general.architecture", architecture).set(&format!("{architecture}.context_length"), 40960u32);
-    for (name, value) in keys {
+    let shape = [("block_count", 1u32.into()), ("attention.key_length", 64u32.into())];
+    for (name, value) in shape.iter().chain(keys) {
         metadata.set(&format!("{architecture}.{name}"), value.clone());
     }
     metadata
 }
 
+/// The last layer of a model that has a full one and then, if `sliding`, a sliding one.
 fn make_layer(
     architecture: &str,
     keys: &[(&str, Value)],
@@ -29,9 +34,13 @@ fn make_layer(
 ) -> Result<Made> {
     let metadata = metadata(architecture, keys);
     let mut positions = Positions::read(Keys::new(&metadata)?, arch::find(architecture)?.rope, &flags, None)?;
-    let rope = positions.rope(0, sliding, dims)?;
-    let (trained, logit_factor) = (positions.trained_context(), positions.logit_factor());
-    Ok(Made { rope, trained, logit_factor, warnings: positions.into_reports().1.join("\n") })
+    let mut rope = positions.rope(0, false, dims)?;
+    if sliding {
+        rope = positions.rope(1, true, dims)?;
+    }
+    let (trained, scaled) = (positions.trained_context(), positions.scaled_context());
+    let logit_factor = positions.logit_factor();
+    Ok(Made { rope, trained, scaled, logit_factor, warnings: positions.into_reports()?.1.join("\n") })
 }
 
 fn make(architecture: &str, keys: &[(&str, Value)], dims: usize) -> Made {
@@ -182,16 +191,75 @@ fn a_flag_that_would_do_nothing_is_refused() {
 }
 
 #[test]
-fn doubtful_values_are_warned_about() {
-    let made = make("llama", &yarn(1e4, 4.0, 1024, &[("rope.scaling.yarn_ext_factor", 4.0)]), 64);
-    assert!(made.warnings.contains("llama.rope.scaling.yarn_ext_factor"));
-    assert_eq!(made.rope, make("llama", &yarn(1e4, 4.0, 1024, &[]), 64).rope);
-    let off = [("rope.scaling.type", "none".into()), ("rope.scaling.factor", 4f32.into())];
-    assert!(make("llama", &off, 64).warnings.contains("nothing is scaled"));
-    assert!(make("llama", &[(ATTN_FACTOR, 1.2f32.into())], 64).warnings.contains("has no effect"));
-    let flags = RopeOverrides { allow_unknown_keys: true, ..Default::default() };
-    let made = make_layer("llama", &[("rope.yarn_mscale", 1f32.into())], flags, 64, false).unwrap();
-    assert!(made.warnings.contains("llama.rope.yarn_mscale"));
+fn an_extrapolation_factor_that_is_unset_or_repeats_the_factor_leaves_the_ramp_alone() {
+    for value in [-1.0, 4.0] {
+        let made = make("llama", &yarn(1e4, 4.0, 1024, &[("rope.scaling.yarn_ext_factor", value)]), 64);
+        assert_eq!(made.rope, make("llama", &yarn(1e4, 4.0, 1024, &[]), 64).rope);
+    }
+}
+
+#[test]
+fn yarn_without_a_factor_takes_it_from_the_two_lengths() {
+    let (stated, derived) = (yarn(1e4, 10.0, 4096, &[]), yarn(1e4, 0.0, 4096, &[]));
+    assert_eq!(make("llama", &derived, 64).rope, make("llama", &stated, 64).rope);
+    let flags = RopeOverrides { original_context: Some(4096), ..Default::default() };
+    let made = make_layer("llama", &yarn(1e4, 0.0, 0, &[]), flags, 64, false).unwrap();
+    assert_eq!((made.trained, made.rope), (40960, make("llama", &stated, 64).rope));
+}
+
+#[test]
+fn only_a_stated_original_window_is_stretched_past_the_declared_one() {
+    let linear = |original| [yarn(1e4, 4.0, original, &[]), vec![("rope.scaling.type", "linear".into())]].concat();
+    for (keys, scaled) in [
+        (yarn(1e4, 4.0, 32768, &[]), 131072),
+        (yarn(1e4, 4.0, 1024, &[]), 40960),
+        (yarn(1e4, 4.0, 0, &[]), 40960),
+        (yarn(1e4, 1e30, 32768, &[]), i32::MAX as usize),
+        (linear(40960), 163840),
+        (linear(10240), 40960),
+        (linear(0), 40960),
+    ] {
+        let made = make("qwen3", &keys, 64);
+        assert_eq!((made.trained, made.scaled), (40960, scaled));
+    }
+    let flags = RopeOverrides { scale: Some(2.0), ..Default::default() };
+    let made = make_layer("qwen3", &yarn(1e4, 4.0, 32768, &[]), flags, 64, false).unwrap();
+    assert_eq!((made.trained, made.scaled), (65536, 65536));
+}
+
+#[test]
+fn a_migrated_gemma3_blob_with_ollamas_early_window_is_still_scaled() {
+    for (context, layers, fastest) in [(8192u32, 34u32, 0.125), (8192, 26, 1.0), (32768, 34, 1.0)] {
+        let keys = [
+            ("context_length", context.into()),
+            ("block_count", layers.into()),
+            ("attention.layer_norm_rms_epsilon", 1e-6f32.into()),
+        ];
+        assert_eq!(make("gemma3", &keys, 64).rope.frequencies[0], fastest);
+    }
+}
+
+#[test]
+fn a_flag_settles_the_keys_that_it_replaces() {
+    let none = RopeOverrides::default();
+    let scaling = |kind| RopeOverrides { scaling: Some(kind), ..none };
+    let retyped = |kind: &str| {
+        [yarn(1e4, 4.0, 1024, &[("rope.scaling.yarn_beta_fast", 64.0)]), vec![("rope.scaling.type", kind.into())]]
+            .concat()
+    };
+    let with = |more| yarn(1e4, 4.0, 1024, more);
+    for (keys, flags) in [
+        (retyped("none"), scaling(RopeScaling::None)),
+        (retyped("none"), scaling(RopeScaling::Yarn)),
+        (retyped("linear"), scaling(RopeScaling::Linear)),
+        (with(&[("rope.scale_linear", 2.0)]), RopeOverrides { scale: Some(8.0), ..none }),
+        (with(&[("rope.swa.scaling.factor", 2.0)]), RopeOverrides { scale: Some(8.0), ..none }),
+        (with(&[("rope.global.freq_base", 5e5)]), RopeOverrides { base: Some(1e6), ..none }),
+        (with(&[(MULTIPLIER, 1.0), (ATTN_FACTOR, 1.3)]), RopeOverrides { magnitude: Some(1.2), ..none }),
+    ] {
+        assert!(make_layer("llama", &keys, none, 64, false).is_err());
+        assert_eq!(make_layer("llama", &keys, flags, 64, false).unwrap().warnings, "");
+    }
 }
 
 #[test]
@@ -213,6 +281,8 @@ fn angles_stay_exact_at_far_positions() {
 fn the_explanation_compares_the_stretched_window_with_the_declared_one() {
     let explained = |architecture, keys: &[_]| explain_rope(&metadata(architecture, keys)).join("\n");
     assert!(explained("llama", &yarn(1e4, 10.0, 4096, &[])).contains("10 x 4096 = 40960, which is the declared"));
-    assert!(explained("novel", &yarn(1e4, 4.0, 32768, &[])).contains("--rope-scale 4 --yarn-orig-ctx 32768"));
+    assert!(explained("novel", &yarn(1e4, 4.0, 32768, &[])).contains("--ctx 131072 serves"));
+    assert!(explained("llama", &yarn(1e4, 4.0, 0, &[])).contains("--yarn-orig-ctx 40960 serves"));
+    assert!(explained("llama", &yarn(1e4, 0.0, 4096, &[])).contains("No key states the factor"));
     assert!(explained("qwen3", &[]).contains("native window"));
 }

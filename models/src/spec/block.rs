@@ -69,7 +69,7 @@ impl Block<'_, '_> {
             key_dim,
             value_dim,
             latent: false,
-            window: self.sliding_window.filter(|window| *window < self.positions.trained_context()),
+            window: self.sliding_window.filter(|window| *window < self.positions.scaled_context()),
             group: 0,
             scale: (key_dim as f32).powf(-0.5),
             query_norm: None,

@@ -51,6 +51,7 @@ pub struct CacheGroup {
 pub struct Spec {
     architecture: &'static str,
     trained_context: usize,
+    scaled_context: usize,
     rope: Vec<RopeReport>,
     warnings: Vec<String>,
     weights_bytes: u64,
@@ -123,11 +124,12 @@ impl Spec {
 
         let logit_cap =
             keys.positive("final_logit_softcapping")?.filter(|_| (architecture.trusts_logit_cap)(keys, count));
-        let trained_context = positions.trained_context();
-        let (rope, mut warnings) = positions.into_reports();
+        let (trained_context, scaled_context) = (positions.trained_context(), positions.scaled_context());
+        let (rope, mut warnings) = positions.into_reports()?;
         let groups = assign_groups(&mut layers);
         let slides = groups.iter().any(|group| group.window.is_some());
-        if keys.count("attention.sliding_window")?.is_some_and(|window| window < trained_context) && !slides {
+        let listed = keys.has("attention.sliding_window_pattern");
+        if keys.count("attention.sliding_window")?.is_some_and(|window| window < scaled_context) && !slides && !listed {
             let key = keys.key("attention.sliding_window");
             warnings
                 .push(format!("{key} is set, but the file does not say which layers slide; all see the whole window"));
@@ -137,6 +139,7 @@ impl Spec {
         Ok(Spec {
             architecture: architecture.name,
             trained_context,
+            scaled_context,
             rope,
             warnings,
             weights_bytes: tensors.bytes + tensors.made_bytes,
@@ -168,6 +171,11 @@ impl Spec {
     /// The file's window, or the one that the RoPE flags make of it.
     pub fn trained_context(&self) -> usize {
         self.trained_context
+    }
+
+    /// The longest window that may be asked for: the trained one, or the file's factor times its original window.
+    pub fn scaled_context(&self) -> usize {
+        self.scaled_context
     }
 
     pub fn rope(&self) -> &[RopeReport] {

@@ -1,0 +1,35 @@
+//! The flags that replace a file's RoPE keys.
+
+use super::scaling::RopeScaling;
+use crate::error::{Result, refuse};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RopeOverrides {
+    pub scaling: Option<RopeScaling>,
+    pub scale: Option<f64>,
+    pub original_context: Option<usize>,
+    pub base: Option<f64>,
+    pub magnitude: Option<f64>,
+    pub allow_unknown_keys: bool,
+}
+
+impl RopeOverrides {
+    pub(super) fn check(&self) -> Result<()> {
+        for (flag, value, floor) in [
+            ("--rope-scale", self.scale, 0.0),
+            ("--rope-freq-base", self.base, 1.0),
+            ("--rope-magnitude", self.magnitude, 0.0),
+            ("--yarn-orig-ctx", self.original_context.map(|tokens| tokens as f64), 0.0),
+        ] {
+            if value.is_some_and(|value| !(value.is_finite() && value > floor)) {
+                refuse!("{flag} must be a number above {floor}");
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the flags, and not the file, say how long the window is.
+    pub(super) fn rescale(&self) -> bool {
+        self.scaling.is_some() || self.scale.is_some() || self.original_context.is_some()
+    }
+}

@@ -1,0 +1,56 @@
+//! What an architecture knows about RoPE that its files do not say.
+
+use candor_kernels::Pairing;
+
+use super::scaling::RopeScaling;
+use crate::error::Result;
+use crate::keys::Keys;
+
+/// A scaling type, perhaps with its factor, that holds though no key states it.
+pub(crate) type Implied = Option<(RopeScaling, Option<f64>)>;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Rules {
+    pub pairing: Pairing,
+    pub base: f64,
+    /// The base of sliding layers, if not that of the others.
+    pub sliding_base: Option<f64>,
+    /// The keys of the two bases.
+    pub base_keys: [&'static str; 2],
+    pub scale_sliding_layers: bool,
+    /// Whether the rotated values are a head's last, and not its first.
+    pub rotates_end: bool,
+    /// Whether YaRN's magnitude grows with the factor, unless a key says otherwise.
+    pub yarn_grows: bool,
+    /// Whether the ends of YaRN's ramp are rounded outwards to whole pairs.
+    pub round_ramp: bool,
+    pub implied: fn(Keys) -> Result<Implied>,
+    /// Whether a `yarn_attn_factor` of 1 is a multiplier, and not the magnitude.
+    pub unit_attn_factor_is_neutral: bool,
+    /// Whether, in a file with these keys, `attn_factor` is the magnitude, and not a multiplier.
+    pub attn_factor_is_final: fn(Keys) -> bool,
+    /// Latent attention stores a tenth of `mscale_all_dim`, and applies it to the logits.
+    pub latent: bool,
+    /// The beta of query scaling; zero for none.
+    pub temperature: f64,
+}
+
+impl Rules {
+    pub const fn paired(pairing: Pairing) -> Rules {
+        Rules {
+            pairing,
+            base: 1e4,
+            sliding_base: None,
+            base_keys: ["rope.freq_base", "rope.freq_base_swa"],
+            scale_sliding_layers: true,
+            rotates_end: false,
+            yarn_grows: true,
+            round_ramp: true,
+            implied: |_| Ok(None),
+            unit_attn_factor_is_neutral: false,
+            attn_factor_is_final: |_| false,
+            latent: false,
+            temperature: 0.0,
+        }
+    }
+}
