@@ -6,14 +6,14 @@ use std::path::{Path, PathBuf};
 #[derive(Debug, thiserror::Error)]
 pub enum GgufError {
     #[error("{}: {fault}", path.display())]
-    File { path: PathBuf, fault: Fault },
+    File { path: PathBuf, fault: FileFault },
     #[error("the model's key {key} should be {expected}, but is {found}; convert the model again or correct the key")]
     WrongType { key: String, expected: &'static str, found: String },
 }
 
 /// Why one file cannot be read.
 #[derive(Debug, thiserror::Error)]
-pub enum Fault {
+pub enum FileFault {
     #[error("no such file; check the path")]
     NotFound,
     #[error("cannot be read: {0}")]
@@ -36,18 +36,18 @@ pub enum Fault {
     Split(String),
 }
 
-impl Fault {
+impl FileFault {
     pub(super) fn at(self, path: &Path) -> GgufError {
         GgufError::File { path: path.to_owned(), fault: self }
     }
 }
 
-impl From<io::Error> for Fault {
-    fn from(error: io::Error) -> Fault {
+impl From<io::Error> for FileFault {
+    fn from(error: io::Error) -> FileFault {
         match error.kind() {
-            io::ErrorKind::NotFound => Fault::NotFound,
-            io::ErrorKind::IsADirectory => Fault::Folder,
-            _ => Fault::Io(error),
+            io::ErrorKind::NotFound => FileFault::NotFound,
+            io::ErrorKind::IsADirectory => FileFault::Folder,
+            _ => FileFault::Io(error),
         }
     }
 }

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use bytes::Bytes;
 use memmap2::Mmap;
 
-use super::wire::{Cursor, Stop};
-use super::{Fault, GgufError, Metadata, Tensor, TensorInfo, Value, split};
+use super::wire::{Cursor, ParseError};
+use super::{FileFault, GgufError, Metadata, Tensor, TensorInfo, Value};
 
 pub(super) const MAGIC: &[u8; 4] = b"GGUF";
 pub(super) const ALIGNMENT_KEY: &str = "general.alignment";
@@ -33,16 +33,6 @@ pub struct Header {
 }
 
 impl Header {
-    /// The header that describes the model at `path`: that of the first shard beside it, if it is a later one.
-    pub fn open(path: &Path) -> Result<Header, GgufError> {
-        split::first_shard(Header::open_exactly(path)?)
-    }
-
-    /// Reads a header from a stream, and little more. `name` stands for it in errors.
-    pub fn read(stream: impl Read, name: &Path) -> Result<Header, GgufError> {
-        split::first_shard(Header::from_stream(stream, name).map_err(|fault| fault.at(name))?)
-    }
-
     pub(super) fn open_exactly(path: &Path) -> Result<Header, GgufError> {
         let open = || {
             let file = File::open(path)?;
@@ -58,27 +48,27 @@ impl Header {
     }
 
     /// A header does not state its own length, so this parses a prefix that doubles until it is enough.
-    fn from_stream(mut stream: impl Read, name: &Path) -> Result<Header, Fault> {
+    pub(super) fn from_stream(mut stream: impl Read, name: &Path) -> Result<Header, FileFault> {
         let mut prefix = Vec::new();
         loop {
             let wanted = prefix.len().max(1 << 16);
             let ended = stream.by_ref().take(wanted as u64).read_to_end(&mut prefix)? < wanted;
             let bytes = Bytes::from(prefix);
             match Header::parse(&bytes, name) {
-                Err(Fault::Truncated { .. }) if !ended => prefix = bytes.into(),
+                Err(FileFault::Truncated { .. }) if !ended => prefix = bytes.into(),
                 result => return result,
             }
         }
     }
 
-    fn parse(bytes: &Bytes, path: &Path) -> Result<Header, Fault> {
+    fn parse(bytes: &Bytes, path: &Path) -> Result<Header, FileFault> {
         check_magic(bytes)?;
         let mut cursor = Cursor::new(bytes);
         let preamble = || "the header".to_owned();
         let version = match cursor.within(preamble, |cursor| cursor.fixed::<4>().and_then(|_| cursor.u32()))? {
             version @ (2 | 3) => version,
-            version if (1..=3).contains(&version.swap_bytes()) => return Err(Fault::BigEndian),
-            version => return Err(Fault::Version(version)),
+            version if (1..=3).contains(&version.swap_bytes()) => return Err(FileFault::BigEndian),
+            version => return Err(FileFault::Version(version)),
         };
         let tensor_count = cursor.within(preamble, |cursor| count(cursor, "tensors", MAX_TENSORS))?;
         let key_count = cursor.within(preamble, |cursor| count(cursor, "keys", MAX_KEYS))?;
@@ -100,13 +90,13 @@ impl Header {
 
     /// This file's tensors with their bytes, all of which must lie within it.
     pub(super) fn mapped_tensors(&self) -> Result<Vec<Tensor>, GgufError> {
-        let mapping = self.mapping.as_ref().ok_or_else(|| Fault::NotMappable.at(&self.path))?;
+        let mapping = self.mapping.as_ref().ok_or_else(|| FileFault::NotMappable.at(&self.path))?;
         let map = |(info, &start): (&TensorInfo, &usize)| {
             let TensorInfo { name, dims, type_id, size } = info.clone();
             let end = start.saturating_add(size.unwrap_or(0));
             if end > mapping.len() {
                 let place = format!("the weights (tensor {name:?} ends at byte {end})");
-                return Err(Fault::Truncated { size: mapping.len(), place }.at(&self.path));
+                return Err(FileFault::Truncated { size: mapping.len(), place }.at(&self.path));
             }
             Ok(Tensor { name, dims, type_id, data: mapping.slice(start..end) })
         };
@@ -115,7 +105,7 @@ impl Header {
 }
 
 /// Names the things that people most often have in place of a model.
-fn check_magic(bytes: &[u8]) -> Result<(), Fault> {
+fn check_magic(bytes: &[u8]) -> Result<(), FileFault> {
     let what = match bytes {
         _ if bytes.starts_with(MAGIC) || MAGIC.starts_with(bytes) => return Ok(()),
         _ if bytes.starts_with(b"version https://git-lfs") => "it is a Git LFS pointer; run `git lfs pull` beside it",
@@ -126,49 +116,49 @@ fn check_magic(bytes: &[u8]) -> Result<(), Fault> {
         [b'l' | b'f' | b't', b'm' | b'j', b'g', b'g', ..] => "it has the older GGML format; convert the model again",
         _ => "it does not start with the bytes \"GGUF\"; check the path",
     };
-    Err(Fault::NotGguf(what))
+    Err(FileFault::NotGguf(what))
 }
 
-fn count(cursor: &mut Cursor, what: &str, most: u64) -> Result<u64, Stop> {
+fn count(cursor: &mut Cursor, what: &str, most: u64) -> Result<u64, ParseError> {
     match cursor.u64()? {
-        count if count > most => Err(Stop::Invalid(format!("{count} {what}, above the limit of {most}"))),
+        count if count > most => Err(ParseError::Invalid(format!("{count} {what}, above the limit of {most}"))),
         count => Ok(count),
     }
 }
 
-fn read_metadata(cursor: &mut Cursor, count: u64) -> Result<Metadata, Fault> {
+fn read_metadata(cursor: &mut Cursor, count: u64) -> Result<Metadata, FileFault> {
     let (mut entries, mut seen) = (Vec::new(), HashSet::new());
     for _ in 0..count {
         let key = cursor.within(|| "the name of a key".to_owned(), Cursor::string)?;
         let place = || format!("the value of {key:?}");
         let value = cursor.within(place, |cursor| cursor.kind().and_then(|kind| cursor.value(kind, 0)))?;
         if !seen.insert(key.clone()) {
-            return Err(Fault::Malformed(format!("key {key:?} appears twice")));
+            return Err(FileFault::Malformed(format!("key {key:?} appears twice")));
         }
         entries.push((key, value));
     }
     Ok(Metadata { entries: entries.into() })
 }
 
-fn alignment(metadata: &Metadata) -> Result<usize, Fault> {
+fn alignment(metadata: &Metadata) -> Result<usize, FileFault> {
     let Some(value) = metadata.get(ALIGNMENT_KEY) else { return Ok(DEFAULT_ALIGNMENT) };
     match Value::as_integer(value).map(u32::try_from) {
         Some(Ok(alignment)) if alignment >= 8 && alignment.is_power_of_two() => Ok(alignment as usize),
-        _ => Err(Fault::Malformed(format!("{ALIGNMENT_KEY} is {value}, not a power of two from 8 up"))),
+        _ => Err(FileFault::Malformed(format!("{ALIGNMENT_KEY} is {value}, not a power of two from 8 up"))),
     }
 }
 
 /// The rest of a tensor's row in the table, and its offset from the start of the data.
-fn read_tensor(cursor: &mut Cursor, name: &str, alignment: usize) -> Result<(TensorInfo, usize), Stop> {
+fn read_tensor(cursor: &mut Cursor, name: &str, alignment: usize) -> Result<(TensorInfo, usize), ParseError> {
     let size = |cursor: &mut Cursor| cursor.u64().map(|size| usize::try_from(size).unwrap_or(usize::MAX));
     let rank = cursor.u32()?;
     if rank > MAX_DIMS {
-        return Err(Stop::Invalid(format!("{rank} dimensions, above the format's {MAX_DIMS}")));
+        return Err(ParseError::Invalid(format!("{rank} dimensions, above the format's {MAX_DIMS}")));
     }
     let dims = (0..rank).map(|_| size(cursor)).collect::<Result<_, _>>()?;
     let (type_id, offset) = (cursor.u32()?, size(cursor)?);
     if !offset.is_multiple_of(alignment) {
-        return Err(Stop::Invalid(format!("the offset {offset}, which is not a multiple of {alignment}")));
+        return Err(ParseError::Invalid(format!("the offset {offset}, which is not a multiple of {alignment}")));
     }
-    Ok((TensorInfo::new(name.to_owned(), dims, type_id).map_err(Stop::Invalid)?, offset))
+    Ok((TensorInfo::new(name.to_owned(), dims, type_id).map_err(ParseError::Invalid)?, offset))
 }

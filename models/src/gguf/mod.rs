@@ -17,7 +17,7 @@ mod writer;
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-pub use error::{Fault, GgufError};
+pub use error::{FileFault, GgufError};
 pub use header::Header;
 pub use metadata::Metadata;
 pub(crate) use split::ShardName;
@@ -46,7 +46,7 @@ impl Gguf {
 
         let mut names = HashSet::new();
         if let Some(repeated) = tensors.iter().find(|tensor| !names.insert(&tensor.name)) {
-            return Err(Fault::Malformed(format!("tensor {:?} appears twice", repeated.name)).at(&first.path));
+            return Err(FileFault::Malformed(format!("tensor {:?} appears twice", repeated.name)).at(&first.path));
         }
         Ok(Gguf { path: first.path, metadata: first.metadata, tensors })
     }

@@ -1,6 +1,9 @@
 //! Models split over several files. Each shard is a whole GGUF; only the first has the model's metadata.
 
-use super::{Fault, GgufError, Header};
+use std::io::Read;
+use std::path::Path;
+
+use super::{FileFault, GgufError, Header};
 
 /// A file name of the form `PREFIX-00002-of-00003.gguf`.
 pub(crate) struct ShardName<'a> {
@@ -30,7 +33,19 @@ fn position(header: &Header) -> Result<(u64, u64), GgufError> {
     }
 }
 
-pub(super) fn first_shard(header: Header) -> Result<Header, GgufError> {
+impl Header {
+    /// The header that describes the model at `path`: that of the first shard beside it, if it is a later one.
+    pub fn open(path: &Path) -> Result<Header, GgufError> {
+        first_shard(Header::open_exactly(path)?)
+    }
+
+    /// Reads a header from a stream, and little more. `name` stands for it in errors.
+    pub fn read(stream: impl Read, name: &Path) -> Result<Header, GgufError> {
+        first_shard(Header::from_stream(stream, name).map_err(|fault| fault.at(name))?)
+    }
+}
+
+fn first_shard(header: Header) -> Result<Header, GgufError> {
     if position(&header)?.0 == 0 { Ok(header) } else { sibling(&header, 0) }
 }
 
@@ -42,7 +57,7 @@ pub(super) fn check_tensor_count(first: &Header, found: usize) -> Result<(), Ggu
     match first.metadata.integer("split.tensors.count")? {
         Some(stated) if position(first)?.1 > 1 && stated != found as u64 => {
             let why = format!("split.tensors.count is {stated}, but the shards hold {found} tensors");
-            Err(Fault::Split(why).at(&first.path))
+            Err(FileFault::Split(why).at(&first.path))
         }
         _ => Ok(()),
     }
@@ -52,7 +67,7 @@ fn sibling(known: &Header, index: u64) -> Result<Header, GgufError> {
     let (own, count) = position(known)?;
     let refuse = |why: String| {
         let why = format!("this is shard {} of {count} of a split model, and {why}", own.saturating_add(1));
-        Fault::Split(why).at(&known.path)
+        FileFault::Split(why).at(&known.path)
     };
     let Some(name) = known.path.file_name().and_then(|name| ShardName::parse(name.to_str()?)) else {
         let wanted = ShardName { prefix: "NAME", count }.shard(index);
@@ -60,7 +75,7 @@ fn sibling(known: &Header, index: u64) -> Result<Header, GgufError> {
     };
     let name = ShardName { count, ..name }.shard(index);
     match Header::open_exactly(&known.path.with_file_name(&name)) {
-        Err(GgufError::File { fault: Fault::NotFound, .. }) => Err(refuse(format!("{name} is not beside it"))),
+        Err(GgufError::File { fault: FileFault::NotFound, .. }) => Err(refuse(format!("{name} is not beside it"))),
         Ok(shard) if position(&shard)? != (index, count) => {
             Err(refuse(format!("the split.no or split.count in {name} does not match its name")))
         }

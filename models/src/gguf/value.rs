@@ -5,7 +5,9 @@ use std::fmt;
 use bytes::Bytes;
 use serde::{Serialize, Serializer};
 
-use super::wire::Cursor;
+use super::wire::{Cursor, ParseError};
+
+const MAX_NESTING: usize = 8;
 
 /// A value's type. The discriminants are the ids in the file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -205,5 +207,46 @@ impl Array {
 impl Serialize for Array {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_seq(self.iter())
+    }
+}
+
+impl Cursor<'_> {
+    pub(super) fn kind(&mut self) -> Result<Kind, ParseError> {
+        let id = self.u32()?;
+        Kind::from_id(id).ok_or_else(|| ParseError::Invalid(format!("the unknown value type {id}")))
+    }
+
+    /// A value of type `kind` that lies inside `depth` arrays.
+    pub(super) fn value(&mut self, kind: Kind, depth: usize) -> Result<Value, ParseError> {
+        Ok(match kind {
+            Kind::U8 => Value::U8(u8::from_le_bytes(self.fixed()?)),
+            Kind::I8 => Value::I8(i8::from_le_bytes(self.fixed()?)),
+            Kind::U16 => Value::U16(u16::from_le_bytes(self.fixed()?)),
+            Kind::I16 => Value::I16(i16::from_le_bytes(self.fixed()?)),
+            Kind::U32 => Value::U32(u32::from_le_bytes(self.fixed()?)),
+            Kind::I32 => Value::I32(i32::from_le_bytes(self.fixed()?)),
+            Kind::U64 => Value::U64(u64::from_le_bytes(self.fixed()?)),
+            Kind::I64 => Value::I64(i64::from_le_bytes(self.fixed()?)),
+            Kind::F32 => Value::F32(f32::from_le_bytes(self.fixed()?)),
+            Kind::F64 => Value::F64(f64::from_le_bytes(self.fixed()?)),
+            Kind::Bool => Value::Bool(self.fixed()? != [0]),
+            Kind::String => Value::String(self.string()?),
+            Kind::Array => Value::Array(self.array(depth + 1)?),
+        })
+    }
+
+    /// Checks an array's elements and steps over them, allocating nothing.
+    fn array(&mut self, depth: usize) -> Result<Array, ParseError> {
+        if depth > MAX_NESTING {
+            return Err(ParseError::Invalid(format!("arrays nested more than {MAX_NESTING} deep")));
+        }
+        let (kind, len) = (self.kind()?, self.u64()?);
+        let start = self.position();
+        match kind.width() {
+            Some(width) => self.take(len.saturating_mul(width)).map(drop)?,
+            None if kind == Kind::String => (0..len).try_for_each(|_| self.raw_string().map(drop))?,
+            None => (0..len).try_for_each(|_| self.array(depth + 1).map(drop))?,
+        }
+        Ok(Array { kind, len: len as usize, encoded: self.since(start) })
     }
 }
