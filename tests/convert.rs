@@ -7,7 +7,8 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use candle_core::quantized::gguf_file::Content;
-use candle_core::{Device, Tensor};
+use candle_core::quantized::{GgmlDType, QTensor};
+use candle_core::{DType, Device, Tensor};
 use candor_models::gguf::Gguf;
 use candor_models::tokenizer::Tokenizer;
 use serde_json::{Value, json};
@@ -161,6 +162,36 @@ fn weights_and_rope_settings_match_llama_cpps_conversion() {
             (expected["magnitude"].as_f64().unwrap() - found["magnitude"].as_f64().unwrap()).abs() < 1e-4,
             "{name}"
         );
+    }
+}
+
+#[test]
+fn every_float_type_is_quantized_to_the_bytes_that_candle_gives() {
+    // Blocks of zeros, of ties between two codes, and of values too small and too large for an f16 scale.
+    let value = |index: usize| match (index / 32 % 8, index % 32) {
+        (0, _) => 0.0,
+        (1, 0) => 127.0,
+        (1, place) => place as f32 - 16.5,
+        (block, _) => (index as f32).sin() * [1e-38, 1e-7, 0.02, 1.0, 6e4, 1e30][block - 2],
+    };
+    for dtype in [DType::F32, DType::F16, DType::BF16] {
+        let checkpoint = Checkpoint::of(BYTE_MODEL, json!({}));
+        let shard = checkpoint.path("model-00001-of-00002.safetensors");
+        let mut stored = candle_core::safetensors::load(&shard, &Device::Cpu).unwrap();
+        for tensor in stored.values_mut() {
+            let values = Tensor::from_iter((0..tensor.elem_count()).map(value), &Device::Cpu).unwrap();
+            *tensor = values.reshape(tensor.shape()).unwrap().to_dtype(dtype).unwrap();
+        }
+        candle_core::safetensors::save(&stored, &shard).unwrap();
+        let converted = Gguf::open(checkpoint.convert().unwrap().as_ref()).unwrap();
+        for (from, to, format) in [
+            ("model.embed_tokens.weight", "token_embd.weight", GgmlDType::Q8_0),
+            ("model.layers.0.mlp.down_proj.weight", "blk.0.ffn_down.weight", GgmlDType::Q8_0),
+            ("model.norm.weight", "output_norm.weight", GgmlDType::F32),
+        ] {
+            let found = &converted.tensors().iter().find(|tensor| tensor.name == to).unwrap().data;
+            assert!(**found == *QTensor::quantize(&stored[from], format).unwrap().data().unwrap(), "{to}, {dtype:?}");
+        }
     }
 }
 

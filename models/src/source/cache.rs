@@ -1,15 +1,18 @@
 //! The cache that all Hugging Face clients share, with their layout and their variables.
 //!
-//! Whatever goes in is written under another name first, so a file that is there is whole.
+//! Whatever goes in is written under another name first, so a file that is there is whole. Not every client checks
+//! what it downloads, so a large file is also checked against its hash, once.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{env, iter};
 
 use tempfile::NamedTempFile;
 
-use super::{SourceError, at};
+use super::checksum::Checksum;
+use super::error::{SourceError, at};
 
 /// An environment variable, unless it is empty.
 pub(super) fn variable(name: &str) -> Option<String> {
@@ -19,8 +22,7 @@ pub(super) fn variable(name: &str) -> Option<String> {
 /// The path in `name`, or else `default` under the hub's home.
 pub(super) fn location(name: &str, default: &str) -> Result<PathBuf, SourceError> {
     let path = |name| variable(name).map(PathBuf::from);
-    let user_cache = || path("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
-    let home = || path("HF_HOME").or_else(|| Some(user_cache()?.join("huggingface")));
+    let home = || path("HF_HOME").or_else(|| xdg::BaseDirectories::with_prefix("huggingface").get_cache_home());
     path(name).or_else(|| Some(home()?.join(default))).ok_or(SourceError::NoHome)
 }
 
@@ -78,7 +80,53 @@ impl RepositoryCache {
         self.folder.join("snapshots").join(commit)
     }
 
-    /// Makes `file` appear in a snapshot. If its blob is not there yet, `fill` completes the partial file it is given.
+    /// Whether a snapshot has `file`, undamaged as far as can be told.
+    pub(super) fn has(&self, commit: &str, file: &str) -> bool {
+        let link = self.snapshot(commit).join(file);
+        match fs::read_link(&link) {
+            Ok(target) => self.is_intact(&link, &target.file_name().unwrap_or_default().to_string_lossy()),
+            Err(_) => link.exists(),
+        }
+    }
+
+    /// Whether the blob at `path` is there and has the SHA-256 that is its name. Small files, which are named otherwise,
+    /// are left alone: people edit a cached `config.json` to turn YaRN on.
+    fn is_intact(&self, path: &Path, etag: &str) -> bool {
+        let Ok(found) = fs::metadata(path) else { return false };
+        let Some(checksum @ Checksum::Sha256(_)) = Checksum::from_etag(etag) else { return true };
+        let record = self.verdict_path(etag);
+        let recorded = fs::read_to_string(&record).unwrap_or_default();
+        if let Some(intact) = [true, false].into_iter().find(|intact| recorded == verdict(&found, *intact)) {
+            return intact;
+        }
+        // Without a record, every start would read the whole file.
+        if let Err(error) = write_atomically(&record, b"") {
+            tracing::info!("not checking {} against its hash, as the result cannot be kept: {error}", path.display());
+            return true;
+        }
+        tracing::info!("checking {} against its hash, once", path.display());
+        // A file that cannot be read is not known to be damaged, and opening it as a model will say what is wrong.
+        let Ok(intact) = checksum.matches(path) else { return true };
+        if !intact {
+            tracing::warn!("{} does not match its hash, and will not be used", path.display());
+        }
+        self.record(etag, &found, intact);
+        intact
+    }
+
+    /// It is beside the blobs, so that it lasts as long as they do.
+    fn verdict_path(&self, etag: &str) -> PathBuf {
+        self.folder.join(".checked").join(etag)
+    }
+
+    fn record(&self, etag: &str, blob: &fs::Metadata, intact: bool) {
+        if let Err(error) = write_atomically(&self.verdict_path(etag), verdict(blob, intact).as_bytes()) {
+            tracing::warn!("a check against a hash will be repeated, as its result cannot be kept: {error}");
+        }
+    }
+
+    /// Makes `file` appear in a snapshot. If its blob is missing or damaged, `fill` completes and checks the partial file
+    /// that it is given.
     pub(super) fn add(
         &self,
         commit: &str,
@@ -88,17 +136,27 @@ impl RepositoryCache {
     ) -> Result<(), SourceError> {
         let _lock = lock(&self.locks.join(format!("{etag}.lock")))?;
         let blob = self.folder.join("blobs").join(etag);
-        if !blob.exists() {
+        if !self.is_intact(&blob, etag) {
             let partial = blob.with_added_extension("incomplete");
             make_parent(&blob).map_err(at(&blob))?;
             fill(&partial)?;
-            fs::rename(partial, &blob).map_err(at(&blob))?;
+            let checked = fs::rename(partial, &blob).and_then(|()| fs::metadata(&blob)).map_err(at(&blob))?;
+            self.record(etag, &checked, true);
         }
         let link = self.snapshot(commit).join(file);
         let target: PathBuf = iter::repeat_n("..", file.split('/').count() + 1).chain(["blobs", etag]).collect();
-        if !link.exists() {
-            make_parent(&link).and_then(|_| std::os::unix::fs::symlink(target, &link)).map_err(at(&link))?;
+        if fs::read_link(&link).is_ok_and(|current| current == target) {
+            return Ok(());
         }
-        Ok(())
+        let replace = || -> io::Result<()> {
+            let new = tempfile::Builder::new().make_in(make_parent(&link)?, |path| symlink(&target, path))?;
+            Ok(new.into_temp_path().persist(&link)?)
+        };
+        replace().map_err(at(&link))
     }
+}
+
+/// The result of a check, which holds until the blob's size or time of change is another.
+fn verdict(blob: &fs::Metadata, intact: bool) -> String {
+    format!("{} {}.{:09} {}\n", blob.len(), blob.mtime(), blob.mtime_nsec(), if intact { "intact" } else { "damaged" })
 }

@@ -12,7 +12,8 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::cache::variable;
-use super::{Resolved, SourceError, at, files_in};
+use super::error::{SourceError, at};
+use super::folder::files_in;
 
 /// What a name may leave out, from the left.
 const USUAL_PLACE: [&str; 2] = ["registry.ollama.ai", "library"];
@@ -53,24 +54,31 @@ impl Stored {
     }
 }
 
-#[derive(Deserialize)]
-struct Manifest {
-    layers: Option<Vec<Layer>>,
+pub(super) struct OllamaModel {
+    pub weights: PathBuf,
+    /// As `ollama list` shows it.
+    pub name: String,
+    pub stored: Stored,
 }
 
 #[derive(Deserialize)]
-struct Layer {
+struct OllamaManifest {
+    layers: Option<Vec<OllamaLayer>>,
+}
+
+#[derive(Deserialize)]
+struct OllamaLayer {
     #[serde(rename = "mediaType")]
     media_type: String,
     digest: String,
 }
 
-pub(super) fn resolve(name: &str) -> Result<Resolved, SourceError> {
+pub(super) fn resolve(name: &str) -> Result<OllamaModel, SourceError> {
     let refuse = |why| SourceError::Ollama { name: name.to_owned(), why };
     let (store, manifest) = find(name).map_err(refuse)?;
-    let layers = read_json::<Manifest>(&store.join("manifests").join(&manifest)).map_err(refuse)?.layers;
+    let layers = read_json::<OllamaManifest>(&store.join("manifests").join(&manifest)).map_err(refuse)?.layers;
     let (mut weights, mut stored, mut system, mut obstacle) = (Vec::new(), Stored::default(), None, None);
-    for Layer { media_type, digest } in layers.unwrap_or_default() {
+    for OllamaLayer { media_type, digest } in layers.unwrap_or_default() {
         if !digest.bytes().all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b':' | b'-')) {
             return Err(refuse(format!("its manifest has the malformed digest {digest:?}; pull it again")));
         }
@@ -110,7 +118,7 @@ pub(super) fn resolve(name: &str) -> Result<Resolved, SourceError> {
     if stored.system.is_some() {
         tracing::info!("{name}: its system prompt opens every chat that has none of its own");
     }
-    Ok(Resolved { path, name: short_name(&manifest), stored: Some(stored) })
+    Ok(OllamaModel { weights: path, name: short_name(&manifest), stored })
 }
 
 /// The store that has the model, and the path of its manifest there. Ollama ignores the case of names.

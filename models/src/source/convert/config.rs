@@ -7,7 +7,7 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::{Refusal, read_json};
+use super::description::{ConvertError, read_json};
 use crate::gguf::Metadata;
 
 const ARCHITECTURES: [&str; 3] = ["llama", "qwen2", "qwen3"];
@@ -37,7 +37,7 @@ pub(super) struct Config {
 /// `rope_scaling`, or `rope_parameters` as transformers 5 calls it, apart from its type.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Rope {
+struct RopeParameters {
     rope_theta: Option<f64>,
     partial_rotary_factor: Option<f64>,
     factor: Option<f64>,
@@ -56,7 +56,7 @@ struct Rope {
 }
 
 impl Config {
-    pub(super) fn read(folder: &Path) -> Result<Config, Refusal> {
+    pub(super) fn read(folder: &Path) -> Result<Config, ConvertError> {
         let json: Value = read_json(folder, "config.json")?;
         if !ARCHITECTURES.iter().any(|&known| json["model_type"] == known) {
             let (found, known) = (&json["model_type"], ARCHITECTURES.join(", "));
@@ -95,7 +95,7 @@ impl Config {
         format!("{}.{name}", self.model_type)
     }
 
-    pub(super) fn describe(&self, metadata: &mut Metadata) -> Result<(), Refusal> {
+    pub(super) fn describe(&self, metadata: &mut Metadata) -> Result<(), ConvertError> {
         let head_size = self.head_size();
         if !(2..=4096).contains(&head_size) || !head_size.is_multiple_of(2) {
             return Err(format!("config.json gives heads of the impossible size {head_size}").into());
@@ -121,7 +121,7 @@ impl Config {
     }
 
     /// Sets the `rope.*` keys. Llama 3's scaling has none, and comes back as the values of `rope_freqs.weight`.
-    pub(super) fn describe_rope(&self, metadata: &mut Metadata) -> Result<Option<Vec<f32>>, Refusal> {
+    pub(super) fn describe_rope(&self, metadata: &mut Metadata) -> Result<Option<Vec<f32>>, ConvertError> {
         // People add the old block to new files by hand, so it goes on top.
         let mut settings = self.rope_parameters.clone().unwrap_or_default();
         if let Some(scaling) = self.rope_scaling.clone().filter(|scaling| !scaling.is_empty()) {
@@ -134,7 +134,7 @@ impl Config {
             return Err(format!("its RoPE type {kind:?} is not one of default, linear, yarn and llama3").into());
         }
         settings.retain(|key, _| key != "rope_type" && key != "type");
-        let rope: Rope = serde_path_to_error::deserialize(Value::from(settings))
+        let rope: RopeParameters = serde_path_to_error::deserialize(Value::from(settings))
             .map_err(|error| format!("its RoPE settings: {error}"))?;
         if kind == "default" && rope.factor.is_some_and(|factor| factor != 1.0) {
             return Err("its RoPE settings have a factor but no type; add \"rope_type\": \"yarn\" or \"linear\"".into());
@@ -175,7 +175,7 @@ impl Config {
     }
 }
 
-fn yarn_keys(rope: &Rope, factor: f64, original: u32) -> Vec<(&'static str, crate::gguf::Value)> {
+fn yarn_keys(rope: &RopeParameters, factor: f64, original: u32) -> Vec<(&'static str, crate::gguf::Value)> {
     let usual = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
     let magnitude = match (rope.attention_factor, rope.mscale, rope.mscale_all_dim) {
         (Some(magnitude), ..) => magnitude,

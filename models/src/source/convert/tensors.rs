@@ -1,19 +1,23 @@
-//! A checkpoint's tensors under their GGUF names, quantized a few rows at a time so that memory stays small.
+//! A checkpoint's tensors under their GGUF names, quantized a row at a time so that memory stays small.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use candle_core::quantized::{GgmlDType, QTensor};
-use candle_core::safetensors::MmapedSafetensors;
-use candle_core::{DType, Device, Tensor};
+use candor_kernels::Format;
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
+use half::{bf16, f16};
+use memmap2::Mmap;
+use safetensors::{Dtype, SafeTensors};
 
-use super::{Config, Refusal};
+use super::config::Config;
+use super::description::ConvertError;
+use super::q8_0;
 use crate::gguf::{TensorInfo, write_padding};
 
-const F32: u32 = 0;
-const Q8_0: u32 = 8;
-const BATCH_VALUES: usize = 1 << 18;
+const F32: u32 = Format::F32 as u32;
+const Q8_0: u32 = Format::Q8_0 as u32;
 
 /// A layer's modules by their names in the checkpoint and in a GGUF, and whether every architecture has them.
 const LAYER: [(&str, &str, bool); 11] = [
@@ -31,29 +35,29 @@ const LAYER: [(&str, &str, bool); 11] = [
 ];
 
 /// The tensors to write, the embedding first.
-pub(super) struct Weights(Vec<(TensorInfo, Source)>);
+pub(super) struct CheckpointWeights(Vec<(TensorInfo, TensorSource)>);
 
-enum Source {
-    Stored(Stored),
+enum TensorSource {
+    Checkpoint(CheckpointTensor),
     Computed(Vec<f32>),
 }
 
-struct Stored {
+struct CheckpointTensor {
     shard: PathBuf,
     name: String,
     shape: Vec<usize>,
-    dtype: DType,
+    dtype: Dtype,
     /// Set for llama's queries and keys, whose heads a GGUF holds with their two halves interleaved.
     interleaved_head: Option<usize>,
 }
 
-impl Weights {
+impl CheckpointWeights {
     /// Finds a place for every tensor and a tensor for every place, without reading any.
     pub(super) fn plan(
         shards: impl Iterator<Item = PathBuf>,
         config: &Config,
         rope_freqs: Option<Vec<f32>>,
-    ) -> Result<Weights, Refusal> {
+    ) -> Result<CheckpointWeights, ConvertError> {
         let mut unplaced = index(shards)?;
         if config.tie_word_embeddings {
             unplaced.remove("lm_head.weight");
@@ -71,9 +75,11 @@ impl Weights {
             for part in ["weight", "bias"] {
                 match unplaced.remove(&format!("{from}.{part}")) {
                     Some(stored) => {
-                        let stored =
-                            Stored { interleaved_head: rotated.then_some(config.head_size() as usize), ..stored };
-                        tensors.push((stored.describe(format!("{to}.{part}"))?, Source::Stored(stored)));
+                        let stored = CheckpointTensor {
+                            interleaved_head: rotated.then_some(config.head_size() as usize),
+                            ..stored
+                        };
+                        tensors.push((stored.describe(format!("{to}.{part}"))?, TensorSource::Checkpoint(stored)));
                     }
                     None if needed && part == "weight" => {
                         return Err(format!("it has no tensor {from}.weight; check that every shard is there").into());
@@ -88,10 +94,10 @@ impl Weights {
         if let Some(values) = rope_freqs {
             tensors.push((
                 TensorInfo::new("rope_freqs.weight".into(), vec![values.len()], F32)?,
-                Source::Computed(values),
+                TensorSource::Computed(values),
             ));
         }
-        Ok(Weights(tensors))
+        Ok(CheckpointWeights(tensors))
     }
 
     pub(super) fn vocabulary_size(&self) -> usize {
@@ -102,13 +108,13 @@ impl Weights {
         self.0.iter().map(|(info, _)| info.clone()).collect()
     }
 
-    pub(super) fn write(&self, out: &mut impl Write) -> Result<(), Refusal> {
+    pub(super) fn write(&self, out: &mut impl Write) -> Result<(), ConvertError> {
         for (info, source) in &self.0 {
             match source {
-                Source::Stored(stored) => {
-                    stored.write(if info.type_id == Q8_0 { GgmlDType::Q8_0 } else { GgmlDType::F32 }, out)?
+                TensorSource::Checkpoint(stored) => stored.write(info.type_id, out)?,
+                TensorSource::Computed(values) => {
+                    values.iter().try_for_each(|value| out.write_all(&value.to_le_bytes()))?
                 }
-                Source::Computed(values) => values.iter().try_for_each(|value| out.write_all(&value.to_le_bytes()))?,
             }
             write_padding(out, info.size.unwrap_or(0))?;
         }
@@ -116,11 +122,11 @@ impl Weights {
     }
 }
 
-impl Stored {
-    fn describe(&self, name: String) -> Result<TensorInfo, Refusal> {
+impl CheckpointTensor {
+    fn describe(&self, name: String) -> Result<TensorInfo, ConvertError> {
         let type_id = match self.shape[..] {
             _ if self.shape.contains(&0) => None,
-            [_, columns] if columns.is_multiple_of(GgmlDType::Q8_0.block_size()) => Some(Q8_0),
+            [_, columns] if columns.is_multiple_of(Format::Q8_0.block_weights()) => Some(Q8_0),
             [_] | [_, _] => Some(F32),
             _ => None,
         };
@@ -130,43 +136,65 @@ impl Stored {
         Ok(TensorInfo::new(name, self.shape.iter().rev().copied().collect(), type_id)?)
     }
 
-    fn write(&self, format: GgmlDType, out: &mut impl Write) -> Result<(), Refusal> {
+    fn write(&self, type_id: u32, out: &mut impl Write) -> Result<(), ConvertError> {
         // Mapped anew for each tensor, so that only one is resident at a time.
         let shard = map(&self.shard)?;
-        let data = shard.get(&self.name)?.data();
+        let data = parse(&shard, &self.shard)?.tensor(&self.name)?.data();
         let (rows, columns) = (self.shape[0], self.shape.get(1).copied().unwrap_or(1));
         let row_bytes = data.len() / rows;
         let stored_row = |row: usize| match self.interleaved_head {
             Some(head) => row / head * head + row % head / 2 + row % 2 * (head / 2),
             None => row,
         };
-        for batch in (0..rows).map(stored_row).collect::<Vec<_>>().chunks(BATCH_VALUES.div_ceil(columns)) {
-            let bytes = batch.iter().map(|row| &data[row * row_bytes..][..row_bytes]).collect::<Vec<_>>().concat();
-            let values = Tensor::from_raw_buffer(&bytes, self.dtype, &[batch.len(), columns], &Device::Cpu)?;
-            out.write_all(&QTensor::quantize(&values, format)?.data()?)?;
+        let (mut values, mut bytes) = (vec![0.0; columns], Vec::new());
+        for row in (0..rows).map(stored_row) {
+            widen(self.dtype, &data[row * row_bytes..][..row_bytes], &mut values);
+            match type_id {
+                Q8_0 => q8_0::quantize(&values, &mut bytes),
+                _ => bytes.extend(values.iter().flat_map(|value| value.to_le_bytes())),
+            }
+            out.write_all(&bytes)?;
+            bytes.clear();
         }
         Ok(())
     }
 }
 
-fn map(shard: &Path) -> Result<MmapedSafetensors, Refusal> {
-    // SAFETY: the mapping is read-only, and model files are replaced by renaming, not changed while in use.
-    let mapped = unsafe { MmapedSafetensors::new(shard) };
-    Ok(mapped.map_err(|error| format!("truncated or damaged weights ({error}); download them again"))?)
+/// Reads F32, F16 or BF16 values, which need not be aligned.
+fn widen(dtype: Dtype, bytes: &[u8], values: &mut [f32]) {
+    let halves = || bytes.as_chunks().0.iter().map(|bytes| u16::from_le_bytes(*bytes)).collect::<Vec<_>>();
+    match dtype {
+        Dtype::F16 => halves().reinterpret_cast::<f16>().convert_to_f32_slice(values),
+        Dtype::BF16 => halves().reinterpret_cast::<bf16>().convert_to_f32_slice(values),
+        _ => values.iter_mut().zip(bytes.as_chunks().0).for_each(|(value, bytes)| *value = f32::from_le_bytes(*bytes)),
+    }
 }
 
-fn index(shards: impl Iterator<Item = PathBuf>) -> Result<BTreeMap<String, Stored>, Refusal> {
+fn map(shard: &Path) -> Result<Mmap, ConvertError> {
+    // SAFETY: the mapping is read-only, and model files are replaced by renaming, not changed while in use.
+    let mapped = File::open(shard).and_then(|file| unsafe { Mmap::map(&file) });
+    Ok(mapped.map_err(|error| format!("{}: {error}", shard.display()))?)
+}
+
+fn parse<'a>(bytes: &'a [u8], shard: &Path) -> Result<SafeTensors<'a>, ConvertError> {
+    let damaged = |error| format!("truncated or damaged weights ({}: {error}); download them again", shard.display());
+    Ok(SafeTensors::deserialize(bytes).map_err(damaged)?)
+}
+
+fn index(shards: impl Iterator<Item = PathBuf>) -> Result<BTreeMap<String, CheckpointTensor>, ConvertError> {
     let mut tensors = BTreeMap::new();
     for shard in shards {
+        let mapping = map(&shard)?;
         // Older checkpoints store the RoPE frequencies, which follow from the configuration.
         for (name, view) in
-            map(&shard)?.tensors().into_iter().filter(|(name, _)| !name.ends_with("rotary_emb.inv_freq"))
+            parse(&mapping, &shard)?.tensors().into_iter().filter(|(name, _)| !name.ends_with("rotary_emb.inv_freq"))
         {
-            let Ok(dtype @ (DType::F32 | DType::F16 | DType::BF16)) = DType::try_from(view.dtype()) else {
+            let dtype @ (Dtype::F32 | Dtype::F16 | Dtype::BF16) = view.dtype() else {
                 return Err(format!("its tensor {name} is {:?}, not F32, F16 or BF16", view.dtype()).into());
             };
             let shape = view.shape().to_vec();
-            let stored = Stored { shard: shard.clone(), name: name.clone(), shape, dtype, interleaved_head: None };
+            let stored =
+                CheckpointTensor { shard: shard.clone(), name: name.clone(), shape, dtype, interleaved_head: None };
             if let Some(earlier) = tensors.insert(name, stored) {
                 return Err(
                     format!("{} is in two of its safetensors files; remove the stale ones", earlier.name).into()

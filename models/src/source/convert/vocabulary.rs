@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Refusal, read_json, read_text};
+use super::description::{ConvertError, read_json, read_text};
 use crate::gguf::Metadata;
 use crate::tokenizer::{END_IDS, PreTokenizer, Stage, TokenType};
 
@@ -52,7 +52,7 @@ struct AddedToken {
 }
 
 /// `size` is the number of rows in the embedding, which may be more than the tokenizer has tokens.
-pub(super) fn describe(folder: &Path, size: usize, metadata: &mut Metadata) -> Result<(), Refusal> {
+pub(super) fn describe(folder: &Path, size: usize, metadata: &mut Metadata) -> Result<(), ConvertError> {
     let pipeline: Pipeline = read_json(folder, "tokenizer.json")?;
     let (texts, types) = tokens(&pipeline, size)?;
     let merges = pipeline.model.merges.iter().map(|merge| match merge {
@@ -96,7 +96,7 @@ pub(super) fn describe(folder: &Path, size: usize, metadata: &mut Metadata) -> R
     Ok(())
 }
 
-fn tokens(pipeline: &Pipeline, size: usize) -> Result<(Vec<String>, Vec<i32>), Refusal> {
+fn tokens(pipeline: &Pipeline, size: usize) -> Result<(Vec<String>, Vec<i32>), ConvertError> {
     let model = &pipeline.model;
     let is_byte = |text: &str| model.byte_fallback && text.len() == 6 && text.starts_with("<0x") && text.ends_with('>');
     let learnt = model
@@ -124,7 +124,7 @@ fn steps(part: &Value) -> Vec<&Value> {
     }
 }
 
-fn unknown(part: &str, step: &Value) -> Refusal {
+fn unknown(part: &str, step: &Value) -> ConvertError {
     format!("the {part} in its tokenizer.json is not one that candor has: {step}").into()
 }
 
@@ -132,7 +132,7 @@ fn describe_byte_level(
     pipeline: &Pipeline,
     merges: impl Iterator<Item = String>,
     metadata: &mut Metadata,
-) -> Result<(), Refusal> {
+) -> Result<(), ConvertError> {
     let normalizers = steps(&pipeline.normalizer);
     if let Some(step) = normalizers.iter().find(|step| step["type"] != "NFC") {
         return Err(unknown("normalizer", step));
@@ -161,7 +161,7 @@ fn describe_sentence_piece(
     merges: impl Iterator<Item = String>,
     size: usize,
     metadata: &mut Metadata,
-) -> Result<(), Refusal> {
+) -> Result<(), ConvertError> {
     let mut space_prefix = false;
     for step in [steps(&pipeline.normalizer), steps(&pipeline.pre_tokenizer)].concat() {
         match step["type"].as_str() {

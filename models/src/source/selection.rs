@@ -26,16 +26,16 @@ const PREFERRED: [&str; 14] = [
 ];
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Choice {
+pub(super) enum FileSelection {
     /// Every shard, in order.
     Gguf(Vec<String>),
     /// The weights come last, so that a download that has them has the rest too.
     Safetensors(Vec<String>),
 }
 
-impl Choice {
+impl FileSelection {
     pub(super) fn files(&self) -> &[String] {
-        let (Choice::Gguf(files) | Choice::Safetensors(files)) = self;
+        let (FileSelection::Gguf(files) | FileSelection::Safetensors(files)) = self;
         files
     }
 }
@@ -46,7 +46,7 @@ pub(super) fn stem(name: &str) -> &str {
 }
 
 /// A folder may hold unrelated models, so there is no default among several.
-pub(super) fn in_folder(files: &[String]) -> Result<Choice, String> {
+pub(super) fn in_folder(files: &[String]) -> Result<FileSelection, String> {
     let models = gguf_models(files);
     match models[..] {
         [] => safetensors(files),
@@ -56,13 +56,13 @@ pub(super) fn in_folder(files: &[String]) -> Result<Choice, String> {
 }
 
 /// `wanted` is a quantization such as `Q4_K_M`, in either case, or a file's name.
-pub(super) fn in_repository(files: &[String], wanted: Option<&str>) -> Result<Choice, String> {
+pub(super) fn in_repository(files: &[String], wanted: Option<&str>) -> Result<FileSelection, String> {
     let models = gguf_models(files);
     if models.is_empty() {
-        let choice = safetensors(files)?;
+        let selection = safetensors(files)?;
         return match wanted.filter(|wanted| !wanted.eq_ignore_ascii_case("Q8_0")) {
             Some(wanted) => Err(format!("has only safetensors, which convert to Q8_0; leave out \":{wanted}\"")),
-            None => Ok(choice),
+            None => Ok(selection),
         };
     }
     let found = match wanted {
@@ -116,14 +116,14 @@ fn fit(model: &str, wanted: &str) -> Option<u8> {
     fits.min()
 }
 
-fn shards_of(file: &str) -> Choice {
-    Choice::Gguf(match ShardName::parse(file) {
+fn shards_of(file: &str) -> FileSelection {
+    FileSelection::Gguf(match ShardName::parse(file) {
         Some(name) => (0..name.count.max(1)).map(|index| name.shard(index)).collect(),
         None => vec![file.to_owned()],
     })
 }
 
-fn safetensors(files: &[String]) -> Result<Choice, String> {
+fn safetensors(files: &[String]) -> Result<FileSelection, String> {
     let has = |name: &str| files.iter().any(|file| file == name);
     let is_weights = |file: &&String| match file.strip_suffix(".safetensors") {
         Some(name) if has("model.safetensors") => name == "model",
@@ -141,7 +141,7 @@ fn safetensors(files: &[String]) -> Result<Choice, String> {
         return Err(format!("has safetensors but no {missing}, which converting them needs"));
     }
     let descriptions = DESCRIPTION_FILES.into_iter().filter(|name| has(name)).map(str::to_owned);
-    Ok(Choice::Safetensors(descriptions.chain(weights).collect()))
+    Ok(FileSelection::Safetensors(descriptions.chain(weights).collect()))
 }
 
 #[cfg(test)]
@@ -150,7 +150,7 @@ mod tests {
 
     fn choose(files: &str, wanted: Option<&str>) -> Result<String, String> {
         let files: Vec<_> = files.split_whitespace().map(str::to_owned).collect();
-        in_repository(&files, wanted).map(|choice| choice.files().join(" "))
+        in_repository(&files, wanted).map(|selection| selection.files().join(" "))
     }
 
     #[test]

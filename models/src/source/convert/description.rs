@@ -1,0 +1,33 @@
+//! The JSON and text files that describe a checkpoint.
+
+use std::path::Path;
+use std::{fs, io};
+
+use serde::de::DeserializeOwned;
+
+/// The files besides the weights that a conversion reads, if they are there.
+pub(in crate::source) const DESCRIPTION_FILES: [&str; 6] = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+];
+
+/// Why a checkpoint cannot be converted, as the end of a sentence.
+pub(super) type ConvertError = Box<dyn std::error::Error>;
+
+/// A description file's text, if there is such a file.
+pub(super) fn read_text(folder: &Path, name: &str) -> Result<Option<String>, ConvertError> {
+    match fs::read_to_string(folder.join(name)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        result => Ok(Some(result.map_err(|error| format!("{name}: {error}"))?)),
+    }
+}
+
+/// An absent file reads as an empty object.
+pub(super) fn read_json<T: DeserializeOwned>(folder: &Path, name: &str) -> Result<T, ConvertError> {
+    let text = read_text(folder, name)?;
+    Ok(serde_json::from_str(text.as_deref().unwrap_or("{}")).map_err(|error| format!("{name}: {error}"))?)
+}
