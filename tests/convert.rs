@@ -261,6 +261,8 @@ fn what_cannot_be_carried_over_is_refused_by_name() {
         (json!({"rope_parameters": {"rope_type": "yarn", "factor": 2, "twist": 1}}), "twist"),
         (json!({"rope_scaling": {"type": "linear"}}), "lack factor"),
         (json!({"rope_scaling": {"factor": 4}}), "a factor but no type"),
+        (json!({"rope_scaling": {"type": "linear", "factor": 4, "beta_fast": 64}}), "beta_fast, which the type linear"),
+        (json!({"rope_scaling": {"type": "yarn", "factor": 4, "low_freq_factor": 1}}), "low_freq_factor, which"),
         (json!({"rope_scale": 4}), "rope_scale"),
         (json!({"hidden_size": "64"}), "hidden_size"),
         (json!({"rope_scaling": {"type": "yarn", "factor": "4"}}), "factor: "),

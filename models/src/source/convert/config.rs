@@ -134,6 +134,12 @@ impl Config {
             return Err(format!("its RoPE type {kind:?} is not one of default, linear, yarn and llama3").into());
         }
         settings.retain(|key, _| key != "rope_type" && key != "type");
+        if let Some((key, _)) = settings.iter().find(|(key, value)| !value.is_null() && is_foreign(key, &kind)) {
+            return Err(format!(
+                "its RoPE settings have {key}, which the type {kind} does not read; remove it, or correct rope_type"
+            )
+            .into());
+        }
         let rope: RopeParameters = serde_path_to_error::deserialize(Value::from(settings))
             .map_err(|error| format!("its RoPE settings: {error}"))?;
         if kind == "default" && rope.factor.is_some_and(|factor| factor != 1.0) {
@@ -172,6 +178,16 @@ impl Config {
             metadata.set(&self.key(&format!("rope.scaling.{name}")), value);
         }
         Ok(None)
+    }
+}
+
+/// Whether a RoPE setting belongs to another type than `kind`, and so would be lost.
+fn is_foreign(key: &str, kind: &str) -> bool {
+    match key {
+        "low_freq_factor" | "high_freq_factor" => kind != "llama3",
+        "beta_fast" | "beta_slow" | "extrapolation_factor" | "truncate" => kind != "yarn",
+        "attention_factor" | "attn_factor" | "mscale" | "mscale_all_dim" => kind != "yarn",
+        _ => false,
     }
 }
 
