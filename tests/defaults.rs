@@ -113,6 +113,12 @@ fn a_calls_numbers_keep_every_digit_both_ways() {
         let reply = server.post(route, &body).text;
         assert!(reply.contains(&numbers.replace(' ', "")), "{reply}");
     }
+    let count = |input: &str| {
+        let call = json!({"type": "tool_use", "id": "c", "name": "pay", "input": input.parse::<Value>().unwrap()});
+        let body = json!({"messages": [user("q"), {"role": "assistant", "content": [call]}]});
+        server.post("/v1/messages/count_tokens", &body).ok()["input_tokens"].as_u64().unwrap() as usize
+    };
+    assert_eq!(count(numbers) - count("{}"), numbers.len() - 2);
     for arguments in [json!(numbers), serde_json::from_str(numbers).unwrap()] {
         let past = json!({"role": "assistant", "tool_calls": [{"function": {"name": "pay", "arguments": arguments}}]});
         let prompt = server.post("/apply-template", &json!({"messages": [user("q"), past]})).ok();

@@ -193,8 +193,8 @@ fn each_dialect_overflows_in_the_way_that_its_clients_act_on() {
 
     assert_eq!(server.post(RESPONSES, &json!({"input": long})).error(400)["code"], "context_length_exceeded");
     let events = server.post(RESPONSES, &json!({"input": long, "stream": true})).named_events();
-    assert_eq!(column(&events, "/type"), "response.created response.failed");
-    assert_eq!(events[1]["response"]["error"]["code"], "context_length_exceeded");
+    assert_eq!(column(&events, "/type"), "response.created error response.failed");
+    assert_eq!(events[2]["response"]["error"]["code"], "context_length_exceeded");
 }
 
 #[test]

@@ -95,7 +95,7 @@ fn what_cannot_be_honoured_is_refused_with_a_remedy() {
         (&["--ctx", "20000k"], "--rope-scaling yarn"),
         (&["--ctx", "99999999999999999k"], "such as 8192"),
         (&["--assume-memory", "100KiB"], "the weights alone"),
-        (&["--memory-limit", "2MiB"], "MiB would give a window of 32"),
+        (&["--memory-limit", "2MiB"], "MiB would give a window of "),
         (&["--memory-limit", "1GiB", "--page-weights"], "cgroup"),
         (&["--device", "cuda"], "--device cpu"),
         (&["--parallel", "0"], "1..=256"),

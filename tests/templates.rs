@@ -212,7 +212,11 @@ fn a_template_file_replaces_the_models_however_it_was_saved() {
     let server = Server::start(BYTE_MODEL, &["--chat-template-file", &file]);
     assert_prompt(&server, json!([user("a\r\nb")]), json!({}), "a\r\nb\nA:");
 
-    for (contents, cause) in [(&b"\xff\xfe{\0"[..], "UTF-8"), (b"a\n{% if %}", "syntax error"), (b"\n", "empty")] {
+    let wide = Vec::from_iter("\u{feff}é {{ messages[0].content }}".encode_utf16().flat_map(u16::to_le_bytes));
+    let server = Server::start(BYTE_MODEL, &["--chat-template-file", &TempFile::new("t.jinja", wide)]);
+    assert_prompt(&server, json!([user("a")]), json!({}), "é a");
+
+    for (contents, cause) in [(&b"\xe9 {{ m }}"[..], "UTF-8"), (b"a\n{% if %}", "syntax error"), (b"\n", "empty")] {
         let file = TempFile::new("t.jinja", contents);
         let message = refusal(&["serve", "--model", BYTE_MODEL, "--port", "0", "--chat-template-file", &file], b"");
         assert!(message.contains("t.jinja") && message.contains(cause), "{message}");

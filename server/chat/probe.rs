@@ -44,7 +44,7 @@ pub(super) fn examine(template: &mut Template, source: &str) {
     find_content_in_parts(template, &[Role::Tool]);
     let named = |&role: &Role| shows(template, role, |message| message.name = Some(SIGN.into()));
     template.shows_names = ROLES.into_iter().filter(named).collect();
-    if !template.shows_names.contains(&Role::User) {
+    if shows_content(template, Role::User) && !template.shows_names.contains(&Role::User) {
         template.repairs.push(sign_messages);
     }
     if !shows_reasoning(template) {

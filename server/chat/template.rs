@@ -15,7 +15,7 @@ const SWITCHES: [(&str, &str); 2] = [("enable_thinking", "enable_thinking"), ("t
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum TemplateError {
-    #[error("cannot read --chat-template-file {}: {cause}. It must be a Jinja template in UTF-8", path.display())]
+    #[error("cannot read --chat-template-file {}: {cause}", path.display())]
     Unreadable { path: PathBuf, cause: std::io::Error },
     #[error(transparent)]
     Metadata(#[from] GgufError),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use candor_models::Token;
 use candor_models::gguf::{GgufError, Metadata};
+use candor_models::source::read_text;
 use candor_models::tokenizer::Tokenizer;
 use minijinja::Environment;
 
@@ -36,8 +37,7 @@ impl Templates {
         let guard = (!parse_special).then(|| Arc::clone(tokenizer));
         let env = environment(metadata, tokenizer)?;
         if let Some(path) = file {
-            let source = std::fs::read_to_string(path)
-                .map_err(|cause| TemplateError::Unreadable { path: path.to_owned(), cause })?;
+            let source = read_text(path).map_err(|cause| TemplateError::Unreadable { path: path.to_owned(), cause })?;
             let template = compile(&env, &path.display().to_string(), &source);
             return Ok(Templates {
                 default: Ok(template.map_err(TemplateError::Unusable)?),
@@ -106,6 +106,7 @@ fn environment(metadata: &Metadata, tokenizer: &Tokenizer) -> Result<Environment
 }
 
 fn compile(env: &Environment<'static>, origin: &str, source: &str) -> Result<Template, String> {
+    // A converter that read the template's file as plain UTF-8 has left its byte order mark in the model.
     let mut source = jinja::normalize(source.trim_start_matches('\u{feff}'));
     let text = source.trim();
     if text.is_empty() {

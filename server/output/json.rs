@@ -9,8 +9,7 @@ use std::sync::LazyLock;
 
 use serde_json::{Value, json};
 
-use super::json_string::times;
-use super::lark::{Items, Lark};
+use super::lark::{Items, Lark, repeated};
 use super::schema;
 
 /// Whitespace is bounded everywhere, because a model that is forced off its path tends to fill the window with it.
@@ -177,8 +176,8 @@ impl<'a> JsonRules<'a> {
             return None;
         }
         let (item, space) = (self.value(items), &self.space);
-        let more = times(least.saturating_sub(1), most.map(|most| most - 1));
-        let items = format!(r#"{item} {space} ("," {space} {item} {space}){more}"#);
+        let more = repeated(&format!(r#"("," {space} {item} {space})"#), least.saturating_sub(1), most.map(|n| n - 1));
+        let items = format!("{item} {space} {more}");
         Some(format!(r#""[" {space} ({items}){} "]""#, if least == 0 { "?" } else { "" }))
     }
 

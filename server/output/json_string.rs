@@ -7,7 +7,7 @@
 use regex_syntax::ParserBuilder;
 use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind, Look};
 
-use super::lark::{Lark, quote};
+use super::lark::{Lark, quote, repeated};
 
 /// Any one character. A pair of surrogates is one, and half of a pair is none.
 const ANY: &str = r#"/[^"\\\x00-\x1F]|\\["\\\/bfnrt]|\\u(?i:[0-9a-cef][0-9a-f]{3}|d[0-7][0-9a-f]{2})|\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})/"#;
@@ -19,7 +19,7 @@ impl Lark {
     /// A string of `least` to `most` characters, with a match of `pattern` in it. `None` for a pattern that is not
     /// valid, or that looks around anywhere but at its ends.
     pub(super) fn string(&mut self, least: u64, most: Option<u64>, pattern: Option<&str>) -> Option<String> {
-        let counted = format!("{}{}", self.define("CHARACTER", ANY), times(least, most));
+        let counted = repeated(&self.define("CHARACTER", ANY), least, most);
         let body = match pattern {
             None => counted,
             Some(pattern) => {
@@ -89,7 +89,7 @@ impl Lark {
             HirKind::Literal(literal) => self.literal(str::from_utf8(&literal.0).ok()?),
             HirKind::Class(Class::Unicode(class)) => self.characters(class),
             HirKind::Capture(group) => self.matching(&group.sub)?,
-            HirKind::Repetition(run) => self.matching(&run.sub)? + &times(run.min.into(), run.max.map(u64::from)),
+            HirKind::Repetition(run) => repeated(&self.matching(&run.sub)?, run.min.into(), run.max.map(u64::from)),
             HirKind::Class(Class::Bytes(_)) | HirKind::Look(_) => return None,
         };
         Some(self.define("PATTERN", &body))
@@ -118,11 +118,6 @@ impl Lark {
 
 fn class(ranges: &[(char, char)]) -> ClassUnicode {
     ClassUnicode::new(ranges.iter().map(|&(low, high)| ClassUnicodeRange::new(low, high)))
-}
-
-/// Lark's suffix for a repetition.
-pub(super) fn times(least: u64, most: Option<u64>) -> String {
-    format!("{{{least},{}}}", most.map(|most| most.to_string()).unwrap_or_default())
 }
 
 /// Regular expressions for the `\u` escapes of the code points from `low` to `high`.

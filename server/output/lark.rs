@@ -96,6 +96,15 @@ pub(super) fn quote(text: &str) -> String {
     Value::from(text).to_string().replace('\x7f', "\\u007f")
 }
 
+pub(super) fn repeated(item: &str, least: u64, most: Option<u64>) -> String {
+    // Lark's counts are signed 32-bit numbers, and no window holds more.
+    match most.filter(|&most| most < i32::MAX as u64) {
+        Some(0) => quote(""),
+        Some(most) => format!("{item}{{{least},{most}}}"),
+        None => format!("{item}{{{least},}}"),
+    }
+}
+
 /// A marker, which whitespace may come before.
 pub(super) fn mark(text: &str) -> String {
     if text.is_empty() { String::new() } else { format!("SPACE? {}", quote(text)) }

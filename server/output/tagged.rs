@@ -2,8 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::json_string::times;
-use super::lark::{Items, Lark, Rule, Unenforceable, mark, quote, without};
+use super::lark::{Items, Lark, Rule, Unenforceable, mark, quote, repeated, without};
 use super::schema;
 use super::syntax::Pair;
 
@@ -76,8 +75,8 @@ fn text(pair: &Pair, schema: &Value) -> Rule {
     if let Some(listed) = schema::listed(schema) {
         return Ok(Vec::from_iter(listed.iter().filter_map(Value::as_str).map(quote)).join(" | "));
     }
-    let length = times(schema["minLength"].as_u64().unwrap_or(0), schema["maxLength"].as_u64());
-    Ok(format!("/(?s:.{length})/ & {}", without(&[pair.open, pair.close])))
+    let counted = repeated("/(?s:.)/", schema["minLength"].as_u64().unwrap_or(0), schema["maxLength"].as_u64());
+    Ok(format!("{counted} & {}", without(&[pair.open, pair.close])))
 }
 
 fn untaggable(keyword: &str) -> Unenforceable {

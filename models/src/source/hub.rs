@@ -1,7 +1,6 @@
 //! A client for the Hugging Face hub's HTTP API: list a repository, describe a file, and read it from an offset.
 
 use std::error::Error;
-use std::fs;
 use std::time::Duration;
 
 use reqwest::blocking::{Client, Response};
@@ -11,6 +10,7 @@ use reqwest::{Method, StatusCode, Url};
 use serde::{Deserialize, Serialize};
 
 use super::cache::{self, variable};
+use super::text::read_text;
 
 /// A commit's files, as the hub's API lists them. It is kept, so that the same choice is made without the network.
 #[derive(Deserialize, Serialize)]
@@ -56,7 +56,7 @@ impl HubClient {
         }
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
         let endpoint = Url::parse(&endpoint).ok().filter(Url::has_host).ok_or("HF_ENDPOINT is not a URL")?;
-        let saved_token = || fs::read_to_string(cache::location("HF_TOKEN_PATH", "token").ok()?).ok();
+        let saved_token = || read_text(&cache::location("HF_TOKEN_PATH", "token").ok()?).ok();
         let token = variable("HF_TOKEN").or_else(saved_token).map(|token| token.trim().to_owned());
 
         let seconds = variable("HF_HUB_DOWNLOAD_TIMEOUT").map_or(Ok(30), |seconds| seconds.parse::<u32>());

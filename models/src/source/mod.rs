@@ -14,6 +14,7 @@ mod hub;
 mod ollama;
 mod repository;
 mod selection;
+mod text;
 
 use std::path::{Path, PathBuf};
 
@@ -24,6 +25,7 @@ use ollama::OllamaModel;
 pub use ollama::Stored;
 use repository::Repository;
 use selection::FileSelection;
+pub use text::read_text;
 
 #[derive(Debug)]
 pub struct Resolved {

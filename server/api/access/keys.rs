@@ -1,10 +1,10 @@
 //! API keys: the ones that the server has, and the one that a request brings.
 
-use std::fs;
 use std::path::PathBuf;
 
 use axum::http::HeaderMap;
 use axum::http::header::AUTHORIZATION;
+use candor_models::source::read_text;
 use subtle::ConstantTimeEq;
 
 #[derive(clap::Args)]
@@ -29,8 +29,8 @@ impl ApiKeys {
         let mut keys: Vec<String> = api_key.iter().map(|key| key.trim().to_owned()).collect();
         if let Some(path) = api_key_file {
             let name = format!("--api-key-file {}", path.display());
-            let text = fs::read_to_string(&path).map_err(|cause| format!("cannot read {name}: {cause}"))?;
-            let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
+            let text = read_text(&path).map_err(|cause| format!("cannot read {name}: {cause}"))?;
+            let lines = text.lines().map(str::trim);
             let found: Vec<_> = lines.filter(|line| !line.is_empty() && !line.starts_with('#')).collect();
             if found.is_empty() {
                 return Err(format!("{name} has no key. Put one on each line"));

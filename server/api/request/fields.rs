@@ -67,10 +67,7 @@ impl<'a> Fields<'a> {
             let path = error.path().to_string();
             let dot = if path.starts_with('[') { "" } else { "." };
             let field = format!("{name}{dot}{path}");
-            // The position counts from the start of the field, so it would mislead.
-            let complaint = error.inner().to_string();
-            let complaint = complaint.rsplit_once(" at line ").map_or(&*complaint, |(complaint, _)| complaint);
-            ApiError::field(field.trim_end_matches(['.', '?']), format!("is not valid: {}", shorten(complaint)))
+            ApiError::field(field.trim_end_matches(['.', '?']), format!("is not valid: {}", complaint(error.inner())))
         })
     }
 
@@ -117,6 +114,18 @@ fn separators(json: &str) -> usize {
         }
     }
     count
+}
+
+/// Reads an object whose `type` says what it is. serde buffers such an object, and takes an integer beyond 64 bits into
+/// that buffer only from text.
+pub(in crate::api) fn tagged<T: DeserializeOwned>(object: &Value) -> Result<T, String> {
+    serde_json::from_str(&object.to_string()).map_err(|error| complaint(&error))
+}
+
+/// The position is left out. It counts from the start of a field, so it would mislead.
+fn complaint(error: &serde_json::Error) -> String {
+    let text = error.to_string();
+    shorten(text.rsplit_once(" at line ").map_or(&text, |(complaint, _)| complaint))
 }
 
 pub(in crate::api) fn shorten(complaint: &str) -> String {

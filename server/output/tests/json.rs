@@ -78,6 +78,15 @@ fn a_pattern_matches_anywhere_unless_it_is_anchored() {
 }
 
 #[test]
+fn counts_may_be_nothing_or_beyond_any_window() {
+    check(json!({"type": "string", "maxLength": 0}), &[r#""""#], &[r#""a""#]);
+    check(json!({"type": "string", "maxLength": 1u64 << 53}), &[r#""a""#], &[]);
+    check(json!({"type": "array", "minItems": 1, "maxItems": 1}), &["[1]"], &["[]", "[1, 2]"]);
+    check(json!({"type": "array", "maxItems": 0}), &["[]"], &["[1]"]);
+    check(json!({"type": "array", "minItems": 2, "maxItems": 1u64 << 53}), &["[1, 2, 3]"], &["[1]"]);
+}
+
+#[test]
 fn a_number_keeps_its_exponent_and_its_digits() {
     check(json!({"type": "number"}), &["-1.5E+300", "0"], &["01", "1."]);
     check(json!({"type": "integer"}), &["25000000000000000001"], &["1.5"]);

@@ -1,9 +1,11 @@
 //! The JSON and text files that describe a checkpoint.
 
+use std::io;
 use std::path::Path;
-use std::{fs, io};
 
 use serde::de::DeserializeOwned;
+
+use crate::source::text;
 
 /// The files besides the weights that a conversion reads, if they are there.
 pub(in crate::source) const DESCRIPTION_FILES: [&str; 6] = [
@@ -20,7 +22,7 @@ pub(super) type ConvertError = Box<dyn std::error::Error>;
 
 /// A description file's text, if there is such a file.
 pub(super) fn read_text(folder: &Path, name: &str) -> Result<Option<String>, ConvertError> {
-    match fs::read_to_string(folder.join(name)) {
+    match text::read_text(&folder.join(name)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         result => Ok(Some(result.map_err(|error| format!("{name}: {error}"))?)),
     }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::api::error::ApiError;
 use crate::api::request::chat::{text_of, variables, with_status};
-use crate::api::request::fields::{Fields, shorten};
+use crate::api::request::fields::{Fields, tagged};
 use crate::api::request::{Input, Options, Request, options, tools};
 use crate::chat::{Conversation, Ending, Message, Role, Thinking, ToolCall};
 use crate::output::{Demands, ToolChoice};
@@ -161,7 +161,7 @@ fn messages(index: usize, BlocksMessage { role, content }: BlocksMessage) -> Res
     for (position, block) in blocks.into_iter().enumerate() {
         let field = format!("{field}[{position}]");
         let invalid = |cause| ApiError::field(&field, format!("is not a block that this server takes: {cause}"));
-        match serde_json::from_value(block).map_err(|error| invalid(shorten(&error.to_string())))? {
+        match tagged(&block).map_err(invalid)? {
             WireBlock::Text { text } => texts.push(text),
             WireBlock::Thinking { thinking } => thoughts.push(thinking),
             WireBlock::RedactedThinking => message.has_sealed_reasoning = true,

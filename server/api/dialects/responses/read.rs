@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 
 use crate::api::error::ApiError;
 use crate::api::request::chat::{arguments, text_of, variables, with_status};
-use crate::api::request::fields::{Fields, shorten};
+use crate::api::request::fields::{Fields, tagged};
 use crate::api::request::{Input, Options, Request, options, tools};
 use crate::chat::{Conversation, Message, Role, Thinking, ToolCall};
 
@@ -123,7 +123,7 @@ fn message(fields: &Fields, field: &str, mut item: Value) -> Result<Message, Api
     let text = |content, name| text_of(content, &format!("{field}.{name}"));
     let invalid = |cause| ApiError::field(field, format!("is not an item that this server takes: {cause}"));
     let assistant = Message { role: Role::Assistant, ..Message::default() };
-    Ok(match serde_json::from_value(item).map_err(|error| invalid(shorten(&error.to_string())))? {
+    Ok(match tagged(&item).map_err(invalid)? {
         InputItem::Message { role, content } => {
             Message { role, content: text(content, "content")?, ..Message::default() }
         }
