@@ -8,10 +8,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use candor_kernels::cpu::{self, ceiling};
+use candor_kernels::cpu::{self, roofline};
 use candor_kernels::{
-    Allocation, Attention, Backend, Buffer, Chunk, Format, Input, KvType, Layout, Limits, Linear, Matrix, Noise,
-    Output, PAGE_TOKENS, PageId, Pairing, Rope, Tier, default_threads,
+    Allocation, Attention, Backend, BackendLayout, Buffer, CacheId, Chunk, Format, Input, KvCache, KvType, Limits,
+    Linear, Matrix, Output, PAGE_TOKENS, PageId, Rope, RopeStyle, SynthRng, ThreadPool, Tier, default_threads,
 };
 use clap::Parser;
 
@@ -44,7 +44,7 @@ struct Args {
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-struct Bench {
+struct KernelBench {
     args: Args,
     read_limit: f64,
 }
@@ -52,14 +52,14 @@ struct Bench {
 fn main() -> Result<()> {
     let args = Args::parse();
     let read_limit =
-        ceiling::read_rate(args.tier, args.threads, &mapped(&[1; 4096])?).ok_or("cannot start the threads")?;
+        roofline::read_rate(args.tier, args.threads, &mapped(&[1; 4096])?).ok_or("cannot start the threads")?;
     println!("{}, {} threads; a mapped file is read at {:.1} GB/s", args.tier, args.threads, read_limit / 1e9);
     println!("{:34}{:>8}{:>9}{:>9}  share of the limit", "", "GB/s", "G MAC/s", "limit");
-    let bench = Bench { args, read_limit };
+    let bench = KernelBench { args, read_limit };
     let wanted =
         |name: &str| bench.args.only.is_empty() || bench.args.only.iter().any(|only| only.eq_ignore_ascii_case(name));
     for &format in Format::ALL.iter().filter(|format| wanted(&format!("{format:?}"))) {
-        bench.products(format)?;
+        bench.matmul(format)?;
     }
     for kv in [KvType::F16, KvType::Q8_0].into_iter().filter(|_| wanted("attention")) {
         for (heads, kv_heads, dim) in [(32, 8, 64), (16, 8, 128), (32, 4, 128)] {
@@ -87,19 +87,17 @@ fn time(mut work: impl FnMut()) -> f64 {
     (0..5).map(once).fold(f64::INFINITY, f64::min)
 }
 
-impl Bench {
-    fn backend(&self, attention: Vec<Attention>, kv: KvType) -> Result<Box<dyn Backend>> {
-        let layout = &Layout { buffers: vec![ROWS.max(self.args.cols); 2], attention, ..Layout::default() };
+impl KernelBench {
+    fn backend(&self, heads: usize, caches: &[KvCache], kv: KvType) -> Result<Box<dyn Backend>> {
+        let buffers = vec![ROWS.max(self.args.cols); 2];
+        let layout = &BackendLayout { buffers, heads, caches: caches.to_vec(), ..BackendLayout::default() };
         let limits = Limits { batch_tokens: BATCH, logit_rows: 1, sequences: 1 };
-        Ok(cpu::backend(
-            self.args.tier,
-            self.args.threads,
-            Allocation { layout, limits, kv, pages: &[DEPTH / PAGE_TOKENS] },
-        )?)
+        let allocation = Allocation { layout, limits, kv, pages: &[DEPTH / PAGE_TOKENS] };
+        Ok(cpu::backend(self.args.tier, &ThreadPool::new(self.args.threads)?, allocation)?)
     }
 
     fn multiply_limit(&self, format: Format) -> Result<f64> {
-        Ok(ceiling::multiply_rate(self.args.tier, self.args.threads, format).ok_or("cannot start the threads")?)
+        Ok(roofline::multiply_rate(self.args.tier, self.args.threads, format).ok_or("cannot start the threads")?)
     }
 
     fn report(&self, what: String, bytes: usize, multiplies: usize, multiply_limit: f64, seconds: f64) {
@@ -110,19 +108,25 @@ impl Bench {
         println!("{what:34}{read:8.1}{multiplied:9.0}{limit:9.0}  {:3.0}% of {of}", 100.0 * share);
     }
 
-    fn products(&self, format: Format) -> Result<()> {
+    fn matmul(&self, format: Format) -> Result<()> {
         let (cols, limit) = (self.args.cols, self.multiply_limit(format)?);
         let size = format.bytes_for(ROWS * cols);
-        let file = mapped(&Noise(1).blocks(format, ROWS * cols, 0.02))?;
+        let file = mapped(&SynthRng(1).blocks(format, ROWS * cols, 0.02))?;
         let matrix = |start| Linear::from(Matrix::new(format, [1, ROWS, cols], file.slice(start..start + size)));
         let matrices: Vec<Linear> = (0..file.len()).step_by(size).map(matrix).collect();
-        let mut backend = self.backend(Vec::new(), KvType::F16)?;
+        let mut backend = self.backend(0, &[], KvType::F16)?;
         for &tokens in self.args.tokens.iter().filter(|tokens| **tokens <= BATCH) {
-            backend.begin(&[Chunk { tokens: &[0; BATCH][..tokens], start: 0, pages: &[], outputs: 0 }]);
-            backend.write(X, cols, &Noise(2).values(tokens * cols));
+            backend.begin(&[Chunk {
+                sequence: 0,
+                tokens: &[0; BATCH][..tokens],
+                start: 0,
+                block_tables: &[],
+                outputs: 0,
+            }])?;
+            backend.write(X, cols, &SynthRng(2).values(tokens * cols));
             let matrices = &matrices[..matrices.len().min(2048 / tokens / 2)];
             let seconds = time(|| {
-                matrices.iter().for_each(|matrix| backend.project(Input(X, None), &[(matrix, Output::Set(OUT))]))
+                matrices.iter().for_each(|matrix| backend.matmul(Input(X, None), &[(matrix, Output::Set(OUT))]))
             });
             let multiplies = matrices.len() * ROWS * cols * tokens;
             self.report(format!("{format:?} x {tokens}"), matrices.len() * size, multiplies, limit, seconds);
@@ -132,40 +136,28 @@ impl Bench {
 
     fn attention(&self, kv: KvType, heads: usize, kv_heads: usize, dim: usize) -> Result<()> {
         let rope =
-            Arc::new(Rope { frequencies: vec![0.01; dim / 2], magnitude: 1.0, pairing: Pairing::Halves, first: 0 });
-        let (key_dim, value_dim, scale) = (dim, dim, (dim as f32).powf(-0.5));
-        let (window, query_norm, key_norm, temperature, sinks) = (None, None, None, None, None);
-        let layer = Attention {
-            heads,
-            kv_heads,
-            key_dim,
-            value_dim,
-            latent: false,
-            window,
-            group: 0,
-            scale,
-            query_norm,
-            key_norm,
-            rope,
-            temperature,
-            sinks,
-            compression: None,
-        };
-        let layer_bytes = layer.page_bytes(kv) * DEPTH / PAGE_TOKENS;
+            Arc::new(Rope { frequencies: vec![0.01; dim / 2], magnitude: 1.0, style: RopeStyle::Neox, first: 0 });
+        let (attention, cache) =
+            (Attention::plain(heads, dim), |id| KvCache::plain(CacheId(id), kv_heads, dim, rope.clone()));
+        let layer_bytes = cache(0).page_bytes(kv) * DEPTH / PAGE_TOKENS;
         let layers = STREAMED_BYTES / layer_bytes;
-        let mut backend = self.backend(vec![layer; layers], kv)?;
-        let pages = &[(0..(DEPTH / PAGE_TOKENS) as u32).map(PageId).collect()];
-        let chunk = |start, tokens| [Chunk { tokens: &[0; BATCH][..tokens], start, pages, outputs: 0 }];
-        backend.write(X, kv_heads * dim, &Noise(3).values(BATCH * kv_heads * dim));
+        let caches: Vec<_> = (0..layers).map(cache).collect();
+        let mut backend = self.backend(heads, &caches, kv)?;
+        let block_tables = &[(0..(DEPTH / PAGE_TOKENS) as u32).map(PageId).collect()];
+        let chunk =
+            |start, tokens| [Chunk { sequence: 0, tokens: &[0; BATCH][..tokens], start, block_tables, outputs: 0 }];
+        backend.write(X, kv_heads * dim, &SynthRng(3).values(BATCH * kv_heads * dim));
         for chunks in (0..DEPTH).step_by(BATCH).map(|start| chunk(start, BATCH)) {
-            backend.begin(&chunks);
-            (0..layers).for_each(|cache| backend.store(&chunks, cache, X, X));
+            backend.begin(&chunks)?;
+            caches.iter().for_each(|cache| backend.store_kv(cache, X, X));
         }
         for (tokens, layers) in [(1, layers), (BATCH, 1)] {
             let chunks = chunk(DEPTH - tokens, tokens);
-            backend.begin(&chunks);
-            backend.write(X, heads * dim, &Noise(4).values(tokens * heads * dim));
-            let seconds = time(|| (0..layers).for_each(|cache| backend.attend(&chunks, cache, X, None, OUT)));
+            backend.begin(&chunks)?;
+            backend.write(X, heads * dim, &SynthRng(4).values(tokens * heads * dim));
+            let seconds = time(|| {
+                caches[..layers].iter().for_each(|cache| backend.attend(&chunks, &attention, cache, X, None, OUT))
+            });
             let multiplies = layers * tokens * (DEPTH - tokens / 2) * heads * 2 * dim;
             let what = format!("attention {heads}/{kv_heads}/{dim} {kv} x {tokens}");
             self.report(what, layers * layer_bytes, multiplies, self.multiply_limit(Format::F32)?, seconds);

@@ -2,33 +2,18 @@
 
 use std::thread;
 
-use candor_kernels::{Chunk, KvType, Limits, PAGE_TOKENS, PageId, Tier};
-use candor_models::{Device, Model, RopeOverrides, Setup, Spec};
+use candor_kernels::KvType;
 use serde_json::{Value, json};
 
 use crate::decoder::{distance, logits, open, prompt};
-use crate::harness::{Server, candor_json, fixture, refusal, rewrite};
+use crate::harness::{Server, TempFile, candor_json, fixture, refusal, rewrite};
+use crate::in_process::{BackendKind, TestModel, cpu};
 
 const MODELS: [&str; 2] = ["deepseek4.gguf", "deepseek4-other-ratios.gguf"];
 
-fn cpu(threads: usize) -> Device {
-    Device::Cpu { threads, tier: Tier::best() }
-}
-
 /// The logits at each of `ends`, with a batch from each to the next.
-fn in_batches(model: &str, device: Device, kv: KvType, ends: &[usize]) -> Vec<Vec<f32>> {
-    let spec = Spec::read(&open(&fixture(model)), &RopeOverrides::default()).unwrap();
-    let (tokens, groups) = (prompt(ends[ends.len() - 1]), spec.cache_groups(kv).len());
-    let pages = tokens.len().div_ceil(PAGE_TOKENS);
-    let limits = Limits { batch_tokens: tokens.len(), logit_rows: 1, sequences: 1 };
-    let setup = Setup { devices: vec![(device, spec.layer_count())], kv, limits, pages: vec![pages; groups] };
-    let mut model = Model::load(spec, &setup).unwrap();
-    let tables = vec![(0..pages as u32).rev().map(PageId).collect(); groups];
-    let batch = |(start, end): (usize, &usize)| {
-        model.forward(&[Chunk { tokens: &tokens[start..*end], start, pages: &tables, outputs: 1 }]).unwrap();
-        model.logits(0..1).unwrap().to_vec()
-    };
-    [0].into_iter().chain(ends.iter().copied()).zip(ends).map(batch).collect()
+fn in_batches(model: &str, kind: BackendKind, kv: KvType, ends: &[usize]) -> Vec<Vec<f32>> {
+    TestModel::load(&open(&fixture(model)), &[], kind, kv, ends[ends.len() - 1]).unwrap().logits_at(ends).unwrap()
 }
 
 #[test]
@@ -52,7 +37,7 @@ fn threads_that_share_a_tokens_entries_choose_the_same_ones() {
 #[test]
 fn both_cache_types_agree_with_the_reference_back_end() {
     let run = |device, kv| in_batches(MODELS[1], device, kv, &[70, 71, 130, 131, 420, 421]).concat();
-    let expected = run(Device::Reference, KvType::F16);
+    let expected = run(BackendKind::Reference, KvType::F16);
     for (kv, tolerance) in [(KvType::F16, 0.01), (KvType::Q8_0, 0.06)] {
         let error = distance(&run(cpu(2), kv), &expected);
         assert!(error < tolerance, "{kv}: {error}");
@@ -79,7 +64,7 @@ fn batching_preemption_and_prefix_reuse_change_nothing() {
 
     // With memory for one window, the requests have to take turns.
     let least = refusal(&["plan", "--model", &model, "--threads", "1", "--ctx", "1056", "--memory-limit", "9MiB"], b"");
-    let least = least.split("--memory-limit ").find_map(|rest| rest.split_once(", if")).expect(&least).0;
+    let least = least.split("--memory-limit ").find_map(|rest| rest.split_once(" would give")).expect(&least).0;
     let busy = &Server::start(&model, &["--ctx", "1056", "--memory-limit", least]);
     assert!(busy.get("/v1/context").ok()["kv"]["pool_tokens"].as_u64().unwrap() < 1500);
     let found: Vec<Value> = thread::scope(|scope| {
@@ -120,7 +105,7 @@ fn a_million_tokens_take_under_seven_gib() {
     });
     let plan = candor_json(&["plan", "--model", &model, "--parallel", "1", "--assume-memory", "64GiB"], b"");
     assert_eq!([&plan["window"], &plan["kv"]["bytes_per_token"]], [1 << 20, 6880]);
-    // 52 pages hold the windows and the pooling state.
+    // 52 pages hold the windows and the compressors' state.
     let page = 43 * 32 * 1024 + 21 * 12 * 1280 + 20 * 12 * 512;
     assert_eq!(plan["devices"][0]["kv_bytes"], (6880u64 << 20) + 52 * page);
 }
@@ -134,15 +119,16 @@ fn a_count_of_prediction_layers_that_the_file_lacks_costs_no_layer() {
     assert_eq!(logits(&counted), logits(&fixture(MODELS[0])));
 }
 
+/// The first case, with these experts for its last token.
+pub fn with_last_experts(row: [i32; 2]) -> TempFile {
+    let table: Vec<u8> = [[0, 1].repeat(287), row.to_vec()].concat().into_iter().flat_map(i32::to_le_bytes).collect();
+    rewrite(&fixture(MODELS[0]), |file| file.set_tensor("blk.0.ffn_gate_tid2eid.weight", &[2, 288], 26, table))
+}
+
 #[test]
 fn a_faulty_table_of_experts_is_refused() {
     for row in [[3, 8], [5, 5], [-1, 0]] {
-        let table: Vec<u8> =
-            [[0, 1].repeat(287), row.to_vec()].concat().into_iter().flat_map(i32::to_le_bytes).collect();
-        let model =
-            rewrite(&fixture(MODELS[0]), |file| file.set_tensor("blk.0.ffn_gate_tid2eid.weight", &[2, 288], 26, table));
-        assert!(
-            refusal(&["serve", "--model", &model, "--port", "0"], b"").contains("token 287 distinct experts below 8")
-        );
+        let refusal = refusal(&["serve", "--model", &with_last_experts(row), "--port", "0"], b"");
+        assert!(refusal.contains("token 287 distinct experts below 8"), "{refusal}");
     }
 }

@@ -5,12 +5,14 @@ use std::path::Path;
 
 use candle_core::quantized::gguf_file::Content;
 use candle_transformers::models::quantized_llama::ModelWeights;
-use candor_kernels::{Chunk, Format, KvType, Limits, Noise, PAGE_TOKENS, PageId, Tier};
+use candor_kernels::{Format, KvType, SynthRng};
 use candor_models::gguf::Gguf;
-use candor_models::{Device, Model, ModelError, RopeOverrides, Setup, Spec, Token, architectures};
+use candor_models::{ModelError, Token, architectures};
 use serde_json::json;
 
 use crate::harness::{BYTE_MODEL, Server, candor_json, fixture, rewrite};
+pub use crate::in_process::prompt;
+use crate::in_process::{BackendKind, TestModel, cpu};
 use crate::reference::cases;
 
 /// Past the cases' sliding windows and the start of their query scaling.
@@ -21,14 +23,6 @@ pub fn open(model: &str) -> Gguf {
     Gguf::open(Path::new(model)).unwrap()
 }
 
-pub fn prompt(length: usize) -> Vec<Token> {
-    (0..length as Token).map(|n| (n * n + 7 * n) % 251).collect()
-}
-
-fn cpu() -> Device {
-    Device::Cpu { threads: 1, tier: Tier::best() }
-}
-
 /// A prefill and then single tokens, each with its position.
 fn steps(tokens: &[Token]) -> impl Iterator<Item = (usize, &[Token])> {
     let (first, rest) = tokens.split_at(tokens.len() - DECODED);
@@ -36,23 +30,18 @@ fn steps(tokens: &[Token]) -> impl Iterator<Item = (usize, &[Token])> {
 }
 
 /// The logits after each step of a prompt, with the `leading` layers on other devices.
-fn run_on(file: &Gguf, leading: &[(Device, usize)], device: Device, length: usize) -> Result<Vec<f32>, ModelError> {
-    let spec = Spec::read(file, &RopeOverrides::default())?;
-    let (groups, pages) = (spec.cache_groups(KvType::F16).len(), length.div_ceil(PAGE_TOKENS));
-    let limits = Limits { batch_tokens: length, logit_rows: 1, sequences: 1 };
-    let rest = spec.layer_count() - leading.iter().map(|(_, layers)| layers).sum::<usize>();
-    let devices = [leading, &[(device, rest)]].concat();
-    let mut model = Model::load(spec, &Setup { devices, kv: KvType::F16, limits, pages: vec![pages; groups] })?;
-    let (tables, mut logits) = (vec![(0..pages as u32).map(PageId).collect(); groups], Vec::new());
-    for (start, tokens) in steps(&prompt(length)) {
-        model.forward(&[Chunk { tokens, start, pages: &tables, outputs: 1 }])?;
-        logits.extend_from_slice(model.logits(0..1)?);
-    }
-    Ok(logits)
+fn run_on(
+    file: &Gguf,
+    leading: &[(BackendKind, usize)],
+    last: BackendKind,
+    length: usize,
+) -> Result<Vec<f32>, ModelError> {
+    let ends = Vec::from_iter(length - DECODED..=length);
+    Ok(TestModel::load(file, leading, last, KvType::F16, length)?.logits_at(&ends)?.concat())
 }
 
 pub fn run(file: &Gguf, length: usize) -> Result<Vec<f32>, ModelError> {
-    run_on(file, &[], cpu(), length)
+    run_on(file, &[], cpu(1), length)
 }
 
 #[track_caller]
@@ -104,15 +93,15 @@ fn every_yarn_key_changes_the_result_of_every_architecture() {
 #[test]
 fn layers_may_be_split_between_devices() {
     for (name, leading) in [
-        ("laguna-xs.gguf", vec![(cpu(), 1), (cpu(), 2)]),
-        ("gemma3.gguf", vec![(cpu(), 5)]),
-        ("deepseek-v3.gguf", vec![(cpu(), 1)]),
-        ("deepseek4.gguf", vec![(cpu(), 2)]),
+        ("laguna-xs.gguf", vec![(cpu(1), 1), (cpu(1), 2)]),
+        ("gemma3.gguf", vec![(cpu(1), 5)]),
+        ("deepseek-v3.gguf", vec![(cpu(1), 1)]),
+        ("deepseek4.gguf", vec![(cpu(1), 2)]),
     ] {
-        assert_eq!(run_on(&open(&fixture(name)), &leading, cpu(), TOKENS).unwrap(), logits(&fixture(name)), "{name}");
+        assert_eq!(run_on(&open(&fixture(name)), &leading, cpu(1), TOKENS).unwrap(), logits(&fixture(name)), "{name}");
     }
-    let [mixed, whole] =
-        [&[(Device::Reference, 1)][..], &[]].map(|leading| run_on(&open(BYTE_MODEL), leading, cpu(), 40).unwrap());
+    let [mixed, whole] = [&[(BackendKind::Reference, 1)][..], &[]]
+        .map(|leading| run_on(&open(BYTE_MODEL), leading, cpu(1), 40).unwrap());
     assert!(distance(&mixed, &whole) < 0.01);
 }
 
@@ -137,7 +126,7 @@ fn every_layer_may_slide() {
 fn a_quantized_llama_agrees_with_candles() {
     const WIDTH: usize = 256;
     const LENGTH: usize = 64;
-    let mut noise = Noise(1);
+    let mut rng = SynthRng(1);
     let model = rewrite(BYTE_MODEL, |file| {
         for tensor in open(BYTE_MODEL).tensors() {
             let stem = tensor.name.rsplit('.').nth(1).unwrap();
@@ -152,7 +141,7 @@ fn a_quantized_llama_agrees_with_candles() {
                 _ => (Format::F32, vec![WIDTH]),
             };
             let size = if dims.len() == 1 { 1.0 } else { (WIDTH as f32).powf(-0.5) };
-            file.set_tensor(&tensor.name, &dims, format as u32, noise.blocks(format, dims.iter().product(), size));
+            file.set_tensor(&tensor.name, &dims, format as u32, rng.blocks(format, dims.iter().product(), size));
         }
         file.set("llama.embedding_length", WIDTH as u32).set("llama.attention.head_count_kv", 2u32)
     });
@@ -167,7 +156,7 @@ fn a_quantized_llama_agrees_with_candles() {
     let theirs: Vec<_> = steps(&tokens).flat_map(|(start, tokens)| step(start, tokens).unwrap()).collect();
 
     // Both round activations to eight bits, each in its own way, so the unrounded back end is the yardstick.
-    let exact = |model: &str| run_on(&open(model), &[], Device::Reference, LENGTH).unwrap();
+    let exact = |model: &str| run_on(&open(model), &[], BackendKind::Reference, LENGTH).unwrap();
     let (expected, ours) = (exact(&model), run(&open(&model), LENGTH).unwrap());
     let mistaken = exact(&rewrite(&model, |file| file.set("llama.rope.freq_base", 5e5f32)));
     let [ours, theirs, mistaken] = [ours, theirs, mistaken].map(|logits| distance(&logits, &expected));

@@ -29,7 +29,7 @@ fn a_prefix_is_reused_down_to_the_token_and_changes_no_result() {
             let branch = [&first[..shared], &[255]].concat();
             let ((cached, found), (_, expected)) = (probe(&warm, &branch), probe(&start(), &branch));
             assert_eq!(cached, shared as u64, "{model}");
-            assert!((found - expected).abs() < 0.01, "{model} {kv}: {found} against {expected}");
+            assert_eq!(found, expected, "{model} {kv}");
         }
     }
 }

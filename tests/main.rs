@@ -1,6 +1,8 @@
 //! End-to-end tests, through the built binary.
 
 mod agents;
+mod allocations;
+mod batches;
 mod bench;
 mod compressed;
 mod convert;
@@ -13,6 +15,7 @@ mod engine;
 mod faulty_models;
 mod harness;
 mod hub;
+mod in_process;
 mod inspect;
 mod llama_server;
 mod ollama;
@@ -22,6 +25,7 @@ mod overflow;
 mod plan;
 mod reference;
 mod rope_keys;
+mod stages;
 mod templates;
 mod tokenize;
 mod variants;

@@ -15,13 +15,13 @@ pub struct Case {
     flags: Vec<String>,
     tolerance: f64,
     mean_error_of_known_mistakes: Value,
-    #[serde(flatten)]
-    text: Text,
+    #[serde(skip)]
+    text: ScoredText,
     greedy_logprobs: Vec<f64>,
 }
 
-#[derive(Deserialize)]
-struct Text {
+#[derive(Default, Deserialize)]
+struct ScoredText {
     prompt: Vec<u32>,
     prompt_logprobs: Vec<f64>,
 }
@@ -32,11 +32,16 @@ fn read<T: serde::de::DeserializeOwned>(name: &str) -> T {
     serde_json::from_slice(&fs::read(fixture(name)).unwrap()).unwrap()
 }
 
+/// The text is read by itself, as serde cannot flatten numbers of arbitrary precision.
+fn read_case(name: &str) -> Case {
+    Case { text: read(name), ..read(name) }
+}
+
 pub fn cases() -> Vec<Case> {
     let names = fs::read_dir(fixture("")).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
     let mut names: Vec<_> = names.filter(|name| name.ends_with(".json") && name != REAL).collect();
     names.sort();
-    names.iter().map(|name| read(name)).collect()
+    names.iter().map(|name| read_case(name)).collect()
 }
 
 fn errors(found: &[Value], expected: &[f64]) -> Vec<f64> {
@@ -45,7 +50,7 @@ fn errors(found: &[Value], expected: &[f64]) -> Vec<f64> {
 }
 
 /// The mean error of a prompt's scores, and the scores of so many greedy tokens after it.
-fn score(server: &Server, text: &Text, more: usize) -> (f64, Vec<Value>) {
+fn score(server: &Server, text: &ScoredText, more: usize) -> (f64, Vec<Value>) {
     let reply = server.complete(text.prompt.clone(), json!({"echo": true, "logprobs": 1, "max_tokens": more})).ok();
     let (prompt, rest) =
         reply["choices"][0]["logprobs"]["token_logprobs"].as_array().unwrap().split_at(text.prompt.len());
@@ -93,7 +98,7 @@ fn every_case_agrees_in_prefill_and_decode() {
 fn every_tier_agrees() {
     for tier in Tier::available().filter(|tier| *tier != Tier::best()) {
         for name in ["gpt-oss.json", "deepseek-v3.json", "deepseek4-other-ratios.json"] {
-            check(&read(name), &["--cpu-tier", &tier.to_string()]);
+            check(&read_case(name), &["--cpu-tier", &tier.to_string()]);
         }
     }
 }

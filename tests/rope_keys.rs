@@ -137,5 +137,5 @@ fn a_sliding_window_between_the_declared_and_the_scaled_window_still_slides() {
     let model = with("gpt-oss", &[("context_length", 100u32.into())]);
     let spec = Spec::read(&open(&model), &RopeOverrides::default()).unwrap();
     assert_eq!((spec.trained_context(), spec.scaled_context()), (100, 131072));
-    assert!(spec.cache_groups(candor_kernels::KvType::F16).iter().any(|group| group.paging.window == Some(128)));
+    assert!(spec.cache_groups(candor_kernels::KvType::F16).iter().any(|group| group.policy.window == Some(128)));
 }

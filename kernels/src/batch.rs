@@ -51,7 +51,7 @@ impl FromStr for KvType {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
     pub batch_tokens: usize,
-    /// Rows of logits that are read at once.
+    /// Rows of logits, or of hidden states, that are read at once.
     pub logit_rows: usize,
     pub sequences: usize,
 }
@@ -59,31 +59,20 @@ pub struct Limits {
 /// Consecutive tokens of one sequence. A batch is a list of these, and its rows are their tokens in order.
 #[derive(Clone, Copy, Debug)]
 pub struct Chunk<'a> {
+    /// The sequence's slot, below [`Limits::sequences`]. It stays the same for as long as the sequence runs.
+    pub sequence: usize,
     pub tokens: &'a [u32],
     /// The position of the first token.
     pub start: usize,
-    /// One table for each cache group. Entries that lie wholly before a group's window are never read.
-    pub pages: &'a [Vec<PageId>],
-    /// How many of the last tokens need logits.
+    /// For each cache group, the page of each [`PAGE_TOKENS`] positions. Entries that lie wholly before a group's
+    /// window are never read.
+    pub block_tables: &'a [Vec<PageId>],
+    /// How many of the last tokens are output rows, whose logits or hidden states may be read.
     pub outputs: usize,
 }
 
-impl<'a> Chunk<'a> {
+impl Chunk<'_> {
     pub fn positions(&self) -> Range<usize> {
         self.start..self.start + self.tokens.len()
     }
-
-    /// The part that needs logits.
-    pub fn output_part(&self) -> Chunk<'a> {
-        let skipped = self.tokens.len() - self.outputs;
-        Chunk { tokens: &self.tokens[skipped..], start: self.start + skipped, ..*self }
-    }
-}
-
-/// Each chunk with the batch's rows that it takes.
-pub(crate) fn rows_of<'b, 'a>(chunks: &'b [Chunk<'a>]) -> impl Iterator<Item = (&'b Chunk<'a>, Range<usize>)> {
-    chunks.iter().scan(0, |next, chunk| {
-        *next += chunk.tokens.len();
-        Some((chunk, *next - chunk.tokens.len()..*next))
-    })
 }

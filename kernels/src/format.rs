@@ -1,7 +1,7 @@
 //! The block formats that weights come in, and what their bytes mean.
 //!
 //! The decoders here are the plain statement of each format. They serve embedding look-ups and the
-//! reference back end; the vector unpackers in `cpu/product/unpack.rs` are tested against them.
+//! reference back end; the vector unpackers in `cpu/matmul/unpack.rs` are tested against them.
 
 use half::{bf16, f16};
 

@@ -1,31 +1,38 @@
 //! The arithmetic of a decoder.
 //!
-//! A model is described with [`Matrix`] and [`Vector`] views of its file, gathered into [`Linear`],
-//! [`Attention`] and [`FeedForward`]. A [`Backend`] applies those to a batch of [`Chunk`]s. [`cpu`] makes a
-//! back end for one [`Tier`] of vector instructions, and [`cuda`] one for a GPU; [`Reference`] is the slow one that they
-//! are tested against.
+//! A model is described with [`Matrix`] and [`Vector`] views of its file, gathered into [`Linear`], [`Attention`],
+//! [`KvCache`] and [`GatedMlp`]. A [`Backend`] applies those to a batch of [`Chunk`]s. [`cpu`] makes a back end for one
+//! [`Tier`] of vector instructions, and [`cuda`] one for a GPU; [`Reference`] is the slow one that they are tested
+//! against. A [`Recorder`] computes nothing: it notes the [`BackendNeeds`] that the others are made from.
 
 mod backend;
 mod batch;
-mod compression;
 pub mod cpu;
 pub mod cuda;
+mod error;
+mod flat_batch;
 mod format;
+mod hyper_connection;
+mod kv_cache;
 mod layers;
-mod noise;
+mod layout;
+mod recorder;
 mod reference;
 mod routing;
-mod streams;
+mod synth;
 mod weights;
 
-pub use backend::{Allocation, Backend, Buffer, DeviceError, Input, Layout, Output};
+pub use backend::{Backend, Buffer, Input, Output};
 pub use batch::{Chunk, KvType, Limits, PAGE_TOKENS, PageId};
-pub use compression::{Compression, Indexer, Pooling};
-pub use cpu::{Tier, default_threads};
+pub use cpu::{ThreadPool, Tier, default_threads};
+pub use error::DeviceError;
 pub use format::Format;
-pub use layers::{Activation, Attention, Experts, FeedForward, Gated, Linear, Norm, Pairing, Rope, Temperature};
-pub use noise::Noise;
+pub use hyper_connection::{HcWeights, MAX_HC_MULT};
+pub use kv_cache::{CacheId, CompressedKv, Compressor, Indexer, KvCache};
+pub use layers::{Activation, Attention, GatedMlp, Linear, RmsNorm, Rope, RopeStyle, Temperature};
+pub use layout::{Allocation, BackendLayout};
+pub use recorder::{BackendNeeds, Recorder};
 pub use reference::Reference;
-pub use routing::{Groups, Routing, Scoring};
-pub use streams::{Gating, MOST_STREAMS};
-pub use weights::{Matrix, Vector};
+pub use routing::{ExpertGroups, ExpertPick, Router, Routing, Scoring};
+pub use synth::SynthRng;
+pub use weights::{Matrix, Vector, WeightSet};

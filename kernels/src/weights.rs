@@ -1,7 +1,7 @@
 //! Views of a model's weights. They share the file's mapping, so cloning one copies nothing.
 
 use std::ops::{Deref, Range};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 
@@ -15,8 +15,18 @@ pub struct Matrix {
     rows: usize,
     cols: usize,
     part_stride: usize,
-    bytes: Bytes,
+    bytes: MatrixBytes,
 }
+
+#[derive(Clone)]
+enum MatrixBytes {
+    Ready(Bytes),
+    Deferred(Arc<LazyLock<Bytes, Box<dyn FnOnce() -> Bytes + Send>>>),
+}
+
+/// Tells views apart: where the bytes are, the format and the shape.
+pub(crate) type MatrixKey = [usize; 6];
+pub(crate) type VectorKey = [usize; 2];
 
 impl Matrix {
     /// # Panics
@@ -24,7 +34,35 @@ impl Matrix {
     pub fn new(format: Format, [parts, rows, cols]: [usize; 3], bytes: Bytes) -> Matrix {
         let part_stride = rows * format.bytes_for(cols);
         assert!(cols.is_multiple_of(format.block_weights()) && bytes.len() == parts * part_stride);
-        Matrix { format, parts, rows, cols, part_stride, bytes }
+        Matrix { format, parts, rows, cols, part_stride, bytes: MatrixBytes::Ready(bytes) }
+    }
+
+    /// One whose bytes take work to make, which planning has no need to do. They are made when they are first read.
+    pub fn deferred(format: Format, shape: [usize; 3], make: impl FnOnce() -> Bytes + Send + 'static) -> Matrix {
+        let [parts, rows, cols] = shape;
+        assert!(cols.is_multiple_of(format.block_weights()));
+        let bytes = MatrixBytes::Deferred(Arc::new(LazyLock::new(Box::new(make))));
+        Matrix { format, parts, rows, cols, part_stride: rows * format.bytes_for(cols), bytes }
+    }
+
+    fn bytes(&self) -> &Bytes {
+        match &self.bytes {
+            MatrixBytes::Ready(bytes) => bytes,
+            MatrixBytes::Deferred(bytes) => bytes,
+        }
+    }
+
+    pub(crate) fn key(&self) -> MatrixKey {
+        let address = match &self.bytes {
+            MatrixBytes::Ready(bytes) => bytes.as_ptr().addr(),
+            MatrixBytes::Deferred(bytes) => Arc::as_ptr(bytes).addr(),
+        };
+        [address, self.format as usize, self.parts, self.rows, self.cols, self.part_stride]
+    }
+
+    /// What its weights take in their block format.
+    pub fn size_bytes(&self) -> usize {
+        self.parts * self.rows * self.row_bytes()
     }
 
     pub fn format(&self) -> Format {
@@ -46,7 +84,8 @@ impl Matrix {
     /// Some rows of every part: one of the projections in a fused tensor.
     pub fn slice(&self, rows: Range<usize>) -> Matrix {
         assert!(rows.end <= self.rows);
-        Matrix { rows: rows.len(), bytes: self.bytes.slice(rows.start * self.row_bytes()..), ..self.clone() }
+        let bytes = MatrixBytes::Ready(self.bytes().slice(rows.start * self.row_bytes()..));
+        Matrix { rows: rows.len(), bytes, ..*self }
     }
 
     /// A stack made by cutting a plain matrix into runs of rows.
@@ -66,16 +105,16 @@ impl Matrix {
 
     pub(crate) fn bytes_of(&self, part: usize, rows: Range<usize>) -> &[u8] {
         assert!(part < self.parts && rows.end <= self.rows);
-        &self.bytes[part * self.part_stride + rows.start * self.row_bytes()..][..rows.len() * self.row_bytes()]
+        &self.bytes()[part * self.part_stride + rows.start * self.row_bytes()..][..rows.len() * self.row_bytes()]
     }
 }
 
 /// Weights that are used one by one, as `f32`: norms, biases, sinks.
 #[derive(Clone)]
-pub struct Vector(Floats);
+pub struct Vector(VectorData);
 
 #[derive(Clone)]
-enum Floats {
+enum VectorData {
     Mapped(Bytes),
     Decoded(Arc<[f32]>),
 }
@@ -83,7 +122,7 @@ enum Floats {
 impl Vector {
     pub fn new(format: Format, bytes: Bytes) -> Vector {
         if format == Format::F32 && bytemuck::try_cast_slice::<u8, f32>(&bytes).is_ok() {
-            return Vector(Floats::Mapped(bytes));
+            return Vector(VectorData::Mapped(bytes));
         }
         let mut floats = vec![0.0; bytes.len() / format.block_bytes() * format.block_weights()];
         format.decode(&bytes, &mut floats);
@@ -94,11 +133,15 @@ impl Vector {
     pub fn integers(&self) -> &[u32] {
         bytemuck::cast_slice(self)
     }
+
+    pub(crate) fn key(&self) -> VectorKey {
+        [self.as_ptr().addr(), self.len()]
+    }
 }
 
 impl From<Vec<f32>> for Vector {
     fn from(floats: Vec<f32>) -> Vector {
-        Vector(Floats::Decoded(floats.into()))
+        Vector(VectorData::Decoded(floats.into()))
     }
 }
 
@@ -107,8 +150,47 @@ impl Deref for Vector {
 
     fn deref(&self) -> &[f32] {
         match &self.0 {
-            Floats::Mapped(bytes) => bytemuck::cast_slice(bytes),
-            Floats::Decoded(floats) => floats,
+            VectorData::Mapped(bytes) => bytemuck::cast_slice(bytes),
+            VectorData::Decoded(floats) => floats,
         }
     }
+}
+
+/// The weights that some operations read, each once.
+#[derive(Clone, Default)]
+pub struct WeightSet {
+    pub(crate) matrices: Vec<Matrix>,
+    pub(crate) vectors: Vec<Vector>,
+}
+
+impl WeightSet {
+    pub(crate) fn new(matrices: Vec<Matrix>, vectors: Vec<Vector>) -> WeightSet {
+        WeightSet::union([WeightSet { matrices, vectors }].iter())
+    }
+
+    pub(crate) fn union<'a>(sets: impl Iterator<Item = &'a WeightSet> + Clone) -> WeightSet {
+        WeightSet {
+            matrices: distinct(sets.clone().flat_map(|set| &set.matrices), Matrix::key),
+            vectors: distinct(sets.flat_map(|set| &set.vectors), Vector::key),
+        }
+    }
+
+    /// What they take on the host.
+    pub fn bytes(&self) -> u64 {
+        let vectors = self.vectors.iter().map(|vector| size_of_val(&**vector));
+        self.matrices.iter().map(Matrix::size_bytes).chain(vectors).sum::<usize>() as u64
+    }
+
+    /// Makes those that are deferred, so that no operation has to.
+    pub fn materialize(&self) {
+        self.matrices.iter().for_each(|matrix| _ = matrix.bytes());
+    }
+}
+
+/// In the order of their addresses, which is that of the file.
+fn distinct<'a, T: Clone + 'a, K: Ord + Copy>(views: impl Iterator<Item = &'a T>, key: fn(&T) -> K) -> Vec<T> {
+    let mut keyed: Vec<_> = views.map(|view| (key(view), view)).collect();
+    keyed.sort_unstable_by_key(|(key, _)| *key);
+    keyed.dedup_by_key(|(key, _)| *key);
+    keyed.into_iter().map(|(_, view)| view.clone()).collect()
 }

@@ -4,7 +4,7 @@
 
 use std::cmp::Ordering;
 
-use candor_kernels::Pairing;
+use candor_kernels::RopeStyle;
 
 use crate::arch::{self, Architecture};
 use crate::error::Result;
@@ -30,7 +30,7 @@ fn explain(metadata: &Metadata, sentences: &mut Vec<String>) -> Result<()> {
     let architecture = arch::find(keys.architecture)
         .inspect_err(|error| sentences.push(format!("{error}. What follows reads the keys in the usual way.")))
         .ok();
-    let rules = architecture.map_or(Rules::paired(Pairing::Halves), |architecture| architecture.rope);
+    let rules = architecture.map_or(Rules::paired(RopeStyle::Neox), |architecture| architecture.rope);
     let mut positions = Positions::read(keys, rules, &RopeOverrides::default(), None)?;
     explain_scaling(positions.scaling(), declared, positions.scaled_context(), sentences);
 

@@ -1,8 +1,8 @@
 //! From a model's name to its logits.
 //!
 //! [`source`] turns a name into a file, which [`gguf`] maps. From that file come a [`tokenizer::Tokenizer`] and a
-//! [`Spec`], which describes every layer and what it costs without touching a weight. [`Model`] is a spec with its
-//! layers placed on devices.
+//! [`Spec`], which describes every layer and what it costs without touching a weight. A [`PipelineStage`] is what
+//! some of its layers need of a device, and a [`Model`] is a spec with a [`LoadedStage`] for each device.
 
 mod arch;
 mod decoder;
@@ -12,17 +12,17 @@ pub mod gguf;
 mod keys;
 mod model;
 mod rope;
-mod share;
 pub mod source;
 mod spec;
+mod stage;
 pub mod tokenizer;
 
 pub use arch::architectures;
 pub use error::ModelError;
 pub use explain::explain_rope;
-pub use model::{Device, Model, Setup};
+pub use model::{LoadedStage, Model};
 pub use rope::{RopeOverrides, RopeReport, RopeScaling};
-pub use share::Share;
-pub use spec::{CacheGroup, Paging, Spec};
+pub use spec::{CacheGroup, PagePolicy, Spec};
+pub use stage::PipelineStage;
 
 pub type Token = u32;

@@ -1,51 +1,77 @@
-//! A loaded model: its spec, with the layers placed on devices in runs.
+//! A loaded model: its spec, with a back end for each range of its layers. Which devices those are is the caller's
+//! affair.
 
 use std::ops::Range;
-use std::sync::LazyLock;
 
-use candor_kernels::cuda::Gpu;
-use candor_kernels::{Allocation, Backend, Chunk, Experts, Input, KvType, Limits, PageId, Reference, Tier, Vector};
+use candor_kernels::{Backend, BackendNeeds, Chunk, DeviceError, Limits, PAGE_TOKENS, PageId, Router, Vector};
 
-use crate::decoder::{self, STREAM};
+use crate::decoder;
 use crate::error::{Result, refuse};
-use crate::spec::{Layer, Mixer, Spec};
+use crate::spec::{Layer, Spec};
+use crate::stage::PipelineStage;
 
-#[derive(Clone, Debug)]
-pub enum Device {
-    Cpu {
-        threads: usize,
-        tier: Tier,
-    },
-    Cuda(Gpu),
-    /// The slow back end that the others are tested against.
-    Reference,
-}
-
-#[derive(Clone, Debug)]
-pub struct Setup {
-    /// The devices in the order of their layers, each with how many it runs.
-    pub devices: Vec<(Device, usize)>,
-    pub kv: KvType,
-    pub limits: Limits,
-    /// The pages of each cache group. On the CPU, memory is committed as pages are first written.
-    pub pages: Vec<usize>,
-}
-
-/// Consecutive layers on one device.
-struct Run {
-    backend: Box<dyn Backend>,
+/// Some layers with the back end that runs them. It is the only way in which a model's weights reach one, so they are
+/// always checked first.
+pub struct LoadedStage {
     layers: Range<usize>,
+    backend: Box<dyn Backend>,
 }
 
-pub struct Model {
-    spec: Spec,
-    runs: Vec<Run>,
+impl LoadedStage {
+    /// `open` makes a back end for what the stage needs.
+    pub fn new(
+        spec: &Spec,
+        layers: Range<usize>,
+        open: impl FnOnce(&BackendNeeds) -> std::result::Result<Box<dyn Backend>, DeviceError>,
+    ) -> Result<LoadedStage> {
+        if layers.is_empty() || layers.end > spec.layers.len() {
+            refuse!("layers {layers:?} are not among the model's {}", spec.layers.len());
+        }
+        layers.clone().try_for_each(|index| check_expert_table(index, &spec.layers[index]))?;
+        let PipelineStage { layers, needs, .. } = spec.stage(layers);
+        needs.weights.materialize();
+        Ok(LoadedStage { backend: open(&needs)?, layers })
+    }
+
+    /// The pages that each cache group must have for a warm-up.
+    pub fn warmup_pages(limits: Limits, decodes: usize) -> usize {
+        limits.batch_tokens.div_ceil(PAGE_TOKENS).max(decodes)
+    }
+
+    /// Runs the layers as serving does: on decodes of 1 to `decodes` sequences, and then on the largest batch.
+    pub fn warmup(&mut self, spec: &Spec, limits: Limits, decodes: usize) -> Result<()> {
+        let pool = LoadedStage::warmup_pages(limits, decodes);
+        let from = |first: usize| vec![(first..pool).map(|page| PageId(page as u32)).collect(); spec.groups.len()];
+        let (tables, tokens) = ((0..decodes.max(1)).map(from).collect::<Vec<_>>(), vec![0; limits.batch_tokens]);
+        let width = if self.layers.start > 0 { decoder::carried(spec).1 } else { 0 };
+        let earlier = vec![0.0; limits.batch_tokens * width];
+        let decodes = (1..=decodes.min(limits.sequences).min(limits.batch_tokens)).map(|sequences| (sequences, 1));
+        for (sequences, count) in decodes.chain([(1, limits.batch_tokens)]) {
+            let (tokens, outputs) = (&tokens[..count], count);
+            let chunk =
+                |sequence: usize| Chunk { sequence, tokens, start: 0, block_tables: &tables[sequence], outputs };
+            let chunks: Vec<_> = (0..sequences).map(chunk).collect();
+            self.forward(spec, &chunks, &earlier[..sequences * count * width])?;
+            if self.layers.end == spec.layers.len() {
+                decoder::logits(self.backend.as_mut(), spec, 0..sequences.min(limits.logit_rows))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives what the layers leave for the next stage, which after the last is nothing.
+    fn forward(&mut self, spec: &Spec, chunks: &[Chunk], earlier: &[f32]) -> Result<&[f32]> {
+        decoder::forward(self.backend.as_mut(), spec, self.layers.clone(), chunks, earlier)?;
+        Ok(if self.layers.end < spec.layers.len() { self.backend.read(decoder::carried(spec).0)? } else { &[] })
+    }
 }
 
 /// The kernels trust a table of experts. It is checked here and not with the spec, because that means reading it.
 fn check_expert_table(index: usize, layer: &Layer) -> Result<()> {
-    let Some(Experts { router, routing, .. }) = &layer.feed_forward.experts else { return Ok(()) };
-    let (table, count) = (routing.by_token.as_ref().map_or(&[][..], Vector::integers), router.weight.rows());
+    let Some(Router { logits, routing }) = layer.feed_forward.moe.as_ref().map(|moe| &moe.router) else {
+        return Ok(());
+    };
+    let (table, count) = (routing.by_token.as_ref().map_or(&[][..], Vector::integers), logits.weight.rows());
     let sound = |row: &[u32]| (0..row.len()).all(|nth| (row[nth] as usize) < count && !row[..nth].contains(&row[nth]));
     match table.chunks(routing.used).position(|row| !sound(row)) {
         Some(token) => refuse!(
@@ -56,78 +82,56 @@ fn check_expert_table(index: usize, layer: &Layer) -> Result<()> {
     }
 }
 
+pub struct Model {
+    spec: Spec,
+    /// At least one.
+    stages: Vec<LoadedStage>,
+}
+
 impl Model {
-    pub fn load(spec: Spec, setup: &Setup) -> Result<Model> {
-        assert_eq!(setup.pages.len(), spec.groups.len(), "one pool for each cache group");
-        let placed: usize = setup.devices.iter().map(|(_, layers)| layers).sum();
-        assert_eq!(placed, spec.layers.len(), "each layer has one device");
-        spec.layers.iter().enumerate().try_for_each(|(index, layer)| check_expert_table(index, layer))?;
-        let mut runs: Vec<Run> = Vec::new();
-        for (device, count) in setup.devices.iter().filter(|(_, count)| *count > 0) {
-            let start = runs.last().map_or(0, |run| run.layers.end);
-            let layers = start..start + count;
-            let layout = &decoder::layout(&spec, layers.clone());
-            let allocation = Allocation { layout, limits: setup.limits, kv: setup.kv, pages: &setup.pages };
-            let backend = match device {
-                Device::Cpu { threads, tier } => candor_kernels::cpu::backend(*tier, *threads, allocation)?,
-                Device::Cuda(gpu) => gpu.load(&spec.manifest(layers.clone())).and_then(|()| gpu.backend(allocation))?,
-                Device::Reference => Box::new(Reference::new(layout)),
-            };
-            runs.push(Run { backend, layers });
+    /// The stages are the spec's own, in the order of their layers.
+    pub fn new(spec: Spec, stages: Vec<LoadedStage>) -> Result<Model> {
+        let reached = stages.iter().try_fold(0, |end, stage| (stage.layers.start == end).then_some(stage.layers.end));
+        if reached != Some(spec.layers.len()) {
+            let ranges: Vec<_> = stages.iter().map(|stage| &stage.layers).collect();
+            refuse!("stages of layers {ranges:?} are not the model's {} in order", spec.layers.len());
         }
-        for layer in &spec.layers {
-            if let Mixer::Latent { key_up, .. } = &layer.mixing.mixer {
-                LazyLock::force(key_up);
-            }
-        }
-        Ok(Model { spec, runs })
+        Ok(Model { spec, stages })
     }
 
-    /// Runs a batch, which leaves its keys and values in the chunks' pages.
+    /// Runs a batch, which leaves its keys and values in the chunks' pages. Its output rows are numbered across the
+    /// chunks, and each may then be read as logits, as a hidden state, as both or not at all.
     pub fn forward(&mut self, chunks: &[Chunk]) -> Result<()> {
-        let spec = &self.spec;
-        if let Some(token) = chunks.iter().flat_map(|chunk| chunk.tokens).find(|token| **token as usize >= spec.vocab())
-        {
-            refuse!("token {token} is outside the model's {} embeddings", spec.vocab());
+        let vocab = self.spec.vocab();
+        if let Some(token) = chunks.iter().flat_map(|chunk| chunk.tokens).find(|token| **token as usize >= vocab) {
+            refuse!("token {token} is outside the model's {vocab} embeddings");
         }
-        let narrows = chunks.iter().any(|chunk| chunk.outputs < chunk.tokens.len());
-        let (carried, width) = decoder::carried(spec);
-        let mut previous: Option<&mut Box<dyn Backend>> = None;
-        for Run { backend, layers } in &mut self.runs {
-            backend.begin(chunks);
-            match previous {
-                None => decoder::embed(backend.as_mut(), chunks, spec),
-                Some(previous) => backend.write(carried, width, previous.read(carried)?),
-            }
-            for (cache, index) in layers.clone().enumerate() {
-                if narrows && index + 1 == spec.layers.len() {
-                    let outputs: Vec<_> =
-                        chunks.iter().filter(|chunk| chunk.outputs > 0).map(Chunk::output_part).collect();
-                    decoder::last_layer(backend.as_mut(), chunks, &outputs, cache, &spec.layers[index]);
-                } else {
-                    decoder::whole_layer(backend.as_mut(), chunks, cache, &spec.layers[index]);
-                }
-            }
-            previous = Some(backend);
-        }
-        if let Some(last) = previous.filter(|_| chunks.iter().any(|chunk| chunk.outputs > 0)) {
-            decoder::enter(last.as_mut(), spec.output_gate.as_ref());
+        let mut carried: &[f32] = &[];
+        for stage in &mut self.stages {
+            carried = stage.forward(&self.spec, chunks, carried)?;
         }
         Ok(())
     }
 
-    /// A row of logits for each of these outputs of the last batch, numbered across its chunks.
+    /// [`Spec::vocab`] logits for each of these output rows, which are at most [`Limits::logit_rows`].
     pub fn logits(&mut self, outputs: Range<usize>) -> Result<&mut [f32]> {
-        let (spec, last) = (&self.spec, self.runs.len() - 1);
-        let logits = self.runs[last].backend.logits(Input(STREAM, Some(&spec.output_norm)), outputs, &spec.output)?;
-        if let Some(cap) = spec.logit_cap {
+        let last = self.stages.len() - 1;
+        let logits = decoder::logits(self.stages[last].backend.as_mut(), &self.spec, outputs)?;
+        if let Some(cap) = self.spec.logit_cap {
             logits.iter_mut().for_each(|logit| *logit = cap * (*logit / cap).tanh());
         }
         Ok(logits)
     }
 
+    /// [`Spec::hidden_size`] values for each of as many output rows, after the final norm: transformers'
+    /// `last_hidden_state`.
+    pub fn hidden_states(&mut self, outputs: Range<usize>) -> Result<&mut [f32]> {
+        let last = self.stages.len() - 1;
+        Ok(decoder::hidden_states(self.stages[last].backend.as_mut(), &self.spec, outputs)?)
+    }
+
     pub fn copy_page(&mut self, group: usize, from: PageId, to: PageId) -> Result<()> {
-        self.runs.iter_mut().for_each(|run| run.backend.copy_page(group, from, to));
+        self.stages.iter_mut().for_each(|stage| stage.backend.copy_page(group, from, to));
         Ok(())
     }
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 use candor_kernels::{Chunk, Limits, PAGE_TOKENS, PageId};
-use candor_models::{Model, ModelError, Paging, Token};
+use candor_models::{Model, ModelError, PagePolicy, Token};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde::Serialize;
@@ -71,18 +71,18 @@ pub(super) fn run(args: BenchArgs) -> Result<(), Box<dyn Error>> {
     // Each stream has a run of pages in each group, which a sliding group goes round and round.
     let length = (deepest + timed).div_ceil(PAGE_TOKENS);
     let ring = |window: usize| (window + plan.limits.batch_tokens).div_ceil(PAGE_TOKENS) + 1;
-    let groups = || plan.layout.groups.iter().map(|group| group.paging);
-    let run = |group: Paging| group.window.map_or(length, ring).min(length).div_ceil(group.stride);
-    let table = |stream: usize, group: Paging| {
+    let groups = || plan.layout.groups.iter().map(|group| group.policy);
+    let run = |group: PagePolicy| group.window.map_or(length, ring).min(length).div_ceil(group.stride);
+    let table = |stream: usize, group: PagePolicy| {
         (0..length).map(|page| PageId((stream * run(group) + page / group.stride % run(group)) as u32)).collect()
     };
-    let setup = hardware.open(&plan, groups().map(|group| run(group) * streams).collect())?;
+    let stages = hardware.open(&plan, groups().map(|group| run(group) * streams).collect())?;
     let mut bench = Bench {
         tables: (0..streams).map(|stream| groups().map(|group| table(stream, group)).collect()).collect(),
         limits: plan.limits,
         vocab: file.spec.vocab() as Token,
         random: StdRng::seed_from_u64(0),
-        model: Model::load(file.spec, &setup)?,
+        model: Model::new(file.spec, stages)?,
     };
 
     let mut out = io::stdout();
@@ -126,7 +126,7 @@ struct Bench {
     vocab: Token,
     /// Tokens are random, so that experts are chosen as evenly as real text chooses them.
     random: StdRng,
-    /// For each stream, a page table for each cache group.
+    /// For each stream, a block table for each cache group.
     tables: Vec<Vec<Vec<PageId>>>,
 }
 
@@ -140,7 +140,13 @@ impl Bench {
         for start in positions.clone().step_by(self.limits.batch_tokens) {
             let tokens = self.tokens(self.limits.batch_tokens.min(positions.end - start));
             let outputs = usize::from(start + tokens.len() == positions.end);
-            self.model.forward(&[Chunk { tokens: &tokens, start, pages: &self.tables[0], outputs }])?;
+            self.model.forward(&[Chunk {
+                sequence: 0,
+                tokens: &tokens,
+                start,
+                block_tables: &self.tables[0],
+                outputs,
+            }])?;
             if outputs > 0 {
                 self.model.logits(0..outputs)?;
             }
@@ -163,8 +169,10 @@ impl Bench {
     fn decode(&mut self, streams: usize, positions: Range<usize>) -> Result<(), ModelError> {
         for start in positions {
             let tokens = self.tokens(streams);
-            let each = tokens.chunks(1).zip(&self.tables);
-            let chunks: Vec<_> = each.map(|(tokens, pages)| Chunk { tokens, start, pages, outputs: 1 }).collect();
+            let each = tokens.chunks(1).zip(&self.tables).enumerate();
+            let chunks: Vec<_> = each
+                .map(|(sequence, (tokens, block_tables))| Chunk { sequence, tokens, start, block_tables, outputs: 1 })
+                .collect();
             self.model.forward(&chunks)?;
             for first in (0..streams).step_by(self.limits.logit_rows) {
                 self.model.logits(first..streams.min(first + self.limits.logit_rows))?;

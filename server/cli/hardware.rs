@@ -4,7 +4,7 @@ use std::error::Error;
 
 use candor_kernels::{Tier, default_threads};
 use candor_models::tokenizer::Tokenizer;
-use candor_models::{ModelError, Setup};
+use candor_models::{LoadedStage, ModelError};
 
 use super::model::{DeviceKind, ModelArgs, ModelFile};
 use crate::device::{CpuDevice, CudaDevice, Device};
@@ -58,13 +58,15 @@ impl<'a> Hardware<'a> {
     }
 
     /// Opens the plan's devices, with this many pages in each cache group, and lets go of the others.
-    pub fn open(mut self, plan: &Plan, pages: Vec<usize>) -> Result<Setup, ModelError> {
-        let on_host = plan.host().layers.clone();
-        let mut devices = vec![(self.host.open(on_host.clone())?, on_host.len())];
-        for offload in &plan.offloads {
-            devices.push((self.cards[offload.card].open(offload.layers.clone())?, offload.layers.len()));
+    pub fn open(mut self, plan: &Plan, pages: Vec<usize>) -> Result<Vec<LoadedStage>, ModelError> {
+        let (on_host, kv, mut stages) = (plan.host().layers.clone(), self.model.flags.kv, Vec::new());
+        if !on_host.is_empty() {
+            stages.push(self.host.open(on_host, kv, plan.limits, &pages)?);
         }
-        Ok(Setup { devices, kv: self.model.flags.kv, limits: plan.limits, pages })
+        for offload in &plan.offloads {
+            stages.push(self.cards[offload.card].open(offload.layers.clone(), kv, plan.limits, &pages)?);
+        }
+        Ok(stages)
     }
 
     fn find(args: &ModelArgs, model: &'a ModelFile, may_assume_card: bool) -> Result<Self, String> {

@@ -3,7 +3,6 @@
 use std::error::Error;
 use std::net::TcpListener;
 use std::sync::Arc;
-use std::thread;
 
 use candor_models::Model;
 use candor_models::source::Resolved;
@@ -38,18 +37,14 @@ fn load(args: &ModelArgs, sampling: &SamplingArgs) -> Result<LoadedModel, Box<dy
     let file = args.open()?;
     let (hardware, plan) = Hardware::measure(args, &file)?;
     log_decision(&plan);
-    let setup = hardware.open(&plan, plan.layout.groups.iter().map(|group| group.pages).collect())?;
+    let stages = hardware.open(&plan, plan.layout.groups.iter().map(|group| group.pages).collect())?;
     let ModelFile { source: Resolved { name, path, stored }, gguf, spec, .. } = file;
     let (metadata, weights, stored) = (gguf.metadata().clone(), WeightsSummary::of(&gguf), stored.unwrap_or_default());
     let sampling = sampling.resolve(&metadata, &stored)?;
 
     let embeddings = spec.vocab();
-    let (tokenizer, model) = thread::scope(|scope| {
-        let model = scope.spawn(|| Model::load(spec, &setup));
-        (Tokenizer::new(&metadata), model.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-    });
-    let (tokenizer, model) = (Arc::new(tokenizer?), model?);
-    let engine = Engine::start(model, tokenizer.clone(), &plan.layout, setup.limits)?;
+    let (tokenizer, model) = (Arc::new(Tokenizer::new(&metadata)?), Model::new(spec, stages)?);
+    let engine = Engine::start(model, tokenizer.clone(), &plan.layout, plan.limits)?;
     let vocabulary = tokenizer.len().min(embeddings);
     Ok(LoadedModel { name, path, plan, engine, tokenizer, vocabulary, metadata, weights, sampling, stored })
 }

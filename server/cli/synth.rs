@@ -6,7 +6,7 @@ use std::error::Error;
 use std::path::PathBuf;
 
 use bytes::Bytes;
-use candor_kernels::{Format, Noise};
+use candor_kernels::{Format, SynthRng};
 use candor_models::gguf::Writer;
 use clap::ValueEnum;
 
@@ -211,7 +211,7 @@ fn add_tensors(file: &mut Writer, shape: &Shape, recipe: Recipe) {
     });
 
     // Layers repeat each other's bytes. The file has a copy for each, but this program needs memory for only one.
-    let (mut noise, mut made) = (Noise(0), HashMap::<_, Bytes>::new());
+    let (mut rng, mut made) = (SynthRng(0), HashMap::<_, Bytes>::new());
     let layers = (0..shape.layers).map(|layer| (format!("blk.{layer}."), layer, &inner));
     for (prefix, layer, tensors) in [(String::new(), 0, &outer)].into_iter().chain(layers) {
         for (stem, dims) in tensors {
@@ -220,7 +220,7 @@ fn add_tensors(file: &mut Writer, shape: &Shape, recipe: Recipe) {
             let size = if *stem == "token_embd" && shape.experts.is_some() { 2.0 } else { 0.02 };
             let bytes = made.entry((stem, format as u32)).or_insert_with(|| match dims[..] {
                 [len] => 1f32.to_le_bytes().repeat(len).into(),
-                _ => noise.blocks(format, dims.iter().product(), size).into(),
+                _ => rng.blocks(format, dims.iter().product(), size).into(),
             });
             file.set_tensor(&format!("{prefix}{stem}.weight"), dims, format as u32, bytes.clone());
         }

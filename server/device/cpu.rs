@@ -4,8 +4,8 @@ use std::fmt;
 use std::ops::Range;
 use std::path::Path;
 
-use candor_kernels::{KvType, Limits, Tier};
-use candor_models::{ModelError, Share, Spec};
+use candor_kernels::{Allocation, KvType, Limits, ThreadPool, Tier, cpu};
+use candor_models::{LoadedStage, ModelError, Spec};
 
 use super::{Device, Footprint, MeasuredBy, Memory, cgroup};
 
@@ -51,19 +51,31 @@ impl Device for CpuDevice<'_> {
 
     /// The host keeps the embeddings even when it has no layer.
     fn footprint(&self, layers: Range<usize>, kv: KvType, limits: Limits) -> Footprint {
-        let Share { weights_bytes, scratch_bytes, groups } = self.spec.cpu_share(layers.end, kv, limits, self.threads);
+        let (spec, stage) = (self.spec, self.spec.stage(layers.clone()));
+        let (part, scratch) =
+            (stage.needs.weights.bytes(), cpu::scratch_bytes(&stage.needs.layout, limits, self.threads));
+        let whole = layers.len() == spec.layer_count();
         Footprint {
-            weights_bytes,
-            scratch_bytes,
-            groups,
+            weights_bytes: if whole { spec.weights_bytes() } else { spec.host_weights_bytes() + part },
+            scratch_bytes: if layers.is_empty() { 0 } else { scratch as u64 },
+            groups: stage.cache_groups(kv),
             overhead_bytes: self.threads as u64 * THREAD_BYTES,
             overhead_purpose: "the program and requests",
             ..Footprint::default()
         }
     }
 
-    fn open(&mut self, _: Range<usize>) -> Result<candor_models::Device, ModelError> {
-        Ok(candor_models::Device::Cpu { threads: self.threads, tier: self.tier })
+    fn open(
+        &mut self,
+        layers: Range<usize>,
+        kv: KvType,
+        limits: Limits,
+        pages: &[usize],
+    ) -> Result<LoadedStage, ModelError> {
+        LoadedStage::new(self.spec, layers, |needs| {
+            let allocation = Allocation { layout: &needs.layout, limits, kv, pages };
+            cpu::backend(self.tier, &ThreadPool::new(self.threads)?, allocation)
+        })
     }
 }
 

@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use bytesize::ByteSize;
-use candor_kernels::cuda::{self, Gpu};
-use candor_kernels::{DeviceError, KvType, Limits};
-use candor_models::{ModelError, Share, Spec};
+use candor_kernels::cuda::{self, FEW_ROWS, Gpu, GpuWeights};
+use candor_kernels::{Allocation, DeviceError, KvType, Limits};
+use candor_models::{LoadedStage, ModelError, Spec};
 
 use super::{Device, Footprint, MeasuredBy, Memory};
 
@@ -32,8 +32,8 @@ pub(crate) struct CudaDevice<'a> {
     /// What the context, the kernels, cuBLAS and graphs take.
     overhead_bytes: u64,
     estimated: bool,
-    /// The layers whose weights the warm-up left on the card.
-    loaded: Range<usize>,
+    /// The weights of the layers that were last opened, which stay on the card after a warm-up.
+    loaded: Option<(Range<usize>, GpuWeights)>,
 }
 
 impl<'a> CudaDevice<'a> {
@@ -65,7 +65,7 @@ impl<'a> CudaDevice<'a> {
             memory: Memory { bytes: 0, measured_by: MeasuredBy::Driver },
             overhead_bytes: CONTEXT_BYTES + ESTIMATED_BYTES,
             estimated: true,
-            loaded: 0..0,
+            loaded: None,
         }
     }
 
@@ -98,10 +98,11 @@ impl Device for CudaDevice<'_> {
     }
 
     fn footprint(&self, layers: Range<usize>, kv: KvType, limits: Limits) -> Footprint {
-        let Share { weights_bytes, scratch_bytes, groups } = self.spec.gpu_share(layers, kv, limits);
+        let stage = self.spec.stage(layers);
+        let groups = stage.cache_groups(kv);
         Footprint {
-            weights_bytes,
-            scratch_bytes,
+            weights_bytes: cuda::weights_bytes(&stage.needs.weights),
+            scratch_bytes: cuda::scratch_bytes(&stage.needs.layout, limits) as u64,
             overhead_bytes: self.overhead_bytes + MARGIN_BYTES,
             overhead_is_estimate: self.estimated,
             overhead_purpose: "the context, cuBLAS and graphs",
@@ -112,23 +113,38 @@ impl Device for CudaDevice<'_> {
     }
 
     fn check(&mut self, kv: KvType) -> Result<(), ModelError> {
-        self.spec.check(self.gpu()?, kv)?;
+        self.gpu()?.check_model(&self.spec.stage(0..self.spec.layer_count()).needs, kv)?;
         self.measured(self.gpu()?.memory()?.0);
         Ok(())
     }
 
     fn warmup(&mut self, layers: Range<usize>, kv: KvType, limits: Limits) -> Result<(), ModelError> {
-        self.gpu()?.unload();
-        self.measured(self.spec.rehearse(self.gpu()?, layers.clone(), kv, limits)?);
-        self.loaded = layers;
+        let Footprint { weights_bytes, scratch_bytes, groups, .. } = self.footprint(layers.clone(), kv, limits);
+        // Each size of decode up to this becomes a graph.
+        let pages = LoadedStage::warmup_pages(limits, FEW_ROWS);
+        let mut stage = self.open(layers, kv, limits, &vec![pages; groups.len()])?;
+        stage.warmup(self.spec, limits, FEW_ROWS)?;
+        let cache_bytes: u64 = groups.iter().map(|group| group.page_bytes * pages as u64).sum();
+        self.measured(self.gpu()?.memory()?.0 + weights_bytes + scratch_bytes + cache_bytes);
         Ok(())
     }
 
-    fn open(&mut self, layers: Range<usize>) -> Result<candor_models::Device, ModelError> {
-        // What the warm-up measured now and then takes the room of a layer.
-        if self.loaded != layers {
-            self.gpu()?.unload();
-        }
-        Ok(candor_models::Device::Cuda(self.gpu()?.clone()))
+    fn open(
+        &mut self,
+        layers: Range<usize>,
+        kv: KvType,
+        limits: Limits,
+        pages: &[usize],
+    ) -> Result<LoadedStage, ModelError> {
+        // What the warm-up measured now and then takes the room of a layer. Its weights are then freed first.
+        let kept = self.loaded.take().filter(|(loaded, _)| *loaded == layers);
+        LoadedStage::new(self.spec, layers.clone(), |needs| {
+            let weights = match kept {
+                Some((_, weights)) => weights,
+                None => GpuWeights::load(self.gpu()?, &needs.weights)?,
+            };
+            let (_, weights) = self.loaded.insert((layers, weights));
+            cuda::backend(weights, Allocation { layout: &needs.layout, limits, kv, pages })
+        })
     }
 }

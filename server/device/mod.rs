@@ -11,7 +11,7 @@ mod memory;
 use std::ops::Range;
 
 use candor_kernels::{KvType, Limits};
-use candor_models::{CacheGroup, ModelError};
+use candor_models::{CacheGroup, LoadedStage, ModelError};
 
 pub(crate) use cpu::CpuDevice;
 pub(crate) use cuda::CudaDevice;
@@ -40,7 +40,14 @@ pub(crate) trait Device {
         Ok(())
     }
 
-    fn open(&mut self, layers: Range<usize>) -> Result<candor_models::Device, ModelError>;
+    /// `pages` has the size of each cache group's pool.
+    fn open(
+        &mut self,
+        layers: Range<usize>,
+        kv: KvType,
+        limits: Limits,
+        pages: &[usize],
+    ) -> Result<LoadedStage, ModelError>;
 }
 
 /// What some layers take on a device. None of it depends on the window.

@@ -83,7 +83,7 @@ impl Cache {
         Self {
             groups: layout.groups.clone(),
             pools: layout.groups.iter().map(|group| Pool::new(group.pages)).collect(),
-            tree: Tree::new(layout.groups.iter().map(|group| group.paging.window.is_some())),
+            tree: Tree::new(layout.groups.iter().map(|group| group.policy.window.is_some())),
             max_nodes: layout.pages,
             copies: Vec::new(),
         }
@@ -106,7 +106,7 @@ impl Cache {
             }
             let end = matched.min((index + 1) * PAGE_TOKENS);
             let has_all = |(group, &first): (&Group, &usize)| {
-                first <= group.first_visible(end) && (group.paging.rewinds || end.is_multiple_of(PAGE_TOKENS))
+                first <= group.first_visible(end) && (group.policy.rewinds || end.is_multiple_of(PAGE_TOKENS))
             };
             if self.groups.iter().zip(&after_hole).all(has_all) {
                 reusable = end;
@@ -119,7 +119,7 @@ impl Cache {
     pub fn has_room(&self, found: &Found, goal: usize, others: &[(&Lease, usize)]) -> bool {
         self.groups.iter().zip(&self.pools).enumerate().all(|(index, (group, pool))| {
             let shared = self.shared_pages(found, index).filter(|&page| pool.is_in_use(page)).count();
-            let held = |lease: &Lease| lease.held(index).len() / group.paging.stride;
+            let held = |lease: &Lease| lease.held(index).len() / group.policy.stride;
             let promised = others.iter().map(|(lease, goal)| group.demand(*goal).saturating_sub(held(lease)));
             group.demand(goal) - shared + promised.sum::<usize>() <= pool.available()
         })
@@ -165,7 +165,7 @@ impl Cache {
     /// Finds pages for up to `wanted` more tokens, evicting if need be, and returns how many tokens have one.
     pub fn grow(&mut self, lease: &mut Lease, wanted: usize) -> usize {
         let reach = lease.tables.iter().zip(&self.pools).zip(&self.groups).map(|((table, pool), group)| {
-            (table.len() / group.paging.stride + pool.available() + 1) * group.paging.stride - 1
+            (table.len() / group.policy.stride + pool.available() + 1) * group.policy.stride - 1
         });
         let pages = reach.fold((lease.computed + wanted).div_ceil(PAGE_TOKENS), usize::min);
         for (group, table) in lease.tables.iter_mut().enumerate() {
@@ -257,7 +257,7 @@ impl Cache {
 
     /// Favours the sliding pages that resuming at `position`, or a little before it, needs.
     fn mark(&mut self, path: &[NodeId], position: usize, hold: bool) {
-        let sliding = self.groups.iter().filter(|group| group.paging.window.is_some());
+        let sliding = self.groups.iter().filter(|group| group.policy.window.is_some());
         let Some(first) = sliding.map(|group| group.first_held(position)).min() else { return };
         for &node in path.iter().take(position / PAGE_TOKENS + 1).skip(first) {
             self.tree.mark(node, hold);
@@ -272,7 +272,7 @@ impl Cache {
             assert!(
                 leases
                     .iter()
-                    .all(|lease| lease.held(index).len() / group.paging.stride <= group.demand(lease.computed + 1))
+                    .all(|lease| lease.held(index).len() / group.policy.stride <= group.demand(lease.computed + 1))
             );
         }
     }

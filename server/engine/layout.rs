@@ -2,7 +2,7 @@
 //! the cache spends them by.
 
 use candor_kernels::{Limits, PAGE_TOKENS};
-use candor_models::Paging;
+use candor_models::PagePolicy;
 
 /// Tokens kept behind a sliding window, so that a prompt that departs from the last one a little before its end
 /// (a reply that the template renders differently, say) can still resume there.
@@ -22,19 +22,19 @@ pub(crate) struct Layout {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Group {
-    pub paging: Paging,
+    pub policy: PagePolicy,
     pub pages: usize,
 }
 
 impl Layout {
     /// Pools in which any sequence of up to `pages` pages runs.
-    pub(crate) fn new(pages: usize, groups: impl Iterator<Item = Paging>, limits: Limits) -> Self {
-        let size = |Paging { window, stride, .. }| {
+    pub(crate) fn new(pages: usize, groups: impl Iterator<Item = PagePolicy>, limits: Limits) -> Self {
+        let size = |PagePolicy { window, stride, .. }| {
             let Some(window) = window else { return pages / stride };
             let windows = sliding_pages(window).saturating_mul(limits.sequences + CACHED_WINDOWS);
             pages.min(windows.saturating_add(limits.batch_tokens.div_ceil(PAGE_TOKENS)))
         };
-        Self { pages, groups: groups.map(|paging| Group { paging, pages: size(paging) }).collect() }
+        Self { pages, groups: groups.map(|policy| Group { policy, pages: size(policy) }).collect() }
     }
 }
 
@@ -46,7 +46,7 @@ fn sliding_pages(window: usize) -> usize {
 impl Group {
     /// The first page that the token at `position` attends to.
     pub(super) fn first_visible(self, position: usize) -> usize {
-        self.paging.window.map_or(0, |window| (position + 1).saturating_sub(window) / PAGE_TOKENS)
+        self.policy.window.map_or(0, |window| (position + 1).saturating_sub(window) / PAGE_TOKENS)
     }
 
     /// The first page that a sequence holds when its next token is at `position`.
@@ -56,11 +56,11 @@ impl Group {
 
     /// The pages that a sequence must be able to hold in order to reach a length of `tokens`.
     pub(super) fn demand(self, tokens: usize) -> usize {
-        (tokens.div_ceil(PAGE_TOKENS) / self.paging.stride).min(self.paging.window.map_or(usize::MAX, sliding_pages))
+        (tokens.div_ceil(PAGE_TOKENS) / self.policy.stride).min(self.policy.window.map_or(usize::MAX, sliding_pages))
     }
 
     /// Whether entry `index` of a page table needs a page.
     pub(super) fn needs_page(self, index: usize) -> bool {
-        (index + 1).is_multiple_of(self.paging.stride)
+        (index + 1).is_multiple_of(self.policy.stride)
     }
 }

@@ -54,6 +54,8 @@ struct Waiting<R> {
 struct Running<R> {
     arrival: u64,
     sequence: Sequence<R>,
+    /// Its [`Chunk::sequence`], which no other running sequence has.
+    id: usize,
     lease: Lease,
     /// Whether it has yet to compute the tokens that it started with.
     starting: bool,
@@ -171,7 +173,8 @@ impl<R> Scheduler<R> {
             let Waiting { arrival, sequence } = self.waiting.remove(next).expect("it was just looked at");
             let lease = self.cache.open(found, sequence.scope.is_some());
             let slot = self.running.partition_point(|other| other.arrival < arrival);
-            self.running.insert(slot, Running { arrival, sequence, lease, starting: true });
+            let id = (0..).find(|id| self.running.iter().all(|other| other.id != *id)).expect("some id is free");
+            self.running.insert(slot, Running { arrival, sequence, id, lease, starting: true });
         }
     }
 
@@ -206,11 +209,12 @@ impl<R> Scheduler<R> {
     }
 
     pub fn chunk(&self, work: &Work) -> Chunk<'_> {
-        let Running { sequence, lease, .. } = &self.running[work.slot];
+        let Running { sequence, id, lease, .. } = &self.running[work.slot];
         Chunk {
+            sequence: *id,
             tokens: &sequence.tokens[work.positions.clone()],
             start: work.positions.start,
-            pages: lease.tables(),
+            block_tables: lease.tables(),
             outputs: work.outputs.len(),
         }
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use candor_kernels::{Chunk, Limits, PAGE_TOKENS};
-use candor_models::{Paging, Token};
+use candor_models::{PagePolicy, Token};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::cache::PageCopy;
@@ -42,7 +42,7 @@ impl Vocabulary for Letters {
 pub struct FakeModel {
     limits: Limits,
     /// Each group with its pages' contents.
-    groups: Vec<(Paging, Vec<u64>)>,
+    groups: Vec<(PagePolicy, Vec<u64>)>,
     outputs: Vec<[f32; WIDTH]>,
     /// The start and length of each chunk of each forward pass.
     pub passes: Vec<Vec<(usize, usize)>>,
@@ -53,18 +53,18 @@ fn mix(a: u64, b: u64) -> u64 {
 }
 
 /// Where a token is kept, if its place in the table has a page. A page that cannot be rewound has only its last token.
-fn cell(chunk: &Chunk, group: usize, paging: Paging, position: usize) -> Option<usize> {
-    let (index, slot) = (position / PAGE_TOKENS, if paging.rewinds { position % PAGE_TOKENS } else { 0 });
-    (index + 1).is_multiple_of(paging.stride).then(|| chunk.pages[group][index].0 as usize * PAGE_TOKENS + slot)
+fn cell(chunk: &Chunk, group: usize, policy: PagePolicy, position: usize) -> Option<usize> {
+    let (index, slot) = (position / PAGE_TOKENS, if policy.rewinds { position % PAGE_TOKENS } else { 0 });
+    (index + 1).is_multiple_of(policy.stride).then(|| chunk.block_tables[group][index].0 as usize * PAGE_TOKENS + slot)
 }
 
 impl FakeModel {
     fn view(&self, chunk: &Chunk, position: usize) -> u64 {
-        self.groups.iter().enumerate().fold(1, |hash, (group, (paging, cells))| {
-            let first = paging.window.map_or(0, |window| (position + 1).saturating_sub(window));
+        self.groups.iter().enumerate().fold(1, |hash, (group, (policy, cells))| {
+            let first = policy.window.map_or(0, |window| (position + 1).saturating_sub(window));
             // Later tokens of the batch may have changed the last page of a group that cannot be rewound.
-            let end = if paging.rewinds { position + 1 } else { (position + 1) / PAGE_TOKENS * PAGE_TOKENS };
-            let seen = (first..end).filter_map(|seen| cell(chunk, group, *paging, seen));
+            let end = if policy.rewinds { position + 1 } else { (position + 1) / PAGE_TOKENS * PAGE_TOKENS };
+            let seen = (first..end).filter_map(|seen| cell(chunk, group, *policy, seen));
             seen.fold(hash, |hash, cell| mix(hash, cells[cell]))
         })
     }
@@ -74,6 +74,8 @@ impl Forward for FakeModel {
     fn run(&mut self, copies: &[PageCopy], chunks: &[Chunk]) -> Result<(), Fault> {
         assert!((1..=self.limits.sequences).contains(&chunks.len()));
         assert!(chunks.iter().all(|chunk| !chunk.tokens.is_empty()));
+        let holds_once = |sequence| chunks.iter().filter(|chunk| chunk.sequence == sequence).count() == 1;
+        assert!(chunks.iter().all(|chunk| chunk.sequence < self.limits.sequences && holds_once(chunk.sequence)));
         assert!(chunks.iter().map(|chunk| chunk.tokens.len()).sum::<usize>() <= self.limits.batch_tokens);
         self.passes.push(chunks.iter().map(|chunk| (chunk.start, chunk.tokens.len())).collect());
         for PageCopy { group, from, to } in copies {
@@ -86,11 +88,11 @@ impl Forward for FakeModel {
                 return Err("the device is lost".into());
             }
             for (position, &token) in (chunk.start..).zip(chunk.tokens) {
-                for (group, (paging, cells)) in self.groups.iter_mut().enumerate() {
+                for (group, (policy, cells)) in self.groups.iter_mut().enumerate() {
                     // As in a deep model, an entry depends on those before it, even on those now out of view.
-                    let before = position.checked_sub(1).filter(|_| paging.window != Some(1));
-                    let before = before.and_then(|before| cell(chunk, group, *paging, before));
-                    if let Some(cell) = cell(chunk, group, *paging, position) {
+                    let before = position.checked_sub(1).filter(|_| policy.window != Some(1));
+                    let before = before.and_then(|before| cell(chunk, group, *policy, before));
+                    if let Some(cell) = cell(chunk, group, *policy, position) {
                         cells[cell] = mix(before.map_or(1, |before| cells[before]), u64::from(token));
                     }
                 }
@@ -121,13 +123,13 @@ impl Forward for FakeModel {
 pub struct Simulation(pub Worker<FakeModel, Letters>);
 
 impl Simulation {
-    pub fn new(pool_tokens: usize, groups: &[Paging], parallel: usize) -> Self {
+    pub fn new(pool_tokens: usize, groups: &[PagePolicy], parallel: usize) -> Self {
         let limits = Limits { batch_tokens: 512, logit_rows: 5, sequences: parallel };
         Self::with(&Layout::new(pool_tokens.div_ceil(PAGE_TOKENS), groups.iter().copied(), limits), limits)
     }
 
     pub fn with(layout: &Layout, limits: Limits) -> Self {
-        let groups = layout.groups.iter().map(|group| (group.paging, vec![0; group.pages * PAGE_TOKENS])).collect();
+        let groups = layout.groups.iter().map(|group| (group.policy, vec![0; group.pages * PAGE_TOKENS])).collect();
         let model = FakeModel { limits, groups, outputs: Vec::new(), passes: Vec::new() };
         Self(Worker::new(model, Arc::new(Letters), layout, limits))
     }

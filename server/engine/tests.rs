@@ -1,19 +1,19 @@
 //! The scheduler, the cache and the replies together, on the simulated model.
 
 use candor_kernels::{Limits, PAGE_TOKENS};
-use candor_models::{Paging, Token};
+use candor_models::{PagePolicy, Token};
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
 use super::load::Pages;
 use super::simulation::{END, ERROR, NAN, Outcome, PANIC, Simulation, job};
 use super::{CacheScope, Engine, Event, Finish, Job, Layout};
 
-const FULL: &[Paging] = &[Paging::of_tokens(None)];
-const MIXED: &[Paging] = &[Paging::of_tokens(None), Paging::of_tokens(Some(100))];
-const POOLED: &[Paging] = &[
-    Paging { window: None, stride: 1, rewinds: false },
-    Paging { window: None, stride: 4, rewinds: false },
-    Paging { window: Some(128), stride: 1, rewinds: false },
+const FULL: &[PagePolicy] = &[PagePolicy::of_tokens(None)];
+const MIXED: &[PagePolicy] = &[PagePolicy::of_tokens(None), PagePolicy::of_tokens(Some(100))];
+const POOLED: &[PagePolicy] = &[
+    PagePolicy { window: None, stride: 1, rewinds: false },
+    PagePolicy { window: None, stride: 4, rewinds: false },
+    PagePolicy { window: Some(128), stride: 1, rewinds: false },
 ];
 
 fn text(seed: u64, length: usize) -> Vec<Token> {
@@ -22,7 +22,7 @@ fn text(seed: u64, length: usize) -> Vec<Token> {
 }
 
 /// Random jobs that branch from earlier prompts and replies arrive, and some leave, while pages are scarce.
-fn check_random_traffic(seed: u64, windows: &[Paging]) {
+fn check_random_traffic(seed: u64, windows: &[PagePolicy]) {
     let mut rng = StdRng::seed_from_u64(seed);
     let window: usize = rng.random_range(40..600);
     let limits = Limits {
@@ -76,7 +76,7 @@ fn traffic_changes_no_result_with_full_attention() {
 fn traffic_changes_no_result_with_sliding_groups() {
     let models: [&[Option<usize>]; 5] =
         [&[None, Some(100)], &[Some(32), None], &[Some(33)], &[Some(1), None, Some(150)], &[None, Some(5000)]];
-    let models = models.map(|windows| windows.iter().copied().map(Paging::of_tokens).collect::<Vec<_>>());
+    let models = models.map(|windows| windows.iter().copied().map(PagePolicy::of_tokens).collect::<Vec<_>>());
     (0..50).for_each(|seed| check_random_traffic(seed, &models[seed as usize % models.len()]));
 }
 

@@ -160,8 +160,8 @@ impl Planner<'_> {
 
     /// The cache that grows with the window.
     pub(super) fn bytes_per_token(&self) -> u64 {
-        let growing = self.groups().into_iter().filter(|group| group.paging.window.is_none());
-        growing.map(|group| group.page_bytes / group.paging.stride as u64).sum::<u64>() / PAGE_TOKENS as u64
+        let growing = self.groups().into_iter().filter(|group| group.policy.window.is_none());
+        growing.map(|group| group.page_bytes / group.policy.stride as u64).sum::<u64>() / PAGE_TOKENS as u64
     }
 
     fn reserved_for_requests(&self, window: usize) -> u64 {
@@ -177,7 +177,7 @@ impl Planner<'_> {
 }
 
 fn cache_bytes(groups: &[CacheGroup], pool_pages: usize, limits: Limits) -> u64 {
-    let pools = Layout::new(pool_pages, groups.iter().map(|group| group.paging), limits).groups;
+    let pools = Layout::new(pool_pages, groups.iter().map(|group| group.policy), limits).groups;
     sum(pools.iter().zip(groups).map(|(pool, group)| times(pool.pages, group.page_bytes)))
 }
 

@@ -93,7 +93,7 @@ impl Planner<'_> {
             rope: self.model.rope.clone(),
             remedies: self.remedies(solution),
             moved_layers: self.fixed_count().map_or(self.model.layers - offloaded, |_| 0),
-            layout: Layout::new(pool_pages, self.groups().iter().map(|group| group.paging), limits),
+            layout: Layout::new(pool_pages, self.groups().iter().map(|group| group.policy), limits),
             limits,
             request_bytes: self.request_bytes(&devices[offloads.len()], window),
             devices,

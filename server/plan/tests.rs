@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use candor_kernels::{KvType, Limits, PAGE_TOKENS};
-use candor_models::{CacheGroup, ModelError, Paging};
+use candor_models::{CacheGroup, LoadedStage, ModelError, PagePolicy};
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
@@ -50,7 +50,7 @@ impl Device for FakeDevice<'_> {
     fn footprint(&self, layers: Range<usize>, kv: KvType, _: Limits) -> Footprint {
         let (count, on_card) = (layers.len() as u64, u64::from(self.name != "cpu"));
         let group = |&(window, bytes): &(Option<usize>, u64)| CacheGroup {
-            paging: Paging::of_tokens(window),
+            policy: PagePolicy::of_tokens(window),
             page_bytes: count * bytes * if kv == KvType::F16 { 32 } else { 17 },
         };
         Footprint {
@@ -64,7 +64,7 @@ impl Device for FakeDevice<'_> {
         }
     }
 
-    fn open(&mut self, _: Range<usize>) -> Result<candor_models::Device, ModelError> {
+    fn open(&mut self, _: Range<usize>, _: KvType, _: Limits, _: &[usize]) -> Result<LoadedStage, ModelError> {
         unreachable!("planning opens nothing")
     }
 }

@@ -2,6 +2,7 @@
 //!
 //!     cargo test --workspace cuda:: -- --ignored
 
+mod backend;
 mod double;
 
 use std::fs;
@@ -265,7 +266,7 @@ fn a_gpu_that_cannot_be_used_is_an_error_under_cuda_and_explained_under_auto() {
     ] {
         // Only a quantized model uses dp4a.
         let model = rewrite(BYTE_MODEL, |file| {
-            let weights = candor_kernels::Noise(1).blocks(candor_kernels::Format::Q8_0, 64 * 128, 0.1);
+            let weights = candor_kernels::SynthRng(1).blocks(candor_kernels::Format::Q8_0, 64 * 128, 0.1);
             file.set_tensor("blk.0.ffn_up.weight", &[64, 128], 8, weights)
         });
         let (started, text) = run(on_double(settings, &["serve", "--model", &model, "--device", "cuda"]));

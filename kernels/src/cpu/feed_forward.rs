@@ -1,20 +1,20 @@
-//! Gated networks. Tokens are sorted by expert, so that each expert's weights are read once; a dense network is one
-//! expert that has every token.
+//! Gated MLPs and mixtures of experts. Tokens are sorted by expert, so that each expert's weights are read once; a
+//! dense MLP is one expert that has every token.
 
 use std::ops::Range;
 
-use super::product::{Form, Product, TILE_ROWS, add_bias, tile_count, tile_rows};
-use super::project::{ROWS_PER_TASK, TokenRuns, stage_rows, task_rows};
-use super::region::Region;
+use super::linear::{TokenRuns, stage_rows, staged_for};
+use super::matmul::{InputForm, MatmulTile, StagedInput, TILE_ROWS, add_bias, tile_count, tile_rows};
+use super::region::{Activations, Region};
 use super::rowwise::{activate, add_scaled};
 use super::simd::Simd;
-use super::{Cpu, Workspace};
-use crate::routing::Choice;
-use crate::{DeviceError, Experts, FeedForward, Gated, Input, Layout, Output};
+use super::state::{CpuState, ROWS_PER_TASK, Workspace, task_rows};
+use crate::error::Result;
+use crate::flat_batch::FlatBatch;
+use crate::{BackendLayout, ExpertPick, GatedMlp, Input, Output, Routing};
 
-/// Which tokens each part of a network takes. Each pair of a token and a part has a slot.
-pub(super) struct Assignment {
-    choices: Region<Choice>,
+/// Which tokens each part of an MLP takes. Each pair of a token and a part has a slot.
+struct ExpertAssignment {
     /// For each part, where its slots end.
     ends: Vec<usize>,
     /// The parts that have any token, with their slots.
@@ -24,29 +24,28 @@ pub(super) struct Assignment {
     weights: Vec<f32>,
 }
 
-impl Assignment {
-    pub const BYTES_PER_SLOT: usize = size_of::<Choice>() + size_of::<u32>() + size_of::<f32>();
-
-    pub fn new(layout: &Layout, tokens: usize) -> Result<Assignment, DeviceError> {
-        let (parts, slots) = (layout.experts.max(1), tokens * layout.experts_used.max(1));
-        let (ends, shares) = (vec![0; parts], Vec::with_capacity(parts));
-        Ok(Assignment { choices: Region::new(slots)?, ends, shares, tokens: vec![0; slots], weights: vec![0.0; slots] })
+impl ExpertAssignment {
+    /// Gives every token to the first part.
+    fn assign_all(&mut self, tokens: usize) {
+        self.shares.clear();
+        self.shares.push((0, 0..tokens));
+        self.tokens[..tokens].iter_mut().zip(0..).for_each(|(token, row)| *token = row);
+        self.weights[..tokens].fill(1.0);
     }
 
-    /// A counting sort of the first `used` choices of each token.
-    fn sort(&mut self, tokens: usize, used: usize) {
-        let choices = &self.choices[..tokens * used];
+    /// A counting sort of the picks, of which each token has `used`.
+    fn sort(&mut self, picks: &[ExpertPick], used: usize) {
         self.ends.fill(0);
-        choices.iter().for_each(|choice| self.ends[choice.expert as usize] += 1);
+        picks.iter().for_each(|pick| self.ends[pick.expert as usize] += 1);
         self.shares.clear();
         let mut next = 0;
         for (part, end) in self.ends.iter_mut().enumerate().filter(|(_, count)| **count > 0) {
             self.shares.push((part, next..next + *end));
             (*end, next) = (next, next + *end);
         }
-        for (index, choice) in choices.iter().enumerate() {
-            let slot = &mut self.ends[choice.expert as usize];
-            (self.tokens[*slot], self.weights[*slot]) = ((index / used) as u32, choice.weight);
+        for (index, pick) in picks.iter().enumerate() {
+            let slot = &mut self.ends[pick.expert as usize];
+            (self.tokens[*slot], self.weights[*slot]) = ((index / used) as u32, pick.weight);
             *slot += 1;
         }
     }
@@ -60,68 +59,108 @@ impl Assignment {
     }
 }
 
-impl<S: Simd> Cpu<S> {
-    pub(super) fn run_feed_forward(&mut self, x: Input, network: &FeedForward, out: Output) {
-        let (rows, width) = (self.batch.rows(), self.buffers[x.0.0].width);
-        let networks = network.dense.iter().chain(network.experts.iter().map(|experts| &experts.networks));
-        let first_halves = networks.flat_map(|network| [&network.gate, &network.up]);
-        let readers = first_halves.chain(network.experts.iter().map(|experts| &experts.router));
-        self.stage(x, 0..rows, readers.map(|linear| &linear.weight));
-        if let Output::Set(buffer) = out {
-            self.buffers[buffer.0].width = width;
-            self.buffers[buffer.0].values[..rows * width].fill(0.0);
-        }
-        if let Some(dense) = &network.dense {
-            self.assignment.choices[..rows].fill(Choice { expert: 0, weight: 1.0 });
-            self.assignment.sort(rows, 1);
-            self.add_gated(dense, out);
-        }
-        if let Some(experts) = &network.experts {
-            self.route(experts);
-            self.add_gated(&experts.networks, out);
-        }
+pub(super) struct FeedForwardState {
+    picks: Region<ExpertPick>,
+    /// The picks that each row has now, and the most that it may have.
+    used: usize,
+    most_used: usize,
+    assignment: ExpertAssignment,
+    /// The values between a gated MLP's halves, by slot.
+    hidden: Activations,
+    staged_hidden: StagedInput,
+}
+
+impl FeedForwardState {
+    pub fn bytes(layout: &BackendLayout, tokens: usize) -> usize {
+        let slot = size_of::<ExpertPick>() + size_of::<u32>() + size_of::<f32>();
+        tokens * (layout.experts_used.max(1) * slot + 2 * layout.intermediate * size_of::<f32>())
     }
 
-    fn route(&mut self, experts: &Experts) {
-        let (rows, used) = (self.batch.rows(), experts.routing.used);
-        self.apply(rows, &[(&experts.router, Output::Set(self.router_logits))]);
-        let (logits, choices, batch) = (&self.buffers[self.router_logits.0], &self.assignment.choices, &self.batch);
-        self.pool.run(rows.div_ceil(ROWS_PER_TASK), |task, workspace| {
-            for row in task_rows(rows, task) {
+    pub fn new(layout: &BackendLayout, tokens: usize) -> Result<FeedForwardState> {
+        let (parts, slots) = (layout.experts.max(1), tokens * layout.experts_used.max(1));
+        let (ends, shares, hidden) = (vec![0; parts], Vec::with_capacity(parts), tokens * layout.intermediate);
+        Ok(FeedForwardState {
+            picks: Region::new(slots)?,
+            used: 0,
+            most_used: layout.experts_used,
+            assignment: ExpertAssignment { ends, shares, tokens: vec![0; slots], weights: vec![0.0; slots] },
+            hidden: Activations::new(hidden)?,
+            staged_hidden: StagedInput::new(InputForm::Floats.bytes_for(hidden), InputForm::Floats)?,
+        })
+    }
+
+    pub fn picks(&self, rows: usize) -> &[ExpertPick] {
+        &self.picks[..rows * self.used]
+    }
+
+    pub fn set_picks(&mut self, batch: &FlatBatch, picks: &[ExpertPick], experts: usize) -> Result<()> {
+        self.used = batch.check_picks(picks, experts.min(self.assignment.ends.len()), self.most_used)?;
+        self.picks[..picks.len()].copy_from_slice(picks);
+        Ok(())
+    }
+
+    pub fn forget_picks(&mut self) {
+        self.used = 0;
+    }
+
+    /// From the state's router logits.
+    pub fn pick_experts(&mut self, state: &mut CpuState, routing: &Routing) {
+        self.used = routing.used;
+        let (tokens, logits, picks) = (state.batch.tokens(), &state.buffers[state.router_logits.0], &self.picks);
+        state.workers.run(tokens.len().div_ceil(ROWS_PER_TASK), &|task, workspace| {
+            for row in task_rows(tokens.len(), task) {
                 // SAFETY: each row belongs to one task.
-                let chosen = unsafe { choices.part(row * used..(row + 1) * used) };
-                experts.routing.choose(batch.tokens[row], logits.row(row), &mut workspace.row, chosen);
+                let picks = unsafe { picks.part(row * routing.used..(row + 1) * routing.used) };
+                routing.choose(tokens[row], logits.row(row), &mut workspace.row, picks);
             }
         });
-        self.assignment.sort(rows, used);
+    }
+
+    pub fn run<S: Simd>(&mut self, s: S, state: &mut CpuState, x: Input, mlps: [Option<&GatedMlp>; 2], out: Output) {
+        let (rows, width, [dense, experts]) = (state.batch.rows(), state.buffers[x.0.0].width, mlps);
+        state.stage(s, x, 0..rows, mlps.into_iter().flatten().flat_map(|mlp| [&mlp.gate.weight, &mlp.up.weight]));
+        if let Output::Set(buffer) = out {
+            state.buffers[buffer.0].width = width;
+            state.buffers[buffer.0].first_rows(rows).fill(0.0);
+        }
+        if let Some(dense) = dense {
+            self.assignment.assign_all(rows);
+            self.add_mlp(s, state, dense, out);
+        }
+        if let Some(experts) = experts {
+            assert!(self.used > 0, "experts run after routing");
+            self.assignment.sort(&self.picks[..rows * self.used], self.used);
+            self.add_mlp(s, state, experts, out);
+        }
     }
 
     /// Adds each slot's weighted result to its token's row of `out`.
-    fn add_gated(&mut self, network: &Gated, out: Output) {
-        let Gated { gate, up, down, activation } = network;
+    fn add_mlp<S: Simd>(&mut self, s: S, state: &mut CpuState, mlp: &GatedMlp, out: Output) {
+        let GatedMlp { gate, up, down, activation } = mlp;
         let width = down.weight.cols();
         (self.hidden.width, self.staged_hidden.cols) = (width, width);
-        self.staged_hidden.form = Form::of::<S>(down.weight.format());
-        let (s, rows, threads, counting) = (self.s, self.batch.rows(), self.pool.threads(), &self.counting);
+        self.staged_hidden.form = InputForm::of::<S>(down.weight.format());
+        let (rows, threads, counting, floats) =
+            (state.batch.rows(), state.workers.threads(), &state.counting, s.floats());
         let (inputs, hidden, assignment, out) =
-            (&self.inputs, &self.hidden, &self.assignment, &self.buffers[out.buffer().0]);
+            (&state.inputs, &self.hidden, &self.assignment, &state.buffers[out.buffer().0]);
 
         let (tiles, shares) = (tile_count(&gate.weight), assignment.shares.len());
         let runs = TokenRuns::new(rows, tiles * shares, threads);
-        self.pool.run(runs.count * shares * tiles, |task, Workspace { results, panel, .. }| {
+        state.workers.run(runs.count * shares * tiles, &|task, Workspace { results, panel, .. }| {
             let (part, slots) = assignment.share(task / tiles % shares, &runs.run(task / tiles / shares));
             let (tile, tokens) = (task % tiles, &assignment.tokens[slots.clone()]);
             let (gates, ups) = results.split_at_mut(tokens.len() * TILE_ROWS);
             for (linear, results) in [(gate, &mut *gates), (up, &mut *ups)] {
-                Product::new(&linear.weight, part, tile, inputs.for_weights::<S>(&linear.weight), tokens)
+                MatmulTile::new(&linear.weight, part, tile, staged_for::<S>(inputs, &linear.weight), tokens)
                     .compute(s, results, panel);
             }
             let columns = tile_rows(&gate.weight, tile);
-            vectorized!(s, {
+            vectorized!(floats, {
                 for (slot, (gates, ups)) in slots.zip(gates.chunks_mut(TILE_ROWS).zip(ups.chunks_mut(TILE_ROWS))) {
                     add_bias(gates, gate, part, tile);
                     add_bias(ups, up, part, tile);
-                    activate(s, *activation, gates, ups);
+                    activate(floats, *activation, gates, ups);
                     // SAFETY: each tile of each slot belongs to one task.
                     unsafe { hidden.part(slot, columns.clone()) }.copy_from_slice(&gates[..columns.len()]);
                 }
@@ -129,17 +168,17 @@ impl<S: Simd> Cpu<S> {
         });
 
         let (slots, hidden) = (assignment.shares.last().map_or(0, |(_, slots)| slots.end), &self.staged_hidden);
-        stage_rows(s, &mut self.pool, &self.hidden, 0..slots, None, std::iter::once(hidden));
+        stage_rows(floats, &mut state.workers, &self.hidden, 0..slots, None, &[Some(hidden)]);
 
         // One task adds up all of a token's experts for its tile, in a fixed order.
         let tiles = tile_count(&down.weight);
         let runs = TokenRuns::new(rows, tiles, threads);
-        self.pool.run(runs.count * tiles, |task, Workspace { results, panel, .. }| {
+        state.workers.run(runs.count * tiles, &|task, Workspace { results, panel, .. }| {
             let (tile, rows) = (task % tiles, runs.run(task / tiles));
             for (part, slots) in (0..shares).map(|share| assignment.share(share, &rows)) {
-                let results =
-                    Product::new(&down.weight, part, tile, hidden, &counting[slots.clone()]).compute(s, results, panel);
-                vectorized!(s, {
+                let results = MatmulTile::new(&down.weight, part, tile, hidden, &counting[slots.clone()])
+                    .compute(s, results, panel);
+                vectorized!(floats, {
                     for (slot, results) in slots.zip(results.chunks_mut(TILE_ROWS)) {
                         add_bias(results, down, part, tile);
                         // SAFETY: each tile of each run of rows belongs to one task.

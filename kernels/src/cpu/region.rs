@@ -18,7 +18,7 @@ pub(super) struct Region<T> {
 
 impl<T: Pod> Region<T> {
     pub fn new(len: usize) -> Result<Region<T>, DeviceError> {
-        let bytes = len * size_of::<T>();
+        let bytes = len.saturating_mul(size_of::<T>());
         let map = MmapOptions::new().len(bytes.max(1)).no_reserve_swap().map_anon().map_err(|error| {
             DeviceError(format!(
                 "cannot reserve {bytes} bytes of memory: {error}; lower --ctx or raise the process's limits"
@@ -63,12 +63,20 @@ impl<T: Pod> DerefMut for Region<T> {
 }
 
 /// A row of activations for each token.
-pub(super) struct Rows {
+pub(super) struct Activations {
     pub values: Region<f32>,
     pub width: usize,
 }
 
-impl Rows {
+impl Activations {
+    pub fn new(len: usize) -> Result<Activations, DeviceError> {
+        Ok(Activations { values: Region::new(len)?, width: 0 })
+    }
+
+    pub fn first_rows(&mut self, rows: usize) -> &mut [f32] {
+        &mut self.values[..rows * self.width]
+    }
+
     pub fn row(&self, row: usize) -> &[f32] {
         &self.values[row * self.width..][..self.width]
     }
@@ -77,6 +85,8 @@ impl Rows {
     /// Nothing else may read or write these columns of the row while the result lives.
     #[allow(clippy::mut_from_ref)]
     pub unsafe fn part(&self, row: usize, columns: Range<usize>) -> &mut [f32] {
+        // Columns past the width would be those of the next row, which another thread may have.
+        assert!(columns.end <= self.width);
         // SAFETY: passed on to the caller.
         unsafe { self.values.part(row * self.width + columns.start..row * self.width + columns.end) }
     }

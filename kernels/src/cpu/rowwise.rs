@@ -3,11 +3,11 @@
 use std::f32::consts::LOG2_E;
 
 use super::simd::{SHIFTER, Simd};
-use crate::{Activation, Norm, Pairing, Rope};
+use crate::{Activation, RmsNorm, Rope, RopeStyle};
 
 #[inline(always)]
-pub(super) fn normalize<S: Simd>(s: S, row: &mut [f32], norm: Option<&Norm>) {
-    let Some(Norm { weight, epsilon }) = norm else { return };
+pub(super) fn normalize<S: Simd>(s: S, row: &mut [f32], norm: Option<&RmsNorm>) {
+    let Some(RmsNorm { weight, epsilon }) = norm else { return };
     let row = &mut row[..weight.len()];
     let (mut even, mut odd) = (s.splat(0.0), s.splat(0.0));
     let mut pairs = row.chunks_exact(2 * S::LANES);
@@ -37,17 +37,17 @@ pub(super) fn scale(row: &mut [f32], factor: f32) {
     }
 }
 
-/// `turns` holds each pair's cosine, and then each pair's sine.
+/// `cos_sin` holds each pair's cosine, and then each pair's sine.
 #[inline(always)]
-pub(super) fn rotate(head: &mut [f32], rope: &Rope, turns: &[f32]) {
-    let (head, (cos, sin)) = (&mut head[rope.first..][..turns.len()], turns.split_at(turns.len() / 2));
-    match rope.pairing {
-        Pairing::Adjacent => {
+pub(super) fn rotate(head: &mut [f32], rope: &Rope, cos_sin: &[f32]) {
+    let (head, (cos, sin)) = (&mut head[rope.first..][..cos_sin.len()], cos_sin.split_at(cos_sin.len() / 2));
+    match rope.style {
+        RopeStyle::Interleaved => {
             for ([a, b], (cos, sin)) in head.as_chunks_mut().0.iter_mut().zip(cos.iter().zip(sin)) {
                 (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
             }
         }
-        Pairing::Halves => {
+        RopeStyle::Neox => {
             let (first, second) = head.split_at_mut(cos.len());
             for ((a, b), (cos, sin)) in first.iter_mut().zip(second).zip(cos.iter().zip(sin)) {
                 (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);

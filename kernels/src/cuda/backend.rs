@@ -1,60 +1,69 @@
-//! The seam's operations on a GPU. They report nothing, so the first fault is kept, stops all later work, and is what
+//! The seam's operations on a GPU. Most report nothing, so the first fault is kept, stops all later work, and is what
 //! every later read returns.
+//!
+//! No operation allocates device memory, but the driver takes some for a graph, and the queue takes host memory for its
+//! launches, the first time that a batch has some shape.
 
 use std::ops::Range;
 
-use super::attention::Caches;
-use super::batch::Batch;
-use super::driver::{Address, Geometry, Memory, Pinned};
+use super::driver::{DevicePtr, LaunchConfig, PinnedBuffer};
+use super::matmul::Slots;
 use super::modules::Module;
-use super::products::Destination;
-use super::queue::{Queue, arguments, int};
-use super::scratch::Scratch;
-use super::weights::Planes;
-use super::{FEW_ROWS, Gpu, Result};
-use crate::batch::rows_of;
+use super::queue::{arguments, int};
+use super::scratch::FEW_ROWS;
+use super::state::{CudaState, Destination, Picked};
+use super::weights::{GpuWeights, Planes};
+use crate::error::{DeviceError, Result};
 use crate::{
-    Allocation, Backend, Buffer, Chunk, DeviceError, FeedForward, Gating, Input, Linear, Matrix, Norm, Output, PageId,
+    Allocation, Attention, Backend, Buffer, Chunk, CompressedKv, ExpertPick, GatedMlp, HcWeights, Input, KvCache,
+    Linear, Matrix, Output, PageId, RmsNorm, Router,
 };
 
-pub(super) struct Cuda {
-    pub gpu: Gpu,
-    pub queue: Queue,
-    pub batch: Batch,
-    pub scratch: Scratch<Memory>,
-    pub caches: Caches,
-    /// The most rows in a panel, if the scratch has room for them. The checks lower it.
-    pub panel_rows: usize,
-    /// What each buffer's rows hold now.
-    widths: Vec<usize>,
-    host_logits: Pinned,
-    /// A batch's rows of embeddings, and its activations on their way to another device.
-    gathered: Vec<u8>,
-    read_back: Vec<f32>,
+/// A back end that has these weights and no others. Any number of back ends may share a card, or the weights.
+pub fn backend(weights: &GpuWeights, allocation: Allocation) -> Result<Box<dyn Backend>> {
+    Ok(Box::new(CudaBackend::new(weights, allocation).map_err(|error| weights.gpu().blame(error))?))
+}
+
+/// The host's side of what goes to and from the device.
+struct HostBuffers {
+    /// Logits or hidden states.
+    outputs: PinnedBuffer,
+    /// A batch's rows of embeddings.
+    embeddings: Vec<u8>,
+    activations: Vec<f32>,
+    picks: Vec<ExpertPick>,
+    /// The picks as the device has them: all the experts, and then all the weights.
+    pick_words: Vec<u32>,
+}
+
+pub(super) struct CudaBackend {
+    pub state: CudaState,
+    host: HostBuffers,
+    /// The most that a routing may have.
+    most_picked: Picked,
     fault: Option<String>,
 }
 
-impl Cuda {
-    pub fn new(gpu: &Gpu, allocation: Allocation) -> Result<Cuda> {
-        let (context, Allocation { layout, limits, .. }) = (gpu.context(), allocation);
-        Ok(Cuda {
-            gpu: gpu.clone(),
-            queue: Queue::new(gpu),
-            batch: Batch::new(context, allocation)?,
-            scratch: Scratch::sizes(layout, limits).allocate(context)?,
-            caches: Caches::new(context, allocation)?,
-            panel_rows: usize::MAX,
-            widths: vec![0; layout.buffers.len()],
-            host_logits: Pinned::new(context, limits.logit_rows * layout.vocab)?,
-            gathered: Vec::new(),
-            read_back: Vec::new(),
-            fault: None,
-        })
+impl CudaBackend {
+    pub fn new(weights: &GpuWeights, allocation: Allocation) -> Result<CudaBackend> {
+        let Allocation { layout, limits, .. } = allocation;
+        let (tokens, residual) = (limits.batch_tokens, layout.buffers.first().copied().unwrap_or(0));
+        let host = HostBuffers {
+            outputs: PinnedBuffer::new(weights.gpu().context(), limits.logit_rows * layout.output_width)?,
+            embeddings: Vec::with_capacity(tokens * residual * size_of::<f32>()),
+            activations: Vec::with_capacity(tokens * layout.widest()),
+            picks: Vec::with_capacity(tokens * layout.experts_used),
+            pick_words: Vec::with_capacity(2 * tokens * layout.experts_used),
+        };
+        let most_picked = Picked { experts: layout.experts, used: layout.experts_used };
+        Ok(CudaBackend { state: CudaState::new(weights, allocation)?, host, most_picked, fault: None })
     }
 
-    fn attempt(&mut self, operation: impl FnOnce(&mut Cuda) -> Result<()>) {
+    fn attempt(&mut self, operation: impl FnOnce(&mut CudaState, &mut HostBuffers) -> Result<()>) {
         if self.fault.is_none() {
-            self.fault = operation(self).err().map(|error| self.gpu.blame(error).0);
+            self.state.staged_before = self.state.staged_after.take();
+            let result = operation(&mut self.state, &mut self.host);
+            self.fault = result.err().map(|error| self.state.weights.gpu().blame(error).0);
         }
     }
 
@@ -62,137 +71,203 @@ impl Cuda {
         self.fault.clone().map_or(Ok(()), |fault| Err(DeviceError(fault)))
     }
 
-    /// A buffer's start and width.
-    pub fn source(&self, buffer: Buffer) -> (Address, usize) {
-        (self.scratch.buffers[buffer.0].start, self.widths[buffer.0])
-    }
-
-    /// Readies a buffer for the batch's rows of `width` values.
-    pub fn destination(&mut self, out: Output, width: usize) -> Result<Destination> {
-        self.widths[out.buffer().0] = width;
-        let start = self.scratch.buffers[out.buffer().0].room::<f32>(self.batch.rows * width)?;
-        Ok(Destination { start, stride: width, add: matches!(out, Output::Add(_)) })
-    }
-
-    /// The table stays on the host, where it costs the cache no room. Only these tokens' rows go to the device.
-    fn look_up(&mut self, chunks: &[Chunk], table: &Matrix, scale: f32, out: Buffer) -> Result<()> {
-        self.gathered.clear();
-        for token in chunks.iter().flat_map(|chunk| chunk.tokens).map(|token| *token as usize) {
-            self.gathered.extend_from_slice(table.bytes_of(0, token..token + 1));
-        }
-        let (rows, cols) = (self.batch.rows, table.cols());
-        let planes = Planes::at(self.scratch.panel.room::<u8>(Planes::extent(table, rows)[1])?, table, rows);
-        planes.fill(&mut self.queue, table, &self.gathered, &self.scratch.results)?;
-        let (out, geometry) =
-            (self.destination(Output::Set(out), cols)?, Geometry::flat(rows * cols.div_ceil(32), 256));
-        let module = Module::Products(table.format());
-        self.queue.launch(module, "expand_rows", geometry, arguments![planes, int(rows), int(cols), scale, out.start])
+    /// Runs an operation that leaves `count` values where it is told to, and gives them.
+    fn read_back(
+        &mut self,
+        count: usize,
+        operation: impl FnOnce(&mut CudaState, DevicePtr) -> Result<()>,
+    ) -> Result<&mut [f32]> {
+        self.attempt(|cuda, host| {
+            let start = cuda.scratch.read_back.room::<f32>(count)?;
+            operation(cuda, start)?;
+            cuda.download(start, &mut host.outputs.floats()[..count])
+        });
+        self.health().map(|()| &mut self.host.outputs.floats()[..count])
     }
 }
 
-impl Backend for Cuda {
-    fn begin(&mut self, chunks: &[Chunk]) {
-        self.attempt(|cuda| cuda.batch.set(&mut cuda.queue, chunks));
-        self.queue.deferring = self.batch.rows <= FEW_ROWS;
+impl CudaState {
+    fn upload_batch(&mut self, chunks: &[Chunk]) -> Result<()> {
+        self.picked = None;
+        self.table.set(&mut self.queue, &self.batch, chunks)?;
+        self.queue.deferring = self.batch.rows() <= FEW_ROWS;
+        Ok(())
     }
 
-    fn embed(&mut self, chunks: &[Chunk], table: &Matrix, scale: f32, out: Buffer) {
-        self.attempt(|cuda| cuda.look_up(chunks, table, scale, out));
+    /// The table stays on the host, where it costs the cache no room. Only these tokens' rows go to the device.
+    fn embed(&mut self, gathered: &mut Vec<u8>, table: &Matrix, scale: f32, out: Buffer) -> Result<()> {
+        gathered.clear();
+        for token in self.batch.tokens().iter().map(|token| *token as usize) {
+            gathered.extend_from_slice(table.bytes_of(0, token..token + 1));
+        }
+        let (rows, cols) = (self.batch.rows(), table.cols());
+        let planes = Planes::at(self.scratch.panel.room::<u8>(Planes::extent(table, rows)[1])?, table, rows);
+        planes.fill(&mut self.queue, table, gathered, &self.scratch.results)?;
+        let (out, module) = (self.destination(Output::Set(out), cols)?.start, Module::Matmul(table.format()));
+        let config = LaunchConfig::flat(rows * cols.div_ceil(32), 256);
+        self.queue.launch(module, "dequantize_rows", config, arguments![planes, int(rows), int(cols), scale, out])
     }
 
-    fn norm(&mut self, x: Buffer, norm: &Norm, out: Output) {
-        self.attempt(|cuda| {
-            let ((x, width), norm) = (cuda.source(x), cuda.gpu.norm(Some(norm))?);
-            let (out, geometry) = (cuda.destination(out, width)?, Geometry::whole_rows(cuda.batch.rows, width));
-            let add = i32::from(out.add);
-            cuda.queue.launch(Module::Rows, "normalize", geometry, arguments![x, int(width), norm, out.start, add])
+    fn rms_norm(&mut self, x: Buffer, rows: Range<usize>, norm: &RmsNorm, out: Destination) -> Result<()> {
+        let ((x, width), norm, add) = (self.source(x), self.weights.norm(Some(norm))?, i32::from(out.add));
+        let (x, config) = (x.after::<f32>(rows.start * width), LaunchConfig::whole_rows(rows.len(), width));
+        self.queue.launch(Module::Rows, "rms_norm", config, arguments![x, int(width), norm, out.start, add])
+    }
+
+    fn keep_outputs(&mut self, chunks: &[Chunk], x: Buffer) -> Result<()> {
+        let ((x, width), mut kept) = (self.source(x), 0);
+        for rows in self.batch.chunks().iter().map(|chunk| chunk.output_rows()) {
+            let [from, to, count] = [rows.start, kept, rows.len()].map(int);
+            let config = LaunchConfig::flat(if from == to || count == 0 { 0 } else { width }, 256);
+            self.queue.launch(Module::Rows, "move_rows", config, arguments![x, int(width), from, to, count])?;
+            kept += rows.len();
+        }
+        self.batch.keep_outputs();
+        self.upload_batch(chunks)
+    }
+}
+
+impl Backend for CudaBackend {
+    fn begin(&mut self, chunks: &[Chunk]) -> Result<()> {
+        // A batch that is refused is no fault of the device's.
+        let accepted = self.state.batch.set(chunks);
+        self.attempt(|cuda, _| cuda.upload_batch(chunks));
+        self.health().and(accepted)
+    }
+
+    fn embed(&mut self, table: &Matrix, scale: f32, out: Buffer) {
+        self.attempt(|cuda, host| cuda.embed(&mut host.embeddings, table, scale, out));
+    }
+
+    fn rms_norm(&mut self, x: Buffer, norm: &RmsNorm, out: Output) {
+        self.attempt(|cuda, _| {
+            let out = cuda.destination(out, cuda.source(x).1)?;
+            cuda.rms_norm(x, 0..cuda.batch.rows(), norm, out)
         });
     }
 
-    fn project(&mut self, x: Input, targets: &[(&Linear, Output)]) {
-        self.attempt(|cuda| {
-            let x = cuda.stage_input(x, 0..cuda.batch.rows)?;
-            let targets =
-                targets.iter().map(|&(linear, out)| Ok((linear, cuda.destination(out, linear.weight.rows())?)));
-            let targets: Vec<_> = targets.collect::<Result<_>>()?;
-            cuda.multiply(x, x.each_row(), &targets)
-        });
+    fn matmul(&mut self, x: Input, targets: &[(&Linear, Output)]) {
+        self.attempt(|cuda, _| cuda.linears(x, targets));
     }
 
-    fn project_heads(&mut self, x: Buffer, stack: &Matrix, out: Buffer) {
-        self.attempt(|cuda| cuda.multiply_heads(x, stack, out));
+    fn matmul_heads(&mut self, x: Buffer, stack: &Matrix, out: Buffer) {
+        self.attempt(|cuda, _| cuda.multiply_heads(x, stack, out));
     }
 
-    fn store(&mut self, _: &[Chunk], cache: usize, keys: Buffer, values: Buffer) {
-        self.attempt(|cuda| cuda.store_heads(cache, keys, values));
+    fn store_kv(&mut self, cache: &KvCache, keys: Buffer, values: Buffer) {
+        self.attempt(|cuda, _| cuda.store_kv(cache, cuda.source(keys).0, cuda.source(values).0));
     }
 
-    fn attend(&mut self, chunks: &[Chunk], cache: usize, queries: Buffer, gate: Option<Buffer>, out: Buffer) {
-        self.attempt(|cuda| cuda.attend_heads(chunks, cache, queries, gate, out));
+    fn attend(
+        &mut self,
+        _: &[Chunk],
+        attention: &Attention,
+        cache: &KvCache,
+        queries: Buffer,
+        gate: Option<Buffer>,
+        out: Buffer,
+    ) {
+        self.attempt(|cuda, _| cuda.attend(attention, cache, queries, gate, out));
     }
 
-    fn pool(&mut self, chunks: &[Chunk], cache: usize, pooling: usize, values_and_gates: [Buffer; 2]) {
-        self.attempt(|cuda| cuda.pool_tokens(chunks.len(), cache, pooling, values_and_gates));
+    fn compress(&mut self, cache: &KvCache, values_and_gates: [Buffer; 2]) {
+        self.attempt(|cuda, _| cuda.compress(cache, values_and_gates));
     }
 
-    fn attend_compressed(&mut self, _: &[Chunk], cache: usize, queries: Buffer, index: [Buffer; 2], out: Buffer) {
-        self.attempt(|cuda| cuda.attend_entries(cache, queries, index, out));
+    fn attend_compressed(
+        &mut self,
+        _: &[Chunk],
+        attention: &Attention,
+        window: &KvCache,
+        compressed: Option<&CompressedKv>,
+        queries: [Buffer; 3],
+        out: Buffer,
+    ) {
+        self.attempt(|cuda, _| cuda.attend_compressed(attention, window, compressed, queries, out));
     }
 
-    fn collapse(&mut self, streams: Buffer, gates: Buffer, gating: &Gating, out: Buffer) {
-        self.attempt(|cuda| cuda.collapse_streams(streams, gates, gating, out));
+    fn hc_pre(&mut self, residual: Buffer, mixes: Buffer, weights: &HcWeights, out: Buffer) {
+        self.attempt(|cuda, _| cuda.hc_pre(residual, mixes, weights, out));
     }
 
-    fn expand(&mut self, x: Buffer, gates: Option<Buffer>, count: usize, streams: Buffer) {
-        self.attempt(|cuda| cuda.expand_streams(x, gates, count, streams));
+    fn hc_post(&mut self, x: Buffer, mixes: Option<Buffer>, hc_mult: usize, residual: Buffer) {
+        self.attempt(|cuda, _| cuda.hc_post(x, mixes, hc_mult, residual));
     }
 
-    fn feed_forward(&mut self, x: Input, network: &FeedForward, out: Output) {
-        self.attempt(|cuda| cuda.run_feed_forward(x, network, out));
+    fn route(&mut self, x: Input, router: &Router) {
+        self.attempt(|cuda, _| cuda.route(x, router));
+    }
+
+    fn feed_forward(&mut self, x: Input, dense: Option<&GatedMlp>, experts: Option<&GatedMlp>, out: Output) {
+        self.attempt(|cuda, _| cuda.feed_forward(x, dense, experts, out));
     }
 
     fn keep_outputs(&mut self, chunks: &[Chunk], x: Buffer) {
-        self.attempt(|cuda| {
-            let ((x, width), mut kept) = (cuda.source(x), 0);
-            for (chunk, rows) in rows_of(chunks).filter(|(chunk, _)| chunk.outputs > 0) {
-                let [from, to, count] = [rows.end - chunk.outputs, kept, chunk.outputs].map(int);
-                let geometry = Geometry::flat(if from == to { 0 } else { width }, 256);
-                cuda.queue.launch(Module::Rows, "move_rows", geometry, arguments![x, int(width), from, to, count])?;
-                kept += chunk.outputs;
-            }
-            Ok(())
-        });
+        self.attempt(|cuda, _| cuda.keep_outputs(chunks, x));
     }
 
     fn logits(&mut self, x: Input, rows: Range<usize>, head: &Linear) -> Result<&mut [f32]> {
-        let count = rows.len() * head.weight.rows();
-        self.attempt(|cuda| {
-            let (x, start) = (cuda.stage_input(x, rows)?, cuda.scratch.logits.room::<f32>(count)?);
-            cuda.multiply(x, x.each_row(), &[(head, Destination { start, stride: head.weight.rows(), add: false })])?;
-            cuda.queue.replay()?;
-            cuda.gpu.context().download(start, &mut cuda.host_logits.floats()[..count])
-        });
-        self.health().map(|()| &mut self.host_logits.floats()[..count])
+        self.health().and(self.state.batch.check_readable(&rows))?;
+        self.read_back(rows.len() * head.weight.rows(), |cuda, start| {
+            let ((_, x), stride) = (cuda.stage_input(x, rows)?, head.weight.rows());
+            cuda.multiply(x, Slots::each_row(x), &[(head, Destination { start, stride, add: false })])
+        })
+    }
+
+    fn hidden_states(&mut self, x: Buffer, norm: &RmsNorm, rows: Range<usize>) -> Result<&mut [f32]> {
+        self.health().and(self.state.batch.check_readable(&rows))?;
+        let stride = self.state.source(x).1;
+        self.read_back(rows.len() * stride, |cuda, start| {
+            cuda.rms_norm(x, rows, norm, Destination { start, stride, add: false })
+        })
     }
 
     fn copy_page(&mut self, group: usize, from: PageId, to: PageId) {
-        self.attempt(|cuda| {
-            cuda.queue.flush().and_then(|()| cuda.caches.copy_page(cuda.gpu.context(), group, from, to))
+        self.attempt(|cuda, _| {
+            cuda.queue.flush().and_then(|()| cuda.caches.copy_page(cuda.weights.gpu().context(), group, from, to))
         });
     }
 
     fn read(&mut self, x: Buffer) -> Result<&[f32]> {
-        self.attempt(|cuda| {
+        self.attempt(|cuda, host| {
             let (x, width) = cuda.source(x);
-            cuda.read_back.resize(cuda.batch.rows * width, 0.0);
-            cuda.queue.replay()?;
-            cuda.gpu.context().download(x, &mut cuda.read_back)
+            host.activations.resize(cuda.batch.rows() * width, 0.0);
+            cuda.download(x, &mut host.activations)
         });
-        self.health().map(|()| &self.read_back[..])
+        self.health().map(|()| &self.host.activations[..])
     }
 
     fn write(&mut self, x: Buffer, width: usize, rows: &[f32]) {
-        self.widths[x.0] = width;
-        self.attempt(|cuda| cuda.queue.upload(cuda.scratch.buffers[x.0].room::<f32>(rows.len())?, rows));
+        self.attempt(|cuda, _| {
+            cuda.widths[x.0] = width;
+            cuda.queue.upload(cuda.scratch.buffers[x.0].room::<f32>(rows.len())?, rows)
+        });
+    }
+
+    fn read_picks(&mut self) -> Result<&[ExpertPick]> {
+        self.attempt(|cuda, HostBuffers { picks, pick_words, .. }| {
+            picks.clear();
+            let Some(picked) = cuda.picked else { return Ok(()) };
+            let count = cuda.batch.rows() * picked.used;
+            pick_words.resize(2 * count, 0);
+            cuda.download(cuda.route_lists(picked)?[0], pick_words)?;
+            let pick = |slot| ExpertPick { expert: pick_words[slot], weight: f32::from_bits(pick_words[count + slot]) };
+            picks.extend((0..count).map(pick));
+            Ok(())
+        });
+        self.health().map(|()| &self.host.picks[..])
+    }
+
+    fn write_picks(&mut self, picks: &[ExpertPick], experts: usize) -> Result<()> {
+        let experts = experts.min(self.most_picked.experts);
+        let picked = Picked { experts, used: self.state.batch.check_picks(picks, experts, self.most_picked.used)? };
+        self.attempt(|cuda, HostBuffers { pick_words, .. }| {
+            pick_words.clear();
+            pick_words.extend(picks.iter().map(|pick| pick.expert));
+            pick_words.extend(picks.iter().map(|pick| pick.weight.to_bits()));
+            cuda.picked = Some(picked);
+            cuda.queue.upload(cuda.route_lists(picked)?[0], pick_words)
+        });
+        self.health()
     }
 }

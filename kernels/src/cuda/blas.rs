@@ -1,14 +1,14 @@
-//! cuBLAS, for products of many rows with a panel of weights that was decoded to halves.
+//! cuBLAS, for matmuls of many rows with a panel of weights that was decoded to halves.
 
 use std::sync::Arc;
 
 use cudarc::cublas::sys::{self, cublasOperation_t, cublasStatus_t, cudaDataType};
 
-use super::driver::{Address, Context};
-use super::{Result, fail};
+use super::driver::{CudaContext, DevicePtr};
+use crate::error::{Result, fail};
 
 pub(super) struct Blas {
-    context: Arc<Context>,
+    context: Arc<CudaContext>,
     handle: sys::cublasHandle_t,
 }
 
@@ -25,8 +25,8 @@ fn check(call: &str, status: cublasStatus_t) -> Result<()> {
 }
 
 impl Blas {
-    pub fn open(context: &Arc<Context>) -> Result<Blas> {
-        let (stream, mut handle) = (context.enter()?, std::ptr::null_mut());
+    pub fn open(context: &Arc<CudaContext>) -> Result<Blas> {
+        let (stream, mut handle) = (context.enter()?.raw(), std::ptr::null_mut());
         // SAFETY: the library is there, the handle belongs to the current context, and so does the stream.
         unsafe {
             if !sys::is_culib_present() {
@@ -39,8 +39,15 @@ impl Blas {
     }
 
     /// Writes `rows` floats for each token, `stride` apart. Weights and `x` are rows of `cols` halves.
-    pub fn multiply(&self, weights: Address, x: Address, shape: [usize; 3], out: Address, stride: usize) -> Result<()> {
-        self.context.enter()?;
+    pub fn multiply(
+        &self,
+        weights: DevicePtr,
+        x: DevicePtr,
+        shape: [usize; 3],
+        out: DevicePtr,
+        stride: usize,
+    ) -> Result<()> {
+        let _stream = self.context.enter()?;
         let [tokens, rows, cols] = shape.map(|size| size as i32);
         let (half, float) = (cudaDataType::CUDA_R_16F, cudaDataType::CUDA_R_32F);
         // cuBLAS stores columns, so it sees each matrix transposed: this is transpose(weights) * x in its terms.
@@ -74,7 +81,7 @@ impl Blas {
 
 impl Drop for Blas {
     fn drop(&mut self) {
-        _ = self.context.enter();
+        let _stream = self.context.enter();
         // SAFETY: the handle is not used again.
         unsafe { sys::cublasDestroy_v2(self.handle) };
     }

@@ -5,19 +5,19 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult};
 
 use super::modules::{HEADERS, Module};
-use super::{Result, fail};
+use crate::error::{Result, fail};
 
 /// Turing, the first generation with the matrix loads that the kernels use.
 pub(super) const LEAST_CAPABILITY: u32 = 75;
 pub(super) const LEAST_CUDA: i32 = 12;
 
 #[derive(Clone)]
-pub(super) struct Compiler {
+pub(super) struct Nvrtc {
     pub version: (i32, i32),
     /// The compute capabilities that it makes machine code for.
     targets: Vec<i32>,
@@ -30,8 +30,8 @@ fn check(call: &str, result: nvrtcResult) -> Result<()> {
     Ok(())
 }
 
-impl Compiler {
-    pub fn open() -> Result<Compiler> {
+impl Nvrtc {
+    pub fn open() -> Result<Nvrtc> {
         let (mut major, mut minor, mut count) = (0, 0, 0);
         // SAFETY: the library is there, and the list has the length that it asks for.
         unsafe {
@@ -48,7 +48,7 @@ impl Compiler {
             check("nvrtcGetNumSupportedArchs", sys::nvrtcGetNumSupportedArchs(&mut count))?;
             let mut targets = vec![0; count as usize];
             check("nvrtcGetSupportedArchs", sys::nvrtcGetSupportedArchs(targets.as_mut_ptr()))?;
-            Ok(Compiler { version: (major, minor), targets })
+            Ok(Nvrtc { version: (major, minor), targets })
         }
     }
 
@@ -117,7 +117,7 @@ pub fn compile_all(capability: u32) -> Result<usize> {
         90..120 => 227,
         _ => 99,
     };
-    let compiler = Compiler::open()?;
+    let compiler = Nvrtc::open()?;
     Ok(in_parallel(&Module::all(shared_kib << 10)?, |module| compiler.compile(*module, capability))?.len())
 }
 
@@ -168,8 +168,7 @@ fn digest(value: impl Hash) -> u64 {
 }
 
 fn cache_folder() -> Option<PathBuf> {
-    let chosen = env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
-    Some(chosen.or_else(|| Some(env::home_dir()?.join(".cache")))?.join("candor").join("kernels"))
+    Some(xdg::BaseDirectories::with_prefix("candor").get_cache_home()?.join("kernels"))
 }
 
 /// The driver takes an image without its length, so a damaged one must never reach it: each ends with its digest.

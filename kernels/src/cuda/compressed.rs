@@ -1,79 +1,73 @@
-//! Compressed attention: pooling tokens into entries, choosing a token's entries, and attending to them.
+//! DeepSeek-V4's compressed attention: the compressor, the indexer's top-k, and attending to a token's entries.
 
-use super::attention::{Cache, Heads, Kept, Layer};
-use super::backend::Cuda;
-use super::batch::View;
-use super::driver::{Address, Geometry};
+use super::batch::BatchView;
+use super::driver::{DevicePtr, LaunchConfig};
+use super::kv_cache::CacheParams;
 use super::modules::Module;
 use super::queue::{arguments, int, parameters};
 use super::scratch::SCORING_BLOCKS;
-use super::{Result, fail};
-use crate::{Buffer, Output};
+use super::state::CudaState;
+use crate::error::{Result, fail};
+use crate::{Attention, Buffer, CompressedKv, Indexer, KvCache, Output};
 
 const THREADS: usize = 128;
 
 parameters! {
-    struct Pooling {
-        values: Address,
-        gates: Address,
-        bias: Address,
-        states: Address,
+    struct CompressorParams {
+        values: DevicePtr,
+        gates: DevicePtr,
+        bias: DevicePtr,
+        states: DevicePtr,
         dim: i32,
         width: i32,
     }
 
-    struct Shelf {
-        batch: View,
-        cache: Cache,
+    struct CacheView {
+        batch: BatchView,
+        cache: CacheParams,
         dim: i32,
         q8: i32,
     }
 
-    struct Choices {
-        ranks: Address,
+    struct TopK {
+        ranks: DevicePtr,
         top: i32,
         window: i32,
     }
 }
 
-impl Cuda {
-    fn shelf(&self, Kept { attention, cache, tiling, .. }: &Kept) -> Shelf {
-        Shelf {
-            batch: self.batch.view(attention.group),
-            cache: *cache,
-            dim: int(attention.key_dim),
-            q8: tiling.q8.into(),
-        }
+impl CudaState {
+    fn cache_view(&self, spec: &KvCache) -> Result<CacheView> {
+        let (batch, cache) = (self.table.view(spec.group), self.caches.get(spec)?);
+        Ok(CacheView { batch, cache: cache.params, dim: int(spec.key_dim), q8: cache.tiling.q8.into() })
     }
 
-    pub(super) fn pool_tokens(&mut self, chunks: usize, cache: usize, index: usize, x: [Buffer; 2]) -> Result<()> {
-        let Layer { tokens, pooled } = &self.caches.layers[cache];
-        let Some(pooling) = tokens.attention.poolings().nth(index) else { fail!("a layer lacks pooling {index}") };
-        let ((kept, states), dim) = (&pooled[index], pooling.attention.key_dim);
-        let ([values, gates], bias) = (x.map(|buffer| self.source(buffer).0), self.gpu.vector(Some(&pooling.bias))?);
-        let inputs = Pooling { values, gates, bias, states: *states, dim: int(dim), width: int(pooling.width()) };
-        let (batch, out) =
-            (self.batch.view(tokens.attention.group), self.scratch.panel.room::<f32>(self.batch.rows * dim)?);
-        let geometry = Geometry::new([chunks, dim.div_ceil(THREADS), 1], THREADS);
-        self.queue.launch(Module::Compressed, "pool", geometry, arguments![batch, inputs, int(pooling.ratio), out])?;
-        let mut entries = self.heads(x[0], pooling.attention.key_norm.as_ref(), 1, dim)?;
-        entries.values = out;
-        kept.store(&mut self.queue, &self.batch, entries, Heads::default())
+    pub(super) fn compress(&mut self, spec: &KvCache, x: [Buffer; 2]) -> Result<()> {
+        let Some(compressor) = &spec.compressor else { fail!("cache {} has no compressor", spec.id.0) };
+        let ([values, gates], dim) = (x.map(|buffer| self.source(buffer).0), spec.key_dim);
+        let (bias, states) = (self.weights.vector(Some(&compressor.bias))?, self.caches.get(spec)?.states);
+        let inputs =
+            CompressorParams { values, gates, bias, states, dim: int(dim), width: int(spec.compressor_width()) };
+        let (batch, ratio) = (self.table.view(compressor.state_group), int(compressor.ratio));
+        let entries = self.scratch.panel.room::<f32>(self.batch.rows() * dim)?;
+        let config = LaunchConfig::new([self.batch.chunks().len(), dim.div_ceil(THREADS), 1], THREADS);
+        self.queue.launch(Module::Compressed, "compress", config, arguments![batch, inputs, ratio, entries])?;
+        self.store_kv(spec, entries, DevicePtr::NULL)
     }
 
-    /// Gives the ranks of each row's `top` best entries.
-    fn choose_entries(&mut self, cache: usize, top: usize, [queries, weights]: [Buffer; 2]) -> Result<Address> {
-        let (kept, rows) = (&self.caches.layers[cache].pooled[1].0, self.batch.rows);
-        let queries = self.heads(queries, None, kept.attention.heads, kept.attention.key_dim)?;
-        let queries = kept.prepare(&mut self.queue, &self.batch, queries, &self.scratch.input)?;
-        let (keys, weights, heads) = (self.shelf(kept), self.source(weights).0, int(kept.attention.heads));
-        let parts = (SCORING_BLOCKS / rows).max(1);
+    /// Gives the ranks of each row's best entries.
+    fn index(&mut self, indexer: &Indexer, [queries, weights]: [Buffer; 2]) -> Result<DevicePtr> {
+        let (rows, top, heads) = (self.batch.rows(), indexer.top_k, int(indexer.queries.heads));
+        let queries = self.prepare_queries(&indexer.queries, &indexer.keys, queries)?;
+        let (keys, weights) = (self.cache_view(&indexer.keys)?, self.source(weights).0);
+        let parts = (SCORING_BLOCKS / rows.max(1)).max(1);
         let ranks = self.scratch.panel.room::<u64>(rows * (parts + 1) * top)?;
-        let geometry = |parts| Geometry::new([rows, parts, 1], THREADS).sharing((2 * top + THREADS) * size_of::<u64>());
+        let shared = (2 * top + THREADS) * size_of::<u64>();
+        let config = |parts| LaunchConfig::new([rows, parts, 1], THREADS).sharing(shared);
         self.queue.launch(
             Module::Compressed,
             "score_entries",
-            geometry(parts),
+            config(parts),
             arguments![keys, queries, weights, heads, int(top), ranks],
         )?;
         if parts == 1 {
@@ -82,39 +76,37 @@ impl Cuda {
         let merged = ranks.after::<u64>(rows * parts * top);
         self.queue.launch(
             Module::Compressed,
-            "merge_choices",
-            geometry(1),
+            "merge_top_k",
+            config(1),
             arguments![ranks, int(parts), int(top), merged],
         )?;
         Ok(merged)
     }
 
-    pub(super) fn attend_entries(
+    pub(super) fn attend_compressed(
         &mut self,
-        cache: usize,
-        queries: Buffer,
-        index: [Buffer; 2],
+        attention: &Attention,
+        window: &KvCache,
+        compressed: Option<&CompressedKv>,
+        [queries, index @ ..]: [Buffer; 3],
         out: Buffer,
     ) -> Result<()> {
-        let top = self.caches.layers[cache].tokens.attention.indexer().map(|indexer| indexer.top);
-        let ranks = top.map_or(Ok(Address::NULL), |top| self.choose_entries(cache, top, index))?;
+        let (ranks, top) = match compressed.map(|compressed| &compressed.indexer) {
+            None => (DevicePtr::NULL, 0),
+            Some(None) => (DevicePtr::NULL, usize::MAX),
+            Some(Some(indexer)) => (self.index(indexer, index)?, indexer.top_k),
+        };
+        let top_k = TopK { ranks, top: int(top), window: int(window.window.unwrap_or(usize::MAX)) };
         let out = self.destination(Output::Set(out), self.source(queries).1)?.start;
-        let Layer { tokens: kept @ Kept { attention, rope, .. }, pooled } = &self.caches.layers[cache];
-        let queries = self.heads(queries, attention.query_norm.as_ref(), attention.heads, attention.key_dim)?;
-        let queries = kept.prepare(&mut self.queue, &self.batch, queries, &self.scratch.input)?;
-
-        let top = if pooled.is_empty() { 0 } else { int(top.unwrap_or(usize::MAX)) };
-        let choices = Choices { ranks, top, window: int(attention.window.unwrap_or(usize::MAX)) };
-        let (tokens, pooled) =
-            (self.shelf(kept), pooled.first().map_or(Shelf::default(), |(kept, _)| self.shelf(kept)));
-        let shared = THREADS * 2 * size_of::<Address>() + (2 * THREADS + attention.key_dim) * size_of::<f32>();
-        let geometry = Geometry::new([self.batch.rows, attention.heads, 1], THREADS).sharing(shared);
-        let sinks = self.gpu.vector(attention.sinks.as_ref())?;
+        let (queries, rope) = (self.prepare_queries(attention, window, queries)?, self.caches.get(window)?.rope);
+        let entries = compressed.map_or(Ok(CacheView::default()), |compressed| self.cache_view(&compressed.entries))?;
+        let (tokens, sinks) = (self.cache_view(window)?, self.weights.vector(attention.sinks.as_ref())?);
+        let shared = THREADS * 2 * size_of::<DevicePtr>() + (2 * THREADS + window.key_dim) * size_of::<f32>();
         self.queue.launch(
             Module::Compressed,
-            "attend_entries",
-            geometry,
-            arguments![tokens, pooled, choices, queries, sinks, *rope, out],
+            "attend_compressed",
+            LaunchConfig::new([self.batch.rows(), attention.heads, 1], THREADS).sharing(shared),
+            arguments![tokens, entries, top_k, queries, sinks, rope, out],
         )
     }
 }

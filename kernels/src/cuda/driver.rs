@@ -1,16 +1,16 @@
 //! The few calls of the CUDA driver that the back end makes, with owners for what they return.
 //!
 //! A context is current for one thread only, and a model is loaded on one thread and run on another, so every method
-//! first makes its context current. All work goes to the context's one stream, which orders it.
+//! first makes its context current. All work goes to the context's one stream, which orders it. Models on
+//! different threads take turns at the stream, or one's launches would land in a graph that the other is capturing.
 
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
-use super::{Result, fail};
-use crate::DeviceError;
+use crate::error::{DeviceError, Result, fail};
 
 /// Calls the driver, and names the call if it fails.
 macro_rules! call {
@@ -37,7 +37,7 @@ fn output<T: Default>(call: impl FnOnce(&mut T) -> Result<()>) -> Result<T> {
 }
 
 /// The newest CUDA that the driver supports, as major and minor, and its devices.
-pub(super) fn start() -> Result<((i32, i32), Vec<Card>)> {
+pub(super) fn start() -> Result<((i32, i32), Vec<DeviceProperties>)> {
     // SAFETY: loading NVIDIA's library has no precondition, and each call writes one integer.
     unsafe {
         if !sys::is_culib_present() {
@@ -45,13 +45,13 @@ pub(super) fn start() -> Result<((i32, i32), Vec<Card>)> {
         }
         call!(cuInit(0)).map_err(|error| DeviceError(format!("the NVIDIA driver has no GPU to offer: {error}")))?;
         let version = output(|version| call!(cuDriverGetVersion(version)))?;
-        let cards = (0..output(|count| call!(cuDeviceGetCount(count)))?).map(Card::describe);
+        let cards = (0..output(|count| call!(cuDeviceGetCount(count)))?).map(DeviceProperties::describe);
         Ok(((version / 1000, version % 1000 / 10), cards.collect::<Result<_>>()?))
     }
 }
 
 #[derive(Clone)]
-pub(super) struct Card {
+pub(super) struct DeviceProperties {
     device: sys::CUdevice,
     pub ordinal: c_int,
     pub model: String,
@@ -63,8 +63,8 @@ pub(super) struct Card {
     pub integrated: bool,
 }
 
-impl Card {
-    fn describe(ordinal: c_int) -> Result<Card> {
+impl DeviceProperties {
+    fn describe(ordinal: c_int) -> Result<DeviceProperties> {
         let mut name = [0u8; 256];
         // SAFETY: the driver is started, and the name has the room that is stated, with a final zero to spare.
         unsafe {
@@ -72,7 +72,7 @@ impl Card {
             call!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
             let read = |attribute| output(|value| call!(cuDeviceGetAttribute(value, attribute, device)));
             let major = read(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-            Ok(Card {
+            Ok(DeviceProperties {
                 device,
                 ordinal,
                 model: CStr::from_ptr(name.as_ptr().cast()).to_string_lossy().into_owned(),
@@ -87,97 +87,103 @@ impl Card {
 
 /// One of the driver's handles.
 #[derive(Clone, Copy, PartialEq)]
-struct Handle<T>(T);
+struct DriverHandle<T>(T);
 
 // SAFETY: the driver is thread-safe, and handles are not pointers that Rust reads through.
-unsafe impl<T> Send for Handle<T> {}
+unsafe impl<T> Send for DriverHandle<T> {}
 // SAFETY: as above.
-unsafe impl<T> Sync for Handle<T> {}
+unsafe impl<T> Sync for DriverHandle<T> {}
 
-pub(super) struct Context {
-    pub card: Card,
-    context: Handle<sys::CUcontext>,
-    stream: Handle<sys::CUstream>,
+pub(super) struct CudaContext {
+    pub properties: DeviceProperties,
+    context: DriverHandle<sys::CUcontext>,
+    stream: Mutex<DriverHandle<sys::CUstream>>,
 }
+
+/// The sole use of a context's stream.
+pub(super) struct StreamGuard<'a>(MutexGuard<'a, DriverHandle<sys::CUstream>>);
 
 /// A place in a device's memory. 0 is null.
 #[derive(Clone, Copy, Debug, Default, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(transparent)]
-pub(super) struct Address(pub u64);
+pub(super) struct DevicePtr(pub u64);
 
-impl Address {
-    pub const NULL: Address = Address(0);
+impl DevicePtr {
+    pub const NULL: DevicePtr = DevicePtr(0);
 
     /// The address `count` values further on. Null stays null.
-    pub fn after<T>(self, count: usize) -> Address {
-        if self == Address::NULL { self } else { Address(self.0 + (count * size_of::<T>()) as u64) }
+    pub fn after<T>(self, count: usize) -> DevicePtr {
+        if self == DevicePtr::NULL { self } else { DevicePtr(self.0 + (count * size_of::<T>()) as u64) }
     }
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Function(Handle<sys::CUfunction>);
+pub(super) struct CudaFunction(DriverHandle<sys::CUfunction>);
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Geometry {
+pub(super) struct LaunchConfig {
     pub blocks: [usize; 3],
     pub threads: usize,
     pub shared_bytes: usize,
 }
 
-impl Context {
-    pub fn open(card: Card) -> Result<Arc<Context>> {
+impl CudaContext {
+    pub fn open(properties: DeviceProperties) -> Result<Arc<CudaContext>> {
         // SAFETY: the device is the driver's own, and each call writes one handle.
         unsafe {
-            let context = Handle(output(|context| call!(cuDevicePrimaryCtxRetain(context, card.device)))?);
-            let mut context = Context { card, context, stream: Handle(null_mut()) };
-            context.enter()?;
+            let context = DriverHandle(output(|context| call!(cuDevicePrimaryCtxRetain(context, properties.device)))?);
+            let context = CudaContext { properties, context, stream: Mutex::new(DriverHandle(null_mut())) };
             // The default stream cannot be captured.
-            call!(cuStreamCreate(&mut context.stream.0, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+            let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+            call!(cuStreamCreate(&mut context.enter()?.0.0, flags))?;
             Ok(Arc::new(context))
         }
     }
 
-    /// Makes this the thread's context, and gives its stream.
-    pub fn enter(&self) -> Result<sys::CUstream> {
+    /// Makes this the thread's context, and waits for a turn at its stream.
+    pub fn enter(&self) -> Result<StreamGuard<'_>> {
+        let stream = StreamGuard(self.stream.lock().unwrap_or_else(PoisonError::into_inner));
         // SAFETY: the context is retained.
-        unsafe { call!(cuCtxSetCurrent(self.context.0)) }.map(|()| self.stream.0)
+        unsafe { call!(cuCtxSetCurrent(self.context.0)) }.map(|()| stream)
     }
 
     /// Free and total bytes.
     pub fn memory(&self) -> Result<(u64, u64)> {
-        self.enter()?;
+        let _stream = self.enter()?;
         let (mut free, mut total) = (0, 0);
         // SAFETY: it writes these two numbers.
         unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| (free as u64, total as u64))
     }
 
-    /// Waits for the stream. A kernel's fault shows here.
-    pub fn wait(&self) -> Result<()> {
-        // SAFETY: the stream lives as long as the context.
-        unsafe { call!(cuStreamSynchronize(self.enter()?)) }
-    }
-
-    pub fn upload(&self, to: Address, bytes: &[u8]) -> Result<()> {
+    pub fn upload(&self, to: DevicePtr, bytes: &[u8]) -> Result<()> {
+        let stream = self.enter()?;
         // SAFETY: the bytes stay borrowed until the stream has finished with them.
-        unsafe { call!(cuMemcpyHtoDAsync_v2(to.0, bytes.as_ptr().cast(), bytes.len(), self.enter()?)) }?;
-        self.wait()
+        unsafe { call!(cuMemcpyHtoDAsync_v2(to.0, bytes.as_ptr().cast(), bytes.len(), stream.raw())) }?;
+        stream.wait()
     }
 
-    pub fn download(&self, from: Address, values: &mut [f32]) -> Result<()> {
-        // SAFETY: as above, and any bytes are a float.
-        unsafe { call!(cuMemcpyDtoHAsync_v2(values.as_mut_ptr().cast(), from.0, size_of_val(values), self.enter()?)) }?;
-        self.wait()
+    pub fn download<T: bytemuck::Pod>(&self, from: DevicePtr, values: &mut [T]) -> Result<()> {
+        let stream = self.enter()?;
+        // SAFETY: as above, and any bytes are a value.
+        unsafe { call!(cuMemcpyDtoHAsync_v2(values.as_mut_ptr().cast(), from.0, size_of_val(values), stream.raw())) }?;
+        stream.wait()
     }
 
-    pub fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
+    pub fn copy(&self, from: DevicePtr, to: DevicePtr, bytes: usize) -> Result<()> {
+        let stream = self.enter()?;
         // SAFETY: no host memory is involved.
-        unsafe { call!(cuMemcpyDtoDAsync_v2(to.0, from.0, bytes, self.enter()?)) }
+        unsafe { call!(cuMemcpyDtoDAsync_v2(to.0, from.0, bytes, stream.raw())) }
+    }
+
+    /// Waits for the stream, and keeps it while something that it used is destroyed. A fault changes nothing then.
+    fn drain(&self) -> Option<StreamGuard<'_>> {
+        self.enter().ok().inspect(|stream| _ = stream.wait())
     }
 
     /// Loads what NVRTC made, and finds its kernels, each of which may then use `shared_bytes` of shared memory.
     /// Modules last as long as the context.
-    pub fn load(&self, image: &[u8], names: &[&str], shared_bytes: usize) -> Result<Vec<Function>> {
-        self.enter()?;
+    pub fn load(&self, image: &[u8], names: &[&str], shared_bytes: usize) -> Result<Vec<CudaFunction>> {
+        let _stream = self.enter()?;
         // SAFETY: the image is whole, and states its own length.
         let module = unsafe { output(|module| call!(cuModuleLoadData(module, image.as_ptr().cast()))) }?;
         let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
@@ -187,17 +193,34 @@ impl Context {
             unsafe {
                 let function = output(|function| call!(cuModuleGetFunction(function, module, name.as_ptr())))?;
                 call!(cuFuncSetAttribute(function, limit, shared_bytes as c_int))?;
-                Ok(Function(Handle(function)))
+                Ok(CudaFunction(DriverHandle(function)))
             }
         };
         names.iter().map(find).collect()
     }
+}
+
+impl StreamGuard<'_> {
+    pub fn raw(&self) -> sys::CUstream {
+        self.0.0
+    }
+
+    /// Waits for the stream. A kernel's fault shows here.
+    fn wait(&self) -> Result<()> {
+        // SAFETY: the stream lives as long as the context.
+        unsafe { call!(cuStreamSynchronize(self.raw())) }
+    }
 
     /// # Safety
     /// There is a pointer to a value for each of the kernel's parameters, and addresses among them are device memory.
-    pub unsafe fn launch(&self, function: Function, geometry: Geometry, arguments: &mut [*mut c_void]) -> Result<()> {
-        let ([x, y, z], stream) = (geometry.blocks.map(|count| count as u32), self.enter()?);
-        let (threads, shared) = (geometry.threads as u32, geometry.shared_bytes as u32);
+    pub unsafe fn launch(
+        &self,
+        function: CudaFunction,
+        config: LaunchConfig,
+        arguments: &mut [*mut c_void],
+    ) -> Result<()> {
+        let ([x, y, z], stream) = (config.blocks.map(|count| count as u32), self.raw());
+        let (threads, shared) = (config.threads as u32, config.shared_bytes as u32);
         // SAFETY: passed on to the caller. The driver copies the values before it returns.
         unsafe {
             call!(cuLaunchKernel(
@@ -217,36 +240,36 @@ impl Context {
     }
 }
 
-impl Drop for Context {
+impl Drop for CudaContext {
     fn drop(&mut self) {
         // SAFETY: everything that lives in the context keeps it alive, so nothing is left that uses it.
         unsafe {
-            if self.enter().is_ok_and(|stream| !stream.is_null()) {
-                sys::cuStreamDestroy_v2(self.stream.0);
+            if let Some(stream) = self.enter().ok().filter(|stream| !stream.raw().is_null()) {
+                sys::cuStreamDestroy_v2(stream.raw());
             }
-            sys::cuDevicePrimaryCtxRelease_v2(self.card.device);
+            sys::cuDevicePrimaryCtxRelease_v2(self.properties.device);
         }
     }
 }
 
 /// Device memory, with unspecified contents.
-pub(super) struct Memory {
-    context: Arc<Context>,
-    pub start: Address,
+pub(super) struct DeviceBuffer {
+    context: Arc<CudaContext>,
+    pub start: DevicePtr,
     pub bytes: usize,
 }
 
-impl Memory {
-    pub fn new(context: &Arc<Context>, bytes: usize) -> Result<Memory> {
-        context.enter()?;
+impl DeviceBuffer {
+    pub fn new(context: &Arc<CudaContext>, bytes: usize) -> Result<DeviceBuffer> {
+        let _stream = context.enter()?;
         // SAFETY: it writes one address. It refuses a size of 0.
         let start = unsafe { output(|start| call!(cuMemAlloc_v2(start, bytes.max(1)))) }
             .map_err(|error| DeviceError(format!("cannot allocate {} MiB: {error}", bytes.div_ceil(1 << 20))))?;
-        Ok(Memory { context: context.clone(), start: Address(start), bytes })
+        Ok(DeviceBuffer { context: context.clone(), start: DevicePtr(start), bytes })
     }
 
     /// The start, if there is room for `count` values.
-    pub fn room<T>(&self, count: usize) -> Result<Address> {
+    pub fn room<T>(&self, count: usize) -> Result<DevicePtr> {
         match count * size_of::<T>() {
             bytes if bytes <= self.bytes => Ok(self.start),
             bytes => fail!("an operation needs {bytes} bytes where {} were set aside", self.bytes),
@@ -254,29 +277,29 @@ impl Memory {
     }
 }
 
-impl Drop for Memory {
+impl Drop for DeviceBuffer {
     fn drop(&mut self) {
-        _ = self.context.wait();
+        let _stream = self.context.drain();
         // SAFETY: the stream has finished with the memory, or has failed and runs nothing more.
         unsafe { sys::cuMemFree_v2(self.start.0) };
     }
 }
 
 /// Page-locked floats, which a device writes to at the full speed of its bus.
-pub(super) struct Pinned {
-    context: Arc<Context>,
-    start: Handle<*mut c_void>,
+pub(super) struct PinnedBuffer {
+    context: Arc<CudaContext>,
+    start: DriverHandle<*mut c_void>,
     len: usize,
 }
 
-impl Pinned {
-    pub fn new(context: &Arc<Context>, len: usize) -> Result<Pinned> {
-        context.enter()?;
+impl PinnedBuffer {
+    pub fn new(context: &Arc<CudaContext>, len: usize) -> Result<PinnedBuffer> {
+        let _stream = context.enter()?;
         // SAFETY: the allocation has room for `len` floats, which are given values here.
         unsafe {
             let start = output(|start| call!(cuMemAllocHost_v2(start, len.max(1) * size_of::<f32>())))?;
             start.cast::<f32>().write_bytes(0, len);
-            Ok(Pinned { context: context.clone(), start: Handle(start), len })
+            Ok(PinnedBuffer { context: context.clone(), start: DriverHandle(start), len })
         }
     }
 
@@ -286,45 +309,47 @@ impl Pinned {
     }
 }
 
-impl Drop for Pinned {
+impl Drop for PinnedBuffer {
     fn drop(&mut self) {
-        _ = self.context.enter();
+        let _stream = self.context.enter();
         // SAFETY: nothing borrows the floats any more.
         unsafe { sys::cuMemFreeHost(self.start.0) };
     }
 }
 
 /// Launches that the driver runs as one.
-pub(super) struct Graph {
-    context: Arc<Context>,
-    graph: Handle<sys::CUgraphExec>,
+pub(super) struct CudaGraph {
+    context: Arc<CudaContext>,
+    graph: DriverHandle<sys::CUgraphExec>,
 }
 
-impl Graph {
+impl CudaGraph {
     /// Records, and does not run, what `launches` launches.
-    pub fn capture(context: &Arc<Context>, launches: impl FnOnce() -> Result<()>) -> Result<Graph> {
-        let stream = context.enter()?;
+    pub fn capture(context: &Arc<CudaContext>, launches: impl FnOnce(&StreamGuard) -> Result<()>) -> Result<CudaGraph> {
+        let guard = context.enter()?;
+        let stream = guard.raw();
         // SAFETY: the capture is ended whatever happens, and an instance does not depend on its graph.
         unsafe {
             call!(cuStreamBeginCapture_v2(stream, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))?;
-            let launched = launches();
+            let launched = launches(&guard);
             let ended = output(|graph| call!(cuStreamEndCapture(stream, graph)));
             let graph = launched.and(ended)?;
             let instance = output(|instance| call!(cuGraphInstantiateWithFlags(instance, graph, 0)));
             sys::cuGraphDestroy(graph);
-            Ok(Graph { context: context.clone(), graph: Handle(instance?) })
+            Ok(CudaGraph { context: context.clone(), graph: DriverHandle(instance?) })
         }
     }
 
     pub fn launch(&self) -> Result<()> {
+        let stream = self.context.enter()?;
         // SAFETY: the instance is alive, and its launches were sound when they were captured.
-        unsafe { call!(cuGraphLaunch(self.graph.0, self.context.enter()?)) }
+        unsafe { call!(cuGraphLaunch(self.graph.0, stream.raw())) }
     }
 }
 
-impl Drop for Graph {
+impl Drop for CudaGraph {
     fn drop(&mut self) {
-        _ = self.context.wait();
+        let _stream = self.context.drain();
         // SAFETY: the instance is not running, and is not used again.
         unsafe { sys::cuGraphExecDestroy(self.graph.0) };
     }

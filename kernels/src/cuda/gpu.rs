@@ -2,16 +2,13 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use super::backend::Cuda;
 use super::blas::Blas;
-use super::compiler::{Compiler, LEAST_CAPABILITY, LEAST_CUDA};
-use super::driver::{self, Card, Context, Function};
+use super::compiler::{LEAST_CAPABILITY, LEAST_CUDA, Nvrtc};
+use super::driver::{self, CudaContext, CudaFunction, DeviceProperties};
 use super::modules::Module;
-use super::weights::Resident;
-use super::{Result, fail};
-use crate::{Allocation, Backend, DeviceError};
+use crate::error::{DeviceError, Result, fail};
 
 /// The cards that candor can run on, at least one, or else the reason that there is none.
 pub fn gpus() -> Result<Vec<Gpu>> {
@@ -19,7 +16,7 @@ pub fn gpus() -> Result<Vec<Gpu>> {
     if major < LEAST_CUDA {
         fail!("the NVIDIA driver is too old: it runs CUDA {major}.{minor}, and candor needs {LEAST_CUDA} or later");
     }
-    let compiler = Compiler::open()?;
+    let compiler = Nvrtc::open()?;
     if compiler.version.0 > major {
         let theirs = compiler.version.0;
         fail!(
@@ -41,37 +38,36 @@ pub fn gpus() -> Result<Vec<Gpu>> {
     Ok(gpus)
 }
 
-/// A handle to one card. Its memory is given back when the last handle and back end are gone.
+/// A handle to one card, which any number of models may use at once. Its context ends with the last of its users.
 #[derive(Clone)]
-pub struct Gpu(Arc<Shared>);
+pub struct Gpu(Arc<GpuState>);
 
-struct Shared {
-    context: Arc<Context>,
-    compiler: Compiler,
-    functions: Mutex<HashMap<Module, Vec<Function>>>,
-    resident: Mutex<Resident>,
+struct GpuState {
+    context: Arc<CudaContext>,
+    compiler: Nvrtc,
+    functions: Mutex<HashMap<Module, Vec<CudaFunction>>>,
     blas: OnceLock<Option<Blas>>,
 }
 
 impl Gpu {
-    fn open(card: Card, compiler: &Compiler) -> Result<Gpu> {
+    fn open(card: DeviceProperties, compiler: &Nvrtc) -> Result<Gpu> {
         if card.capability < LEAST_CAPABILITY {
             let (major, minor) = (card.capability / 10, card.capability % 10);
             fail!("its compute capability of {major}.{minor} is too old; candor needs 7.5 or later");
         }
-        let (context, compiler) = (Context::open(card)?, compiler.clone());
-        let (functions, resident, blas) = Default::default();
-        Ok(Gpu(Arc::new(Shared { context, compiler, functions, resident, blas })))
+        let (context, compiler) = (CudaContext::open(card)?, compiler.clone());
+        let (functions, blas) = Default::default();
+        Ok(Gpu(Arc::new(GpuState { context, compiler, functions, blas })))
     }
 
     /// `cuda0` and so on, numbered as the driver numbers the visible cards.
     pub fn name(&self) -> String {
-        format!("cuda{}", self.context().card.ordinal)
+        format!("cuda{}", self.context().properties.ordinal)
     }
 
     /// Whether its memory is the host's.
     pub fn is_integrated(&self) -> bool {
-        self.context().card.integrated
+        self.context().properties.integrated
     }
 
     /// Free and total bytes, now. This process's own context is already taken out of the first.
@@ -79,21 +75,12 @@ impl Gpu {
         self.context().memory().map_err(|error| self.blame(error))
     }
 
-    /// Only one back end may use a card at a time.
-    pub fn backend(&self, allocation: Allocation) -> Result<Box<dyn Backend>> {
-        Ok(Box::new(Cuda::new(self, allocation).map_err(|error| self.blame(error))?))
-    }
-
     pub(super) fn blame(&self, error: DeviceError) -> DeviceError {
         DeviceError(format!("{}: {error}", self.name()))
     }
 
-    pub(super) fn context(&self) -> &Arc<Context> {
+    pub(super) fn context(&self) -> &Arc<CudaContext> {
         &self.0.context
-    }
-
-    pub(super) fn resident(&self) -> MutexGuard<'_, Resident> {
-        self.0.resident.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// None if cuBLAS cannot be had, in which case the back end's own kernel takes its work.
@@ -111,13 +98,15 @@ impl Gpu {
                 missing.push(module);
             }
         }
-        for (module, image) in missing.iter().zip(self.0.compiler.images(&missing, self.context().card.capability)?) {
+        for (module, image) in
+            missing.iter().zip(self.0.compiler.images(&missing, self.context().properties.capability)?)
+        {
             functions.insert(*module, self.context().load(&image, module.kernels(), module.shared_bytes())?);
         }
         Ok(())
     }
 
-    pub(super) fn function(&self, module: Module, name: &str) -> Result<Function> {
+    pub(super) fn function(&self, module: Module, name: &str) -> Result<CudaFunction> {
         let index = module.kernels().iter().position(|known| *known == name).expect("the module lists its kernels");
         loop {
             if let Some(functions) = self.0.functions.lock().unwrap_or_else(PoisonError::into_inner).get(&module) {
@@ -130,7 +119,8 @@ impl Gpu {
 
 impl fmt::Display for Gpu {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (Card { model, capability, .. }, (major, minor)) = (&self.context().card, self.0.compiler.version);
+        let (DeviceProperties { model, capability, .. }, (major, minor)) =
+            (&self.context().properties, self.0.compiler.version);
         let capability = format!("{}.{}", capability / 10, capability % 10);
         write!(f, "{}: {model}, compute capability {capability}, NVRTC {major}.{minor}", self.name())
     }

@@ -1,9 +1,9 @@
 //! The kernels' sources, and the variants that are compiled from them. A model compiles only those that it uses.
 
-use super::weights::Blocks;
-use super::{Result, fail, padded};
+use super::blocks::{DeviceBlocks, padded};
+use crate::error::{Result, fail};
 use crate::format::{IQ4_LEVELS, MXFP4_LEVELS};
-use crate::{Attention, Format, KvType, MOST_STREAMS, PAGE_TOKENS};
+use crate::{Format, KvCache, KvType, MAX_HC_MULT, PAGE_TOKENS};
 
 macro_rules! source {
     ($name:literal) => {
@@ -27,16 +27,16 @@ pub(super) enum Module {
     Experts,
     Heads,
     Compressed,
-    Streams,
-    Products(Format),
+    HyperConnection,
+    Matmul(Format),
     Attention(Tiling),
 }
 
 impl Module {
     /// Every variant that a card with this much shared memory runs for a published model.
     pub fn all(shared_bytes: usize) -> Result<Vec<Module>> {
-        let mut all = vec![Module::Rows, Module::Experts, Module::Heads, Module::Compressed, Module::Streams];
-        all.extend(Format::ALL.iter().map(|format| Module::Products(*format)));
+        let mut all = vec![Module::Rows, Module::Experts, Module::Heads, Module::Compressed, Module::HyperConnection];
+        all.extend(Format::ALL.iter().map(|format| Module::Matmul(*format)));
         for (heads, q8) in KNOWN_HEADS.into_iter().flat_map(|heads| [(heads, false), (heads, true)]) {
             all.push(Module::Attention(Tiling::fit(heads, q8, shared_bytes)?));
         }
@@ -50,20 +50,20 @@ impl Module {
             Module::Experts => source!("experts.cu"),
             Module::Heads => source!("heads.cu"),
             Module::Compressed => source!("compressed.cu"),
-            Module::Streams => source!("streams.cu"),
-            Module::Products(_) => source!("products.cu"),
+            Module::HyperConnection => source!("hyper_connection.cu"),
+            Module::Matmul(_) => source!("matmul.cu"),
             Module::Attention(_) => source!("attention.cu"),
         }
     }
 
     pub fn kernels(self) -> &'static [&'static str] {
         match self {
-            Module::Rows => &["split_blocks", "stage_few", "stage_many", "normalize", "copy_columns", "move_rows"],
+            Module::Rows => &["split_blocks", "stage_few", "stage_many", "rms_norm", "copy_columns", "move_rows"],
             Module::Experts => &["route", "sort_slots", "combine"],
-            Module::Heads => &["store", "prepare_queries"],
-            Module::Compressed => &["pool", "score_entries", "merge_choices", "attend_entries"],
-            Module::Streams => &["open_gates", "collapse", "expand"],
-            Module::Products(_) => &["multiply_one", "multiply_four", "multiply_tiles", "expand_panel", "expand_rows"],
+            Module::Heads => &["store_kv", "prepare_queries"],
+            Module::Compressed => &["compress", "score_entries", "merge_top_k", "attend_compressed"],
+            Module::HyperConnection => &["hc_sinkhorn", "hc_pre", "hc_post"],
+            Module::Matmul(_) => &["matmul_vec1", "matmul_vec4", "matmul_mma", "dequantize_panel", "dequantize_rows"],
             Module::Attention(_) => &["attend", "merge"],
         }
     }
@@ -80,9 +80,9 @@ impl Module {
         let define = |(name, value): (&str, usize)| format!("-D{name}={value}");
         match self {
             Module::Rows | Module::Experts | Module::Heads | Module::Compressed => Vec::new(),
-            Module::Streams => vec![define(("MOST_STREAMS", MOST_STREAMS))],
-            Module::Products(format) => {
-                let Blocks { weights, body, rest, .. } = Blocks::of(format);
+            Module::HyperConnection => vec![define(("MAX_HC_MULT", MAX_HC_MULT))],
+            Module::Matmul(format) => {
+                let DeviceBlocks { weights, body, rest, .. } = DeviceBlocks::of(format);
                 let levels = if format == Format::MXFP4 { MXFP4_LEVELS } else { IQ4_LEVELS }.map(|level| level as u8);
                 let words = levels.as_chunks().0.iter().map(|four| u32::from_le_bytes(*four)).enumerate();
                 let sizes = [("BLOCK_WEIGHTS", weights), ("BODY_BYTES", body), ("REST_BYTES", rest)].map(define);
@@ -114,8 +114,8 @@ impl Tiling {
     /// The widest value whose sums fit in one warp's registers.
     const WARP_VALUES: usize = 256;
 
-    pub fn of(attention: &Attention, kv: KvType, shared_bytes: usize) -> Result<Tiling> {
-        Tiling::fit((attention.key_dim, attention.value_dim, attention.latent), kv == KvType::Q8_0, shared_bytes)
+    pub fn of(cache: &KvCache, kv: KvType, shared_bytes: usize) -> Result<Tiling> {
+        Tiling::fit((cache.key_dim, cache.value_dim, cache.latent), kv == KvType::Q8_0, shared_bytes)
     }
 
     /// The fastest tiling that the shared memory allows.

@@ -8,9 +8,10 @@ use std::ffi::c_void;
 
 use bytemuck::Pod;
 
-use super::driver::{Function, Geometry, Graph};
+use super::driver::{CudaFunction, CudaGraph, DevicePtr, LaunchConfig, StreamGuard};
+use super::gpu::Gpu;
 use super::modules::Module;
-use super::{Gpu, Result};
+use crate::error::Result;
 
 /// The most graphs that are kept. A server needs one for each number of replies that decode together.
 const GRAPHS: usize = 24;
@@ -39,54 +40,54 @@ macro_rules! parameters {
 }
 pub(super) use parameters;
 
-impl Geometry {
-    pub fn new(blocks: [usize; 3], threads: usize) -> Geometry {
-        Geometry { blocks, threads, shared_bytes: 0 }
+impl LaunchConfig {
+    pub fn new(blocks: [usize; 3], threads: usize) -> LaunchConfig {
+        LaunchConfig { blocks, threads, shared_bytes: 0 }
     }
 
     /// At least `count` threads along x.
-    pub fn flat(count: usize, threads: usize) -> Geometry {
-        Geometry::new([count.div_ceil(threads), 1, 1], threads)
+    pub fn flat(count: usize, threads: usize) -> LaunchConfig {
+        LaunchConfig::new([count.div_ceil(threads), 1, 1], threads)
     }
 
     /// Rows along x, and along y as many blocks as give each `per_thread` columns a thread.
-    pub fn rows(rows: usize, cols: usize, per_thread: usize) -> Geometry {
+    pub fn rows(rows: usize, cols: usize, per_thread: usize) -> LaunchConfig {
         let threads = cols.div_ceil(per_thread).next_multiple_of(32).clamp(32, 256);
         // The rows' reductions take a float for each warp.
-        Geometry::new([rows, cols.div_ceil(per_thread * threads), 1], threads).sharing(32)
+        LaunchConfig::new([rows, cols.div_ceil(per_thread * threads), 1], threads).sharing(32)
     }
 
     /// One block for each row.
-    pub fn whole_rows(rows: usize, cols: usize) -> Geometry {
-        Geometry { blocks: [rows, 1, 1], ..Geometry::rows(rows, cols, 8) }
+    pub fn whole_rows(rows: usize, cols: usize) -> LaunchConfig {
+        LaunchConfig { blocks: [rows, 1, 1], ..LaunchConfig::rows(rows, cols, 8) }
     }
 
-    pub fn sharing(self, shared_bytes: usize) -> Geometry {
-        Geometry { shared_bytes, ..self }
+    pub fn sharing(self, shared_bytes: usize) -> LaunchConfig {
+        LaunchConfig { shared_bytes, ..self }
     }
 }
 
 #[derive(Clone, PartialEq)]
 struct Launch {
-    function: Function,
-    geometry: Geometry,
-    /// Where each argument starts among the script's words.
+    function: CudaFunction,
+    config: LaunchConfig,
+    /// Where each argument starts among the list's words.
     arguments: [u32; MOST_ARGUMENTS],
 }
 
 #[derive(Clone, Default, PartialEq)]
-struct Script {
+struct LaunchList {
     launches: Vec<Launch>,
     words: Vec<u64>,
 }
 
-impl Script {
-    fn run(&self, gpu: &Gpu) -> Result<()> {
+impl LaunchList {
+    fn run(&self, stream: &StreamGuard) -> Result<()> {
         self.launches.iter().try_for_each(|launch| {
             let mut arguments =
                 launch.arguments.map(|at| self.words[at as usize..].as_ptr().cast::<c_void>().cast_mut());
             // SAFETY: each pointer is to a whole argument. That they match the kernel is what the tests check.
-            unsafe { gpu.context().launch(launch.function, launch.geometry, &mut arguments) }
+            unsafe { stream.launch(launch.function, launch.config, &mut arguments) }
         })
     }
 
@@ -100,58 +101,57 @@ pub(super) struct Queue {
     gpu: Gpu,
     /// Whether launches wait for [`Queue::replay`] or [`Queue::flush`].
     pub deferring: bool,
-    script: Script,
+    waiting: LaunchList,
     /// The last to be used comes last.
-    graphs: Vec<(Script, Graph)>,
+    graphs: Vec<(LaunchList, CudaGraph)>,
 }
 
 impl Queue {
     pub fn new(gpu: &Gpu) -> Queue {
-        Queue { gpu: gpu.clone(), deferring: false, script: Script::default(), graphs: Vec::new() }
+        Queue { gpu: gpu.clone(), deferring: false, waiting: LaunchList::default(), graphs: Vec::new() }
     }
 
-    pub fn launch(&mut self, module: Module, name: &str, geometry: Geometry, arguments: &[&[u8]]) -> Result<()> {
-        if geometry.blocks.contains(&0) {
+    pub fn launch(&mut self, module: Module, name: &str, config: LaunchConfig, arguments: &[&[u8]]) -> Result<()> {
+        if config.blocks.contains(&0) {
             return Ok(());
         }
-        let mut launch =
-            Launch { function: self.gpu.function(module, name)?, geometry, arguments: [0; MOST_ARGUMENTS] };
-        let words = &mut self.script.words;
+        let mut launch = Launch { function: self.gpu.function(module, name)?, config, arguments: [0; MOST_ARGUMENTS] };
+        let words = &mut self.waiting.words;
         for (index, bytes) in arguments.iter().enumerate() {
             let start = words.len();
             words.resize(start + bytes.len().div_ceil(8), 0);
             bytemuck::cast_slice_mut(&mut words[start..])[..bytes.len()].copy_from_slice(bytes);
             launch.arguments[index] = start as u32;
         }
-        self.script.launches.push(launch);
+        self.waiting.launches.push(launch);
         if self.deferring { Ok(()) } else { self.flush() }
     }
 
     /// Launches what is waiting, so that other work can follow it on the stream.
     pub fn flush(&mut self) -> Result<()> {
-        let result = self.script.run(&self.gpu);
-        self.script.clear();
+        let result = self.gpu.context().enter().and_then(|stream| self.waiting.run(&stream));
+        self.waiting.clear();
         result
     }
 
     /// Launches what is waiting as a graph.
     pub fn replay(&mut self) -> Result<()> {
-        if self.script.launches.is_empty() {
+        if self.waiting.launches.is_empty() {
             return Ok(());
         }
-        let entry = match self.graphs.iter().rposition(|(script, _)| *script == self.script) {
+        let entry = match self.graphs.iter().rposition(|(known, _)| *known == self.waiting) {
             Some(index) => self.graphs.remove(index),
             None => {
                 self.graphs.drain(..(self.graphs.len() + 1).saturating_sub(GRAPHS));
-                (self.script.clone(), Graph::capture(self.gpu.context(), || self.script.run(&self.gpu))?)
+                (self.waiting.clone(), CudaGraph::capture(self.gpu.context(), |stream| self.waiting.run(stream))?)
             }
         };
-        self.script.clear();
+        self.waiting.clear();
         self.graphs.push_mut(entry).1.launch()
     }
 
     /// Copies values to the device, after what is waiting.
-    pub fn upload<T: Pod>(&mut self, to: super::driver::Address, values: &[T]) -> Result<()> {
+    pub fn upload<T: Pod>(&mut self, to: DevicePtr, values: &[T]) -> Result<()> {
         self.flush()?;
         if values.is_empty() { Ok(()) } else { self.gpu.context().upload(to, bytemuck::cast_slice(values)) }
     }

@@ -2,78 +2,63 @@
 
 use std::sync::Arc;
 
-use candor_kernels::{Attention, PAGE_TOKENS, PageId, Pairing, Rope, Temperature};
+use candor_kernels::{Attention, CacheId, PAGE_TOKENS, Rope, RopeStyle, Temperature};
 
 use super::*;
 
-fn rope(dims: usize, pairing: Pairing, first: usize) -> Arc<Rope> {
+fn rope(dims: usize, style: RopeStyle, first: usize) -> Arc<Rope> {
     let frequencies = (0..dims / 2).map(|pair| 1e4f64.powf(-2.0 * pair as f64 / dims as f64)).collect();
-    Arc::new(Rope { frequencies, magnitude: 1.2, pairing, first })
+    Arc::new(Rope { frequencies, magnitude: 1.2, style, first })
 }
 
-fn plain(heads: usize, kv_heads: usize, dim: usize) -> Attention {
-    Attention {
-        heads,
-        kv_heads,
-        key_dim: dim,
-        value_dim: dim,
-        latent: false,
-        window: None,
-        group: 0,
-        scale: (dim as f32).powf(-0.5),
-        query_norm: None,
-        key_norm: None,
-        rope: rope(dim, Pairing::Halves, 0),
-        temperature: None,
-        sinks: None,
-        compression: None,
-    }
+pub fn cache(kv_heads: usize, dim: usize) -> KvCache {
+    KvCache::plain(CacheId(0), kv_heads, dim, rope(dim, RopeStyle::Neox, 0))
+}
+
+fn latent_cache() -> KvCache {
+    let (key_norm, rope) = (Some(norm(&mut SynthRng(11), 64)), rope(32, RopeStyle::Interleaved, 64));
+    KvCache { latent: true, value_dim: 64, key_norm, rope, ..cache(1, 96) }
 }
 
 /// Sequence `n`'s pages. Those before its window at `start` are not real ones.
-fn table(n: usize, start: usize, attention: &Attention) -> [Vec<PageId>; 1] {
-    let first = attention.window.map_or(0, |window| (start + 1).saturating_sub(window) / PAGE_TOKENS);
+fn table(n: usize, start: usize, cache: &KvCache) -> [Vec<PageId>; 1] {
+    let first = cache.window.map_or(0, |window| (start + 1).saturating_sub(window) / PAGE_TOKENS);
     [(0..PAGES / 2).map(|page| PageId(if page < first { u32::MAX } else { (page * 37 % 64 * 2 + n) as u32 })).collect()]
 }
 
 /// Stores a batch and, if `gate_width` is given, attends with it.
 fn step(
     backend: &mut dyn Backend,
-    attention: &Attention,
+    (attention, cache): (&Attention, &KvCache),
     chunks: &[Chunk],
     gate_width: Option<usize>,
-    noise: &mut Noise,
+    rng: &mut SynthRng,
 ) -> Vec<f32> {
     let rows: usize = chunks.iter().map(|chunk| chunk.tokens.len()).sum();
-    let mut fill = |backend: &mut dyn Backend, buffer, width| backend.write(buffer, width, &noise.values(rows * width));
-    backend.begin(chunks);
-    fill(backend, Y, attention.kv_heads * attention.key_dim);
-    fill(backend, Z, attention.kv_heads * attention.value_dim);
-    backend.store(chunks, 0, Y, Z);
+    let mut fill = |backend: &mut dyn Backend, buffer, width| backend.write(buffer, width, &rng.values(rows * width));
+    backend.begin(chunks).unwrap();
+    fill(backend, Y, cache.kv_heads * cache.key_dim);
+    fill(backend, Z, cache.kv_heads * cache.value_dim);
+    backend.store_kv(cache, Y, Z);
     let Some(gate_width) = gate_width else { return Vec::new() };
-    fill(backend, X, attention.heads * attention.key_dim);
+    fill(backend, X, attention.heads * cache.key_dim);
     fill(backend, Z, gate_width.max(1));
-    backend.attend(chunks, 0, X, (gate_width > 0).then_some(Z), OUT);
+    backend.attend(chunks, attention, cache, X, (gate_width > 0).then_some(Z), OUT);
     read(backend, OUT)
 }
 
-fn check(what: &str, attention: Attention, gate_width: usize) {
-    let layout = Layout { attention: vec![attention.clone()], ..layout() };
+fn check(what: &str, attention: Attention, cache: KvCache, gate_width: usize) {
+    let (layout, layer) = (layout(std::slice::from_ref(&cache)), (&attention, &cache));
     // Each step has two sequences' new tokens. The long ones are only stored, to spare the reference.
     let steps = [[1, 0], [45, 3], [1, 70], [250, 0], [250, 6], [255, 0], [1, 0], [1, 1], [19, 2]];
     for (kv, tolerance) in [(KvType::F16, 0.01), (KvType::Q8_0, 0.15)] {
         compare(&format!("{what}, {kv}"), &layout, kv, tolerance, |backend| {
-            let (mut noise, mut starts, mut results) = (Noise(9), [0, 0], Vec::new());
+            let (mut rng, mut starts, mut results) = (SynthRng(9), [0, 0], Vec::new());
             for counts in steps {
-                let tables = [0, 1].map(|n| table(n, starts[n], &attention));
-                let chunk = |n: usize| Chunk {
-                    tokens: &[0; MOST_TOKENS][..counts[n]],
-                    start: starts[n],
-                    pages: &tables[n],
-                    outputs: 0,
-                };
+                let tables = [0, 1].map(|n| table(n, starts[n], &cache));
+                let chunk = |n: usize| chunk(n, starts[n], counts[n], &tables[n]);
                 let chunks: Vec<_> = (0..2).filter(|n| counts[*n] > 0).map(chunk).collect();
-                let found = step(backend, &attention, &chunks, (counts[0] < 200).then_some(gate_width), &mut noise);
+                let found = step(backend, layer, &chunks, (counts[0] < 200).then_some(gate_width), &mut rng);
                 // Deep contexts give small averages, which must count as much as the early large ones.
                 let size = (found.iter().map(|value| value * value).sum::<f32>() / found.len() as f32).sqrt();
                 results.extend(found.iter().map(|value| value / size).chain((!found.is_empty()).then_some(size)));
@@ -87,59 +72,133 @@ fn check(what: &str, attention: Attention, gate_width: usize) {
 #[test]
 fn groups_of_every_size() {
     for (heads, kv_heads) in [(2, 2), (4, 2), (3, 1), (8, 2), (5, 1), (7, 1)] {
-        check(&format!("{heads} heads on {kv_heads}"), plain(heads, kv_heads, 64), 0);
+        check(&format!("{heads} heads on {kv_heads}"), Attention::plain(heads, 64), cache(kv_heads, 64), 0);
     }
 }
 
 #[test]
 fn heads_that_do_not_fill_their_tiles() {
-    check("8 wide", plain(2, 1, 8), 0);
-    check("100 and 48 wide", Attention { value_dim: 48, rope: rope(100, Pairing::Adjacent, 0), ..plain(2, 1, 100) }, 0);
+    check("8 wide", Attention::plain(2, 8), cache(1, 8), 0);
+    let uneven = KvCache { value_dim: 48, rope: rope(100, RopeStyle::Interleaved, 0), ..cache(1, 100) };
+    check("100 and 48 wide", Attention::plain(2, 100), uneven, 0);
 }
 
 #[test]
 fn windows_and_sinks() {
     for window in [1, 32, 50, 600] {
-        let sinks = Some(vec![3.0, -1.0, 0.5, 200.0].into());
-        check(&format!("window {window}"), Attention { window: Some(window), sinks, ..plain(4, 2, 32) }, 0);
+        let attention = Attention { sinks: Some(vec![3.0, -1.0, 0.5, 200.0].into()), ..Attention::plain(4, 32) };
+        check(&format!("window {window}"), attention, KvCache { window: Some(window), ..cache(2, 32) }, 0);
     }
 }
 
 #[test]
 fn norms_gates_temperature_and_partial_rotation() {
-    let mut noise = Noise(10);
-    let attention = Attention {
-        query_norm: Some(norm(&mut noise, 128)),
-        key_norm: Some(norm(&mut noise, 128)),
-        rope: rope(64, Pairing::Halves, 0),
-        temperature: Some(Temperature { beta: 0.1, length: 40 }),
-        ..plain(3, 1, 128)
-    };
-    check("a gate for each head", attention.clone(), 3);
-    check("a gate for each output", attention, 3 * 128);
+    let mut rng = SynthRng(10);
+    let (query_norm, temperature) = (Some(norm(&mut rng, 128)), Some(Temperature { beta: 0.1, length: 40 }));
+    let attention = Attention { query_norm, temperature, ..Attention::plain(3, 128) };
+    let cache = KvCache { key_norm: Some(norm(&mut rng, 128)), rope: rope(64, RopeStyle::Neox, 0), ..cache(1, 128) };
+    check("a gate for each head", attention.clone(), cache.clone(), 3);
+    check("a gate for each output", attention, cache, 3 * 128);
 }
 
 #[test]
 fn latent_attention() {
-    let (key_norm, rope) = (Some(norm(&mut Noise(11), 64)), rope(32, Pairing::Adjacent, 64));
-    check("latent", Attention { latent: true, value_dim: 64, key_norm, rope, ..plain(10, 1, 96) }, 0);
+    check("latent", Attention::plain(10, 96), latent_cache(), 0);
+}
+
+#[test]
+fn a_cache_is_read_by_any_attention_and_apart_from_other_caches() {
+    let caches = [5, 2].map(|id| KvCache { id: CacheId(id), ..cache(2, 32) });
+    compare("two caches", &layout(&caches), KvType::F16, 0.01, |backend| {
+        let (mut rng, table) = (SynthRng(14), [vec![PageId(1), PageId(0)]]);
+        let chunks = [chunk(0, 0, 40, &table)];
+        for cache in &caches {
+            step(backend, (&Attention::plain(2, 32), cache), &chunks, None, &mut rng);
+        }
+        let attend = |(heads, cache): (usize, usize)| {
+            backend.write(X, heads * 32, &rng.values(40 * heads * 32));
+            backend.attend(&chunks, &Attention::plain(heads, 32), &caches[cache], X, None, OUT);
+            read(backend, OUT)
+        };
+        [(2, 0), (6, 0), (4, 1)].map(attend).concat()
+    });
 }
 
 #[test]
 fn a_copied_page_continues_alone_whatever_its_other_slots_held() {
-    let attention = plain(2, 1, 64);
-    let layout = Layout { attention: vec![attention.clone()], ..layout() };
+    let layer @ (_, cache) = (&Attention::plain(2, 64), &cache(1, 64));
     for (kv, tolerance) in [(KvType::F16, 0.01), (KvType::Q8_0, 0.1)] {
-        compare("copy_page", &layout, kv, tolerance, |backend| {
-            let (mut noise, [first, second]) = (Noise(12), [3, 5].map(|page| [vec![PageId(page)]]));
-            let chunk = |count, start, pages| [Chunk { tokens: &[0; 32][..count], start, pages, outputs: 0 }];
-            backend.begin(&chunk(32, 0, &first));
+        compare("copy_page", &layout(std::slice::from_ref(cache)), kv, tolerance, |backend| {
+            let (mut rng, [first, second]) = (SynthRng(12), [3, 5].map(|page| [vec![PageId(page)]]));
+            let chunk = |count, start, pages| [chunk(0, start, count, pages)];
+            backend.begin(&chunk(32, 0, &first)).unwrap();
             backend.write(Y, 64, &[f32::NAN, f32::INFINITY].repeat(32 * 32));
-            backend.store(&chunk(32, 0, &first), 0, Y, Y);
-            step(backend, &attention, &chunk(20, 0, &first), None, &mut noise);
+            backend.store_kv(cache, Y, Y);
+            step(backend, layer, &chunk(20, 0, &first), None, &mut rng);
             backend.copy_page(0, PageId(3), PageId(5));
-            let branched = step(backend, &attention, &chunk(2, 10, &second), Some(0), &mut noise);
-            [branched, step(backend, &attention, &chunk(1, 20, &first), Some(0), &mut noise)].concat()
+            let branched = step(backend, layer, &chunk(2, 10, &second), Some(0), &mut rng);
+            [branched, step(backend, layer, &chunk(1, 20, &first), Some(0), &mut rng)].concat()
         });
+    }
+}
+
+/// The bits of one sequence's results from `cuts[0]` on, in batches from each cut to the next. With `crowd`, another
+/// sequence shares them. Its pages start full of `stale` values, and a token's inputs depend only on its position.
+fn results_between(
+    backend: &mut dyn Backend,
+    (attention, cache): (&Attention, &KvCache),
+    cuts: &[usize],
+    (crowd, stale): (bool, f32),
+) -> Vec<u32> {
+    let tables = [0..PAGES - 1, PAGES - 1..PAGES].map(|pages| [pages.map(|page| PageId(page as u32)).collect()]);
+    let widths = [attention.heads * cache.key_dim, cache.kv_heads * cache.key_dim, cache.kv_heads * cache.value_dim];
+    let mut store = |chunks: &[Chunk], stale: Option<f32>, attends: bool| {
+        backend.begin(chunks).unwrap();
+        for (buffer, width) in [X, Y, Z].into_iter().zip(widths).skip(usize::from(!attends)) {
+            let row = |position: usize| SynthRng((4 * position + buffer.0) as u64).values(width);
+            let rows = chunks.iter().flat_map(Chunk::positions).flat_map(row);
+            backend.write(buffer, width, &rows.map(|value| stale.unwrap_or(value)).collect::<Vec<_>>());
+        }
+        backend.store_kv(cache, Y, Z);
+        if !attends {
+            return Vec::new();
+        }
+        backend.attend(chunks, attention, cache, X, None, OUT);
+        read(backend, OUT)[..chunks[0].tokens.len() * attention.heads * cache.value_dim].to_vec()
+    };
+    for start in (0..cuts[0]).step_by(MOST_TOKENS) {
+        store(&[chunk(0, start, MOST_TOKENS.min(cuts[0] - start), &tables[0])], None, false);
+    }
+    store(&[chunk(0, cuts[0], (cuts[cuts.len() - 1] - cuts[0]) + PAGE_TOKENS, &tables[0])], Some(stale), false);
+    let batch = |cut: &[usize]| {
+        let chunks = [chunk(0, cut[0], cut[1] - cut[0], &tables[0]), chunk(1, 0, 7, &tables[1])];
+        store(&chunks[..1 + usize::from(crowd)], None, true)
+    };
+    cuts.windows(2).flat_map(batch).map(f32::to_bits).collect()
+}
+
+#[test]
+fn a_tokens_result_depends_neither_on_its_batch_nor_on_the_threads() {
+    let sliding = KvCache { window: Some(700), ..cache(2, 32) };
+    let sinks = Attention { sinks: Some(vec![3.0, -1.0, 0.5, 9.0].into()), ..Attention::plain(4, 32) };
+    // Each range passes the end of a partition. With so many heads, the last takes several waves.
+    let layers = [
+        (Attention::plain(3, 64), cache(1, 64), 1500..1570),
+        (sinks, sliding, 1200..1260),
+        (Attention::plain(10, 96), latent_cache(), 1000..1040),
+        (Attention::plain(96, 32), cache(1, 32), 3582..3587),
+    ];
+    for (attention, cache, positions) in layers {
+        let (layout, (start, end)) = (layout(std::slice::from_ref(&cache)), (positions.start, positions.end));
+        for (name, kv) in Tier::available().flat_map(|name| [(name, KvType::F16), (name, KvType::Q8_0)]) {
+            let run = |threads, cuts: &[usize], others| {
+                results_between(tier(name, threads, &layout, kv).as_mut(), (&attention, &cache), cuts, others)
+            };
+            let (prefill, each) = (run(1, &[start, end], (false, 0.0)), Vec::from_iter(start..=end));
+            let what = format!("{} heads, {name}, {kv}", attention.heads);
+            assert!(run(2, &each, (false, 6e4)) == prefill, "decode alone, {what}");
+            assert!(run(5, &each, (true, -6e4)) == prefill, "decode in a crowd, {what}");
+            assert!(run(3, &[start, start + 1, end - 2, end], (true, 1.0)) == prefill, "uneven chunks, {what}");
+        }
     }
 }

@@ -3,7 +3,7 @@
 use candle_core::Device;
 use candle_core::quantized::GgmlDType;
 use candle_core::quantized::ggml_file::qtensor_from_ggml;
-use candor_kernels::{Format, Noise};
+use candor_kernels::{Format, SynthRng};
 
 fn decoded(format: Format, bytes: &[u8]) -> Vec<f32> {
     let mut weights = vec![0.0; bytes.len() / format.block_bytes() * format.block_weights()];
@@ -18,7 +18,7 @@ fn decoders_agree_with_candle() {
     }
     let small = pairs!(F32 F32, F16 F16, BF16 BF16, Q8_0 Q8_0, Q4_0 Q4_0, Q4_1 Q4_1, Q5_0 Q5_0, Q5_1 Q5_1);
     for (format, theirs) in small.into_iter().chain(pairs!(Q2_K Q2K, Q3_K Q3K, Q4_K Q4K, Q5_K Q5K, Q6_K Q6K)) {
-        let bytes = Noise(1).blocks(format, 1024, 1.0);
+        let bytes = SynthRng(1).blocks(format, 1024, 1.0);
         let tensor = qtensor_from_ggml(theirs, &bytes, vec![1024], &Device::Cpu).unwrap();
         let expected: Vec<f32> = tensor.dequantize(&Device::Cpu).unwrap().to_vec1().unwrap();
         assert!(decoded(format, &bytes).iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-5), "{format:?}");

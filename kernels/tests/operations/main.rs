@@ -1,11 +1,13 @@
 //! Every operation of every tier that this CPU has, against the reference back end.
 
 mod attention;
+mod batches;
 mod formats;
-mod products;
+mod matmul;
 
 use candor_kernels::{
-    Allocation, Backend, Buffer, Chunk, KvType, Layout, Limits, Noise, Norm, Reference, Tier, Vector, cpu,
+    Allocation, Backend, BackendLayout, Buffer, Chunk, KvCache, KvType, Limits, PageId, Reference, RmsNorm, SynthRng,
+    ThreadPool, Tier, Vector, cpu,
 };
 
 const X: Buffer = Buffer(0);
@@ -14,21 +16,45 @@ const Z: Buffer = Buffer(2);
 const OUT: Buffer = Buffer(3);
 const MOST_TOKENS: usize = 256;
 const PAGES: usize = 128;
+const LIMITS: Limits = Limits { batch_tokens: MOST_TOKENS, logit_rows: 8, sequences: 8 };
 
-fn layout() -> Layout {
-    Layout { buffers: vec![2304; 4], hidden: 2048, experts: 16, experts_used: 4, vocab: 256, attention: Vec::new() }
+fn layout(caches: &[KvCache]) -> BackendLayout {
+    BackendLayout {
+        buffers: vec![3072; 4],
+        intermediate: 2048,
+        experts: 16,
+        experts_used: 4,
+        output_width: 256,
+        heads: 96,
+        caches: caches.to_vec(),
+        ..BackendLayout::default()
+    }
 }
 
-fn tier(tier: Tier, threads: usize, layout: &Layout, kv: KvType) -> Box<dyn Backend> {
-    let limits = Limits { batch_tokens: MOST_TOKENS, logit_rows: 8, sequences: 8 };
-    cpu::backend(tier, threads, Allocation { layout, limits, kv, pages: &[PAGES] }).unwrap()
+fn allocation(layout: &BackendLayout, kv: KvType) -> Allocation<'_> {
+    Allocation { layout, limits: LIMITS, kv, pages: &[PAGES; 2] }
+}
+
+fn tier(tier: Tier, threads: usize, layout: &BackendLayout, kv: KvType) -> Box<dyn Backend> {
+    cpu::backend(tier, &ThreadPool::new(threads).unwrap(), allocation(layout, kv)).unwrap()
+}
+
+/// With no outputs.
+fn chunk(sequence: usize, start: usize, count: usize, block_tables: &[Vec<PageId>]) -> Chunk<'_> {
+    Chunk { sequence, tokens: &[0; 2 * MOST_TOKENS][..count], start, block_tables, outputs: 0 }
 }
 
 /// Runs `operation` on the reference and on each tier, with one thread and with several. No result may be further from
 /// the reference's than `tolerance` times their root mean square.
 #[track_caller]
-fn compare(what: &str, layout: &Layout, kv: KvType, tolerance: f32, operation: impl Fn(&mut dyn Backend) -> Vec<f32>) {
-    let expected = operation(&mut Reference::new(layout));
+fn compare(
+    what: &str,
+    layout: &BackendLayout,
+    kv: KvType,
+    tolerance: f32,
+    operation: impl Fn(&mut dyn Backend) -> Vec<f32>,
+) {
+    let expected = operation(&mut Reference::new(allocation(layout, kv)).unwrap());
     let typical = (expected.iter().map(|value| value * value).sum::<f32>() / expected.len() as f32).sqrt();
     assert!(typical > 1e-3, "{what}: the results are too small to compare");
     for (name, threads) in Tier::available().flat_map(|name| [(name, 1), (name, 5)]) {
@@ -43,7 +69,7 @@ fn compare(what: &str, layout: &Layout, kv: KvType, tolerance: f32, operation: i
 
 /// Starts a batch of one chunk, with `values` in `X`.
 fn begin(backend: &mut dyn Backend, width: usize, values: &[f32]) {
-    backend.begin(&[Chunk { tokens: &vec![0; values.len() / width], start: 0, pages: &[], outputs: 0 }]);
+    backend.begin(&[chunk(0, 0, values.len() / width, &[])]).unwrap();
     backend.write(X, width, values);
 }
 
@@ -51,6 +77,6 @@ fn read(backend: &mut dyn Backend, buffer: Buffer) -> Vec<f32> {
     backend.read(buffer).unwrap().to_vec()
 }
 
-fn norm(noise: &mut Noise, len: usize) -> Norm {
-    Norm { weight: Vector::from((0..len).map(|_| 1.0 + 0.2 * noise.value()).collect::<Vec<_>>()), epsilon: 1e-5 }
+fn norm(rng: &mut SynthRng, len: usize) -> RmsNorm {
+    RmsNorm { weight: Vector::from((0..len).map(|_| 1.0 + 0.2 * rng.value()).collect::<Vec<_>>()), epsilon: 1e-5 }
 }

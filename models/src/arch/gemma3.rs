@@ -1,7 +1,7 @@
 //! Gemma 3: five sliding layers to each full one, and norms on both sides of each half of a layer. The converter has
 //! already added one to the norms' weights.
 
-use candor_kernels::{Activation, Pairing};
+use candor_kernels::{Activation, RopeStyle};
 
 use super::{Architecture, Sliding};
 use crate::error::Result;
@@ -14,7 +14,7 @@ const ROPE: Rules = Rules {
     sliding_base: Some(1e4),
     scale_sliding_layers: false,
     implied,
-    ..Rules::paired(Pairing::Halves)
+    ..Rules::paired(RopeStyle::Neox)
 };
 
 pub(super) const GEMMA3: Architecture = Architecture {
@@ -60,17 +60,17 @@ fn implied(keys: Keys) -> Result<Implied> {
 }
 
 fn layer(block: &mut Block) -> Result<Layer> {
-    let mut mixing = block.normalized_attention()?;
+    let mut self_attn = block.normalized_attention()?;
     // The 27B model scales queries by another size than its heads have.
     if block.layers == LAYERS_27B {
-        mixing.attention.scale = (mixing.attention.heads as f32 / block.width as f32).sqrt();
+        self_attn.attention.scale = (self_attn.attention.heads as f32 / block.width as f32).sqrt();
     }
     Ok(Layer {
-        gates: None,
-        mixing,
-        after_mixing: Some(block.norm("post_attention_norm", block.width)?),
-        feed_forward_norm: block.norm("ffn_norm", block.width)?,
+        hyper_connections: None,
+        self_attn,
+        post_attn_norm: Some(block.norm("post_attention_norm", block.width)?),
+        ffn_norm: block.norm("ffn_norm", block.width)?,
         feed_forward: block.dense(Activation::Gelu)?,
-        after_feed_forward: Some(block.norm("post_ffw_norm", block.width)?),
+        post_ffn_norm: Some(block.norm("post_ffw_norm", block.width)?),
     })
 }

@@ -1,19 +1,19 @@
 //! Laguna: three sliding layers after each full one, a gate on attention's result, and sigmoid routing beside a
 //! shared expert. Only the full layers have YaRN.
 
-use candor_kernels::{Activation, Pairing, Scoring};
+use candor_kernels::{Activation, RopeStyle, Scoring};
 
 use super::{Architecture, Sliding};
 use crate::error::{Result, refuse};
 use crate::keys::Keys;
 use crate::rope::Rules;
-use crate::spec::{ANY, Block, Layer, Mixer};
+use crate::spec::{ANY, AttentionKind, Block, Layer};
 
 const ROPE: Rules = Rules {
     scale_sliding_layers: false,
     unit_attn_factor_is_neutral: true,
     attn_factor_is_final: is_ollamas,
-    ..Rules::paired(Pairing::Halves)
+    ..Rules::paired(RopeStyle::Neox)
 };
 
 pub(super) const LAGUNA: Architecture =
@@ -26,8 +26,8 @@ fn is_ollamas(keys: Keys) -> bool {
 }
 
 fn layer(block: &mut Block) -> Result<Layer> {
-    let mut mixing = block.normalized_attention()?;
-    let (heads, outputs) = (mixing.attention.heads, mixing.output.weight.cols());
+    let mut self_attn = block.normalized_attention()?;
+    let (heads, outputs) = (self_attn.attention.heads, self_attn.output.weight.cols());
     let linear = block.linear("attn_gate", ANY, block.width)?;
     if ![heads, outputs].contains(&linear.weight.rows()) {
         refuse!(
@@ -36,9 +36,9 @@ fn layer(block: &mut Block) -> Result<Layer> {
             block.index
         );
     }
-    if let Mixer::Grouped { gate, .. } = &mut mixing.mixer {
+    if let AttentionKind::Gqa { gate, .. } = &mut self_attn.kind {
         *gate = Some(linear);
     }
     let feed_forward = block.experts(Activation::Silu, Scoring::Sigmoid, true)?;
-    block.layer(mixing, feed_forward)
+    block.layer(self_attn, feed_forward)
 }

@@ -1,20 +1,20 @@
 //! Llama, with Mistral and Mixtral. Mistral 3 has the same layers; its query scaling comes with the RoPE keys.
 
-use candor_kernels::{Activation, Pairing, Scoring};
+use candor_kernels::{Activation, RopeStyle, Scoring};
 
 use super::{Architecture, Sliding};
 use crate::error::Result;
 use crate::rope::Rules;
 use crate::spec::{Block, Layer};
 
-const ROPE: Rules = Rules::paired(Pairing::Adjacent);
+const ROPE: Rules = Rules::paired(RopeStyle::Interleaved);
 
 pub(super) const LLAMA: Architecture =
     Architecture { sliding: Sliding::EveryLayer, ..Architecture::new("llama", ROPE, layer) };
 pub(super) const MISTRAL3: Architecture = Architecture { name: "mistral3", ..LLAMA };
 
 fn layer(block: &mut Block) -> Result<Layer> {
-    let mixing = block.grouped_attention()?;
+    let self_attn = block.grouped_attention()?;
     let feed_forward = block.experts(Activation::Silu, Scoring::Softmax, true)?;
-    block.layer(mixing, feed_forward)
+    block.layer(self_attn, feed_forward)
 }

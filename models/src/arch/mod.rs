@@ -63,8 +63,8 @@ pub(crate) struct Architecture {
     pub sliding: Sliding,
     /// Whether embeddings are multiplied by the square root of their width.
     pub scales_embedding: bool,
-    /// Whether there are several residual streams, which the output reads through a gate.
-    pub several_streams: bool,
+    /// Whether the residual is several streams, which the output reads through a hyper-connection of its own.
+    pub hyper_connections: bool,
     /// The norms' epsilon, if files may leave it out.
     pub epsilon: Option<f64>,
     /// Whether `final_logit_softcapping` holds in a file with these keys and so many layers.
@@ -80,7 +80,7 @@ impl Architecture {
             rope,
             sliding: Sliding::NoLayer,
             scales_embedding: false,
-            several_streams: false,
+            hyper_connections: false,
             epsilon: None,
             trusts_logit_cap: |_, _| true,
             layer,

@@ -1,26 +1,26 @@
 //! Qwen2 has biases on its attention projections. Qwen3 normalizes queries and keys instead, and may have experts.
 
-use candor_kernels::{Activation, Pairing, Scoring};
+use candor_kernels::{Activation, RopeStyle, Scoring};
 
 use super::Architecture;
 use crate::error::Result;
 use crate::rope::Rules;
 use crate::spec::{Block, Layer};
 
-const ROPE: Rules = Rules::paired(Pairing::Halves);
+const ROPE: Rules = Rules::paired(RopeStyle::Neox);
 
 pub(super) const QWEN2: Architecture = Architecture::new("qwen2", ROPE, qwen2);
 pub(super) const QWEN3: Architecture = Architecture::new("qwen3", ROPE, qwen3);
 pub(super) const QWEN3_MOE: Architecture = Architecture { name: "qwen3moe", ..QWEN3 };
 
 fn qwen2(block: &mut Block) -> Result<Layer> {
-    let mixing = block.grouped_attention()?;
+    let self_attn = block.grouped_attention()?;
     let feed_forward = block.dense(Activation::Silu)?;
-    block.layer(mixing, feed_forward)
+    block.layer(self_attn, feed_forward)
 }
 
 fn qwen3(block: &mut Block) -> Result<Layer> {
-    let mixing = block.normalized_attention()?;
+    let self_attn = block.normalized_attention()?;
     let feed_forward = block.experts(Activation::Silu, Scoring::Softmax, true)?;
-    block.layer(mixing, feed_forward)
+    block.layer(self_attn, feed_forward)
 }

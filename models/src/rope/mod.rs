@@ -99,7 +99,7 @@ impl<'a> Positions<'a> {
         }
         let rules = &self.layers.rules;
         let first = if rules.rotates_end { head_dim - report.dims } else { 0 };
-        let rope = Rope { frequencies, magnitude: report.magnitude, pairing: rules.pairing, first };
+        let rope = Rope { frequencies, magnitude: report.magnitude, style: rules.style, first };
         let index = self.made.iter().position(|(made, _)| **made == rope).unwrap_or_else(|| {
             self.made.push((Arc::new(rope), report));
             self.made.len() - 1

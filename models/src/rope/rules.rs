@@ -1,6 +1,6 @@
 //! What an architecture knows about RoPE that its files do not say.
 
-use candor_kernels::Pairing;
+use candor_kernels::RopeStyle;
 
 use super::scaling::RopeScaling;
 use crate::error::Result;
@@ -11,7 +11,7 @@ pub(crate) type Implied = Option<(RopeScaling, Option<f64>)>;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Rules {
-    pub pairing: Pairing,
+    pub style: RopeStyle,
     pub base: f64,
     /// The base of sliding layers, if not that of the others.
     pub sliding_base: Option<f64>,
@@ -36,9 +36,9 @@ pub(crate) struct Rules {
 }
 
 impl Rules {
-    pub const fn paired(pairing: Pairing) -> Rules {
+    pub const fn paired(style: RopeStyle) -> Rules {
         Rules {
-            pairing,
+            style,
             base: 1e4,
             sliding_base: None,
             base_keys: ["rope.freq_base", "rope.freq_base_swa"],

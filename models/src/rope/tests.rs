@@ -267,7 +267,7 @@ fn angles_stay_exact_at_far_positions() {
     let rope = make("llama", &[("rope.freq_base", 5e5f32.into())], 128).rope;
     let mut worst_in_f32 = 0f32;
     for position in 262100..262144 {
-        for (pair, (cos, sin)) in rope.turns(position).enumerate() {
+        for (pair, (cos, sin)) in rope.cos_sin(position).enumerate() {
             let frequency = (-(pair as f64) / 64.0 * 5e5f64.ln()).exp();
             let angle = (position as f64 * frequency).rem_euclid(TAU);
             assert!((f64::from(cos) - angle.cos()).abs() < 1e-6 && (f64::from(sin) - angle.sin()).abs() < 1e-6);

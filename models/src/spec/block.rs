@@ -1,15 +1,16 @@
 //! The words that architectures are written in: each reads one familiar piece of a layer from the file.
 
 use std::ops::Range;
-use std::sync::LazyLock;
 
+use bytes::Bytes;
 use candor_kernels::{
-    Activation, Attention, Experts, FeedForward, Format, Gated, Groups, Linear, Matrix, Norm, Routing, Scoring, Vector,
+    Activation, Attention, CacheId, ExpertGroups, Format, GatedMlp, KvCache, Linear, Matrix, RmsNorm, Router, Routing,
+    Scoring, Vector,
 };
 use half::f16;
 
-use super::Gate;
-use super::layer::{Deferred, Layer, Mixer, Mixing};
+use super::hyper_connection::HyperConnection;
+use super::layer::{AttentionKind, FeedForward, Layer, Moe, SelfAttention};
 use super::tensors::{ANY, Tensors};
 use crate::error::{Result, refuse};
 use crate::keys::Keys;
@@ -27,6 +28,8 @@ pub(crate) struct Block<'r, 'a> {
     pub keys: Keys<'a>,
     pub tensors: &'r mut Tensors<'a>,
     pub positions: &'r mut Positions<'a>,
+    /// The caches of the layers so far.
+    pub cache_count: &'r mut usize,
 }
 
 impl Block<'_, '_> {
@@ -42,8 +45,8 @@ impl Block<'_, '_> {
         self.tensors.vector(&self.name(&format!("{stem}.weight")), 1, len)
     }
 
-    pub fn norm(&mut self, stem: &str, len: usize) -> Result<Norm> {
-        Ok(Norm { weight: self.vector(stem, len)?, epsilon: self.epsilon })
+    pub fn norm(&mut self, stem: &str, len: usize) -> Result<RmsNorm> {
+        Ok(RmsNorm { weight: self.vector(stem, len)?, epsilon: self.epsilon })
     }
 
     pub fn linear(&mut self, stem: &str, rows: usize, cols: usize) -> Result<Linear> {
@@ -54,35 +57,25 @@ impl Block<'_, '_> {
         self.keys.required("attention.head_count", self.keys.layer_count("attention.head_count", self.index)?)
     }
 
-    /// Attention without norms or sinks, in which every head has its own key and value. It turns as the sliding
-    /// layers do if it sees `only_window`.
-    pub(super) fn attention(
-        &mut self,
-        heads: usize,
-        key_dim: usize,
-        value_dim: usize,
-        only_window: bool,
-    ) -> Result<Attention> {
-        Ok(Attention {
-            heads,
-            kv_heads: heads,
-            key_dim,
-            value_dim,
-            latent: false,
-            window: self.sliding_window.filter(|window| *window < self.positions.scaled_context()),
-            group: 0,
-            scale: (key_dim as f32).powf(-0.5),
-            query_norm: None,
-            key_norm: None,
-            rope: self.positions.rope(self.index, only_window, key_dim)?,
-            temperature: self.positions.temperature(),
-            sinks: None,
-            compression: None,
-        })
+    /// Attention without a norm or sinks.
+    pub(super) fn attention(&self, heads: usize, key_dim: usize) -> Attention {
+        Attention { temperature: self.positions.temperature(), ..Attention::plain(heads, key_dim) }
+    }
+
+    pub(super) fn next_cache_id(&mut self) -> CacheId {
+        *self.cache_count += 1;
+        CacheId(*self.cache_count - 1)
+    }
+
+    /// A new cache of the layer's tokens, with no norm. It has the sliding layers' RoPE if the layer sees `only_window`.
+    pub(super) fn cache(&mut self, kv_heads: usize, dim: usize, only_window: bool) -> Result<KvCache> {
+        let window = self.sliding_window.filter(|window| *window < self.positions.scaled_context());
+        let rope = self.positions.rope(self.index, only_window, dim)?;
+        Ok(KvCache { window, ..KvCache::plain(self.next_cache_id(), kv_heads, dim, rope) })
     }
 
     /// Grouped-query attention, from three projections or a fused one.
-    pub fn grouped_attention(&mut self) -> Result<Mixing> {
+    pub fn grouped_attention(&mut self) -> Result<SelfAttention> {
         let (keys, width, heads) = (self.keys, self.width, self.heads()?);
         let kv_heads = keys.layer_count("attention.head_count_kv", self.index)?.unwrap_or(heads);
         if !heads.is_multiple_of(kv_heads) {
@@ -100,27 +93,25 @@ impl Block<'_, '_> {
             let mut read = |stem, rows| self.linear(stem, rows, width);
             [read("attn_q", queries)?, read("attn_k", all_keys)?, read("attn_v", values)?]
         };
-        Ok(Mixing {
+        Ok(SelfAttention {
             norm: self.norm("attn_norm", width)?,
-            mixer: Mixer::Grouped { query, key, value, gate: None },
+            kind: AttentionKind::Gqa { query, key, value, gate: None },
             output: self.linear("attn_output", width, heads * value_dim)?,
-            attention: Attention {
-                kv_heads,
-                ..self.attention(heads, key_dim, value_dim, self.sliding_window.is_some())?
-            },
+            attention: self.attention(heads, key_dim),
+            cache: KvCache { value_dim, ..self.cache(kv_heads, key_dim, self.sliding_window.is_some())? },
         })
     }
 
     /// Grouped-query attention in which each head's query and key are normalized before RoPE.
-    pub fn normalized_attention(&mut self) -> Result<Mixing> {
-        let mut mixing = self.grouped_attention()?;
-        mixing.attention.query_norm = Some(self.norm("attn_q_norm", mixing.attention.key_dim)?);
-        mixing.attention.key_norm = Some(self.norm("attn_k_norm", mixing.attention.key_dim)?);
-        Ok(mixing)
+    pub fn normalized_attention(&mut self) -> Result<SelfAttention> {
+        let mut self_attn = self.grouped_attention()?;
+        self_attn.attention.query_norm = Some(self.norm("attn_q_norm", self_attn.cache.key_dim)?);
+        self_attn.cache.key_norm = Some(self.norm("attn_k_norm", self_attn.cache.key_dim)?);
+        Ok(self_attn)
     }
 
     /// Multi-head latent attention. Its inner norms have a fixed epsilon, as in transformers.
-    pub fn latent_attention(&mut self) -> Result<Mixing> {
+    pub fn latent_attention(&mut self) -> Result<SelfAttention> {
         let (keys, width, heads) = (self.keys, self.width, self.heads()?);
         let (rank, rotated) =
             (keys.required_count("attention.kv_lora_rank")?, keys.required_count("rope.dimension_count")?);
@@ -132,7 +123,8 @@ impl Block<'_, '_> {
                 keys.key("rope.dimension_count")
             );
         }
-        let inner_norm = |block: &mut Self, stem, len| block.norm(stem, len).map(|norm| Norm { epsilon: 1e-6, ..norm });
+        let inner_norm =
+            |block: &mut Self, stem, len| block.norm(stem, len).map(|norm| RmsNorm { epsilon: 1e-6, ..norm });
         let (query_down, query) = if self.has("attn_q_a") {
             let down = self.linear("attn_q_a", ANY, width)?;
             let inner = down.weight.rows();
@@ -142,16 +134,19 @@ impl Block<'_, '_> {
         };
         let latent = self.linear("attn_kv_a_mqa", rank + rotated, width)?;
         let (key_up, value_up) = self.latent_projections(heads, rank, head_dim - rotated, value_dim)?;
-        Ok(Mixing {
+        Ok(SelfAttention {
             norm: self.norm("attn_norm", width)?,
-            mixer: Mixer::Latent { query_down, query, latent, key_up, value_up },
+            kind: AttentionKind::Mla { query_down, query, latent, key_up, value_up },
             output: self.linear("attn_output", width, heads * value_dim)?,
             attention: Attention {
-                kv_heads: 1,
-                latent: true,
                 scale: (self.positions.logit_factor() / (head_dim as f64).sqrt()) as f32,
+                ..self.attention(heads, head_dim)
+            },
+            cache: KvCache {
+                value_dim: rank,
+                latent: true,
                 key_norm: Some(inner_norm(self, "attn_kv_a_norm", rank)?),
-                ..self.attention(heads, rank + rotated, rank, self.sliding_window.is_some())?
+                ..self.cache(1, rank + rotated, self.sliding_window.is_some())?
             },
         })
     }
@@ -162,22 +157,23 @@ impl Block<'_, '_> {
         rank: usize,
         plain: usize,
         value_dim: usize,
-    ) -> Result<(Deferred, Matrix)> {
+    ) -> Result<(Matrix, Matrix)> {
         if self.has("attn_k_b") {
             let key_up = self.tensors.matrix(&self.name("attn_k_b.weight"), [heads, rank, plain])?;
             let value_up = self.tensors.matrix(&self.name("attn_v_b.weight"), [heads, value_dim, rank])?;
-            return Ok((LazyLock::new(Box::new(|| key_up)), value_up));
+            return Ok((key_up, value_up));
         }
         // Older files have only the matrix that expands the latent, so the half for keys has to be transposed.
         let both =
             self.tensors.matrix(&self.name("attn_kv_b.weight"), [1, heads * (plain + value_dim), rank])?.split(heads);
         let keys = both.slice(0..plain);
-        self.tensors.made_bytes += Format::F16.bytes_for(heads * rank * plain) as u64;
-        Ok((LazyLock::new(Box::new(move || transposed(&keys))), both.slice(plain..plain + value_dim)))
+        let key_up = Matrix::deferred(Format::F16, [heads, rank, plain], move || transposed(&keys));
+        self.tensors.made_bytes += key_up.size_bytes() as u64;
+        Ok((key_up, both.slice(plain..plain + value_dim)))
     }
 
     /// `ffn_gate`, `ffn_up` and `ffn_down` with a suffix. The first two may be fused, gate first.
-    fn gated(&mut self, suffix: &str, parts: usize, activation: Activation) -> Result<Gated> {
+    fn mlp(&mut self, suffix: &str, parts: usize, activation: Activation) -> Result<GatedMlp> {
         let width = self.width;
         let stem = |half: &str| format!("ffn_{half}{suffix}");
         let fused = self.has(&stem("gate_up"));
@@ -190,14 +186,14 @@ impl Block<'_, '_> {
         } else {
             (read("gate", hidden, width)?, read("up", hidden, width)?)
         };
-        Ok(Gated { gate, up, down, activation })
+        Ok(GatedMlp { gate, up, down, activation })
     }
 
     pub fn dense(&mut self, activation: Activation) -> Result<FeedForward> {
-        Ok(FeedForward { dense: Some(self.gated("", 1, activation)?), experts: None })
+        Ok(FeedForward { dense: Some(self.mlp("", 1, activation)?), moe: None })
     }
 
-    /// Experts, with a shared one if there is one, in a layer that has a router; a dense network in any other.
+    /// Experts, with a shared one if there is one, in a layer that has a router; a dense MLP in any other.
     /// `scoring` and `normalize` hold unless the file's keys say otherwise.
     pub fn experts(&mut self, activation: Activation, scoring: Scoring, normalize: bool) -> Result<FeedForward> {
         if !self.has("ffn_gate_inp") {
@@ -209,13 +205,11 @@ impl Block<'_, '_> {
             );
         }
         let count = self.keys.required_count("expert_count")?;
-        let experts = Experts {
-            router: self.linear("ffn_gate_inp", count, self.width)?,
-            routing: self.routing(count, scoring, normalize)?,
-            networks: self.gated("_exps", count, activation)?,
-        };
-        let shared = self.has("ffn_down_shexp").then(|| self.gated("_shexp", 1, activation)).transpose()?;
-        Ok(FeedForward { dense: shared, experts: Some(experts) })
+        let logits = self.linear("ffn_gate_inp", count, self.width)?;
+        let router = Router { logits, routing: self.routing(count, scoring, normalize)? };
+        let moe = Moe { router, experts: self.mlp("_exps", count, activation)? };
+        let shared = self.has("ffn_down_shexp").then(|| self.mlp("_shexp", 1, activation)).transpose()?;
+        Ok(FeedForward { dense: shared, moe: Some(moe) })
     }
 
     fn routing(&mut self, count: usize, scoring: Scoring, normalize: bool) -> Result<Routing> {
@@ -253,22 +247,33 @@ impl Block<'_, '_> {
             used,
             scoring,
             bias,
-            groups: (groups_used < group_count).then_some(Groups { count: group_count, used: groups_used, rated_by }),
+            groups: (groups_used < group_count).then_some(ExpertGroups {
+                count: group_count,
+                used: groups_used,
+                rated_by,
+            }),
             normalize: keys.flag("expert_weights_norm")?.or(keys.flag("norm_top_k_prob")?).unwrap_or(normalize),
             scale: keys.positive("expert_weights_scale")?.unwrap_or(1.0) as f32,
         })
     }
 
-    /// The usual layer: each half is normalized on the way in, and added to the residual stream as it is.
-    pub fn layer(&mut self, mixing: Mixing, feed_forward: FeedForward) -> Result<Layer> {
+    /// The usual layer: each half is normalized on the way in, and added to the residual as it is.
+    pub fn layer(&mut self, self_attn: SelfAttention, feed_forward: FeedForward) -> Result<Layer> {
         let stem =
             if self.has("post_attention_norm") && !self.has("ffn_norm") { "post_attention_norm" } else { "ffn_norm" };
-        let feed_forward_norm = self.norm(stem, self.width)?;
-        Ok(Layer { mixing, after_mixing: None, feed_forward_norm, feed_forward, after_feed_forward: None, gates: None })
+        let ffn_norm = self.norm(stem, self.width)?;
+        Ok(Layer {
+            self_attn,
+            post_attn_norm: None,
+            ffn_norm,
+            feed_forward,
+            post_ffn_norm: None,
+            hyper_connections: None,
+        })
     }
 
-    pub fn gate(&mut self, stem: &str) -> Result<Gate> {
-        Gate::read(self.keys, self.tensors, &self.name(stem), self.width, self.epsilon, false)
+    pub fn hyper_connection(&mut self, stem: &str) -> Result<HyperConnection> {
+        HyperConnection::read(self.keys, self.tensors, &self.name(stem), self.width, self.epsilon, false)
     }
 }
 
@@ -280,7 +285,8 @@ fn slice(fused: &Linear, rows: Range<usize>) -> Linear {
     Linear { weight: fused.weight.slice(rows.clone()), bias: fused.bias.as_ref().map(of_each_part) }
 }
 
-fn transposed(stack: &Matrix) -> Matrix {
+/// Each part transposed, in `f16`.
+fn transposed(stack: &Matrix) -> Bytes {
     let (parts, rows, cols) = (stack.parts(), stack.rows(), stack.cols());
     let (mut out, mut weights) = (vec![[0u8; 2]; parts * cols * rows], vec![0.0; cols]);
     for (part, out) in out.chunks_mut(cols * rows).enumerate() {
@@ -291,5 +297,5 @@ fn transposed(stack: &Matrix) -> Matrix {
                 .for_each(|(line, weight)| line[row] = f16::from_f32(*weight).to_le_bytes());
         }
     }
-    Matrix::new(Format::F16, [parts, cols, rows], out.into_flattened().into())
+    out.into_flattened().into()
 }

@@ -1,18 +1,19 @@
-//! Reading compressed attention.
+//! Reading DeepSeek-V4's compressed attention, with its compressors and its indexer.
 
 use std::sync::Arc;
 
-use candor_kernels::{Attention, Compression, Indexer, Linear, Norm, PAGE_TOKENS, Pooling, Rope};
+use candor_kernels::{Attention, CompressedKv, Compressor, Indexer, KvCache, Linear, PAGE_TOKENS, RmsNorm, Rope};
 
-use super::layer::{Compressed, Mixer, Mixing};
-use super::{ANY, Block};
+use super::block::Block;
+use super::layer::{AttentionKind, CompressedAttention, SelfAttention};
+use super::tensors::ANY;
 use crate::error::{Result, refuse};
 
 /// The most entries that an indexer may choose. A GPU holds twice as many in a block's shared memory.
 const MOST_CHOSEN: usize = 2048;
 
 impl Block<'_, '_> {
-    pub fn compressed_attention(&mut self) -> Result<Mixing> {
+    pub fn compressed_attention(&mut self) -> Result<SelfAttention> {
         const RATIOS: &str = "attention.compress_ratios";
         let (keys, width, heads) = (self.keys, self.width, self.heads()?);
         let (dim, groups) = (self.tiled("attention.key_length")?, keys.required_count("attention.output_group_count")?);
@@ -22,7 +23,7 @@ impl Block<'_, '_> {
         {
             refuse!("{} has {ratio}; candor runs divisors and multiples of {PAGE_TOKENS}", keys.key(RATIOS));
         }
-        // Pooling goes on from the page of the token before, which must still be in the window.
+        // A compressor goes on from the page of the token before, which must still be in the window.
         keys.required("attention.sliding_window", self.sliding_window.filter(|window| *window > 1))?;
 
         let query_down = self.linear("attn_q_a", ANY, width)?;
@@ -35,26 +36,26 @@ impl Block<'_, '_> {
                 "{key} is {groups}, which does not divide the heads and their output; the file needs converting again"
             );
         }
-        let plain = Attention { kv_heads: 1, latent: true, ..self.attention(heads, dim, dim, ratio.is_none())? };
-        let mut mixer = Compressed {
+        let plain = KvCache { latent: true, ..self.cache(1, dim, ratio.is_none())? };
+        let mut kind = CompressedAttention {
             query_down: (query_down, self.norm("attn_q_a_norm", rank)?),
             query,
             latent: self.linear("attn_kv", dim, width)?,
-            pooled: Vec::new(),
+            compressed: None,
+            compressor_inputs: Vec::new(),
             index: None,
             output_down: output_down.split(groups),
         };
-        let compression = ratio.map(|ratio| self.compression(&plain, ratio, &mut mixer).map(Box::new)).transpose()?;
-        Ok(Mixing {
+        kind.compressed = ratio.map(|ratio| self.compressed_kv(&plain, ratio, &mut kind)).transpose()?;
+        Ok(SelfAttention {
             norm: self.norm("attn_norm", width)?,
             output: self.linear("attn_output_b", width, output_down.rows())?,
-            mixer: Mixer::Compressed(mixer),
+            kind: AttentionKind::Compressed(Box::new(kind)),
+            cache: KvCache { key_norm: Some(self.norm("attn_kv_a_norm", dim)?), ..plain },
             attention: Attention {
-                query_norm: Some(Norm { weight: vec![1.0; dim].into(), epsilon: self.epsilon }),
-                key_norm: Some(self.norm("attn_kv_a_norm", dim)?),
+                query_norm: Some(RmsNorm { weight: self.tensors.ones(dim), epsilon: self.epsilon }),
                 sinks: Some(self.vector("attn_sinks", heads)?),
-                compression,
-                ..plain
+                ..self.attention(heads, dim)
             },
         })
     }
@@ -67,50 +68,49 @@ impl Block<'_, '_> {
         }
     }
 
-    fn compression(&mut self, plain: &Attention, ratio: usize, mixer: &mut Compressed) -> Result<Compression> {
-        let (keys, plain) = (self.keys, Attention { window: None, ..plain.clone() });
-        let entries = self.pooling("attn_compressor", plain.clone(), ratio, &mut mixer.pooled)?;
+    fn compressed_kv(&mut self, plain: &KvCache, ratio: usize, kind: &mut CompressedAttention) -> Result<CompressedKv> {
+        let keys = self.keys;
+        let entries = self.compressed_cache("attn_compressor", plain, ratio, &mut kind.compressor_inputs)?;
         if !self.has("indexer.proj") {
-            return Ok(Compression { entries, indexer: None });
+            return Ok(CompressedKv { entries, indexer: None });
         }
         let (heads, dim) =
             (keys.required_count("attention.indexer.head_count")?, self.tiled("attention.indexer.key_length")?);
-        let top = keys.required_count("attention.indexer.top_k")?;
-        if top > MOST_CHOSEN {
-            refuse!("{} is {top}; candor runs up to {MOST_CHOSEN}", keys.key("attention.indexer.top_k"));
+        let top_k = keys.required_count("attention.indexer.top_k")?;
+        if top_k > MOST_CHOSEN {
+            refuse!("{} is {top_k}; candor runs up to {MOST_CHOSEN}", keys.key("attention.indexer.top_k"));
         }
         let Some(first) = dim.checked_sub(plain.key_dim - plain.rope.first) else {
             refuse!(
-                "{} is less than RoPE turns; the file needs converting again",
+                "{} is less than RoPE rotates; the file needs converting again",
                 keys.key("attention.indexer.key_length")
             )
         };
-        let query = self.linear("indexer.attn_q_b", heads * dim, mixer.query.weight.cols())?;
-        mixer.index = Some([query, self.linear("indexer.proj", heads, self.width)?]);
+        let query = self.linear("indexer.attn_q_b", heads * dim, kind.query.weight.cols())?;
+        kind.index = Some([query, self.linear("indexer.proj", heads, self.width)?]);
         let rope = Arc::new(Rope { first, ..Rope::clone(&plain.rope) });
-        let attention = Attention { heads, key_dim: dim, value_dim: dim, rope, ..plain };
-        let keys = self.pooling("indexer_compressor", attention, ratio, &mut mixer.pooled)?;
-        Ok(Compression { entries, indexer: Some(Indexer { keys, top }) })
+        let like = KvCache { key_dim: dim, value_dim: dim, rope, ..plain.clone() };
+        let keys = self.compressed_cache("indexer_compressor", &like, ratio, &mut kind.compressor_inputs)?;
+        let queries = self.attention(heads, plain.key_dim);
+        Ok(CompressedKv { entries, indexer: Some(Indexer { queries, keys, top_k }) })
     }
 
-    /// Adds the projections of its values and gates to `pooled`.
-    fn pooling(
+    /// A new cache of entries that are `like` another's tokens. Adds the projections of its values and gates to `inputs`.
+    fn compressed_cache(
         &mut self,
         stem: &str,
-        attention: Attention,
+        like: &KvCache,
         ratio: usize,
-        pooled: &mut Vec<[Linear; 2]>,
-    ) -> Result<Pooling> {
+        inputs: &mut Vec<[Linear; 2]>,
+    ) -> Result<KvCache> {
         // Runs overlap in the layers that have an indexer.
-        let (dim, overlaps) = (attention.key_dim, self.has("indexer.proj") || !pooled.is_empty());
+        let (dim, overlaps) = (like.key_dim, self.has("indexer.proj") || !inputs.is_empty());
         let width = dim * (1 + usize::from(overlaps));
         let mut linear = |part| self.linear(&format!("{stem}_{part}"), width, self.width);
-        pooled.push([linear("kv")?, linear("gate")?]);
-        Ok(Pooling {
-            attention: Attention { key_norm: Some(self.norm(&format!("{stem}_norm"), dim)?), ..attention },
-            ratio,
-            overlaps,
-            bias: self.tensors.vector(&self.name(&format!("{stem}_ape.weight")), ratio, width)?,
-        })
+        inputs.push([linear("kv")?, linear("gate")?]);
+        let key_norm = Some(self.norm(&format!("{stem}_norm"), dim)?);
+        let bias = self.tensors.vector(&self.name(&format!("{stem}_ape.weight")), ratio, width)?;
+        let compressor = Some(Compressor { ratio, overlaps, bias, state_group: 0 });
+        Ok(KvCache { id: self.next_cache_id(), window: None, key_norm, compressor, ..like.clone() })
     }
 }

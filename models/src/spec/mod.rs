@@ -2,14 +2,16 @@
 //! can be made from it before anything is loaded.
 
 mod block;
+mod cache_groups;
 mod compressed;
+mod hyper_connection;
 mod layer;
-mod streams;
 mod tensors;
 
 use std::ops::Range;
+use std::sync::OnceLock;
 
-use candor_kernels::{Attention, Compression, KvType, Linear, Matrix, Norm, Pooling};
+use candor_kernels::{BackendNeeds, Linear, Matrix, RmsNorm};
 
 use crate::arch;
 use crate::error::{ModelError, Result, refuse};
@@ -17,36 +19,13 @@ use crate::gguf::Gguf;
 use crate::keys::Keys;
 use crate::rope::{Positions, RopeOverrides, RopeReport};
 pub(crate) use block::Block;
-pub(crate) use layer::{Compressed, Layer, Mixer, Mixing};
-pub(crate) use streams::Gate;
+use cache_groups::assign_groups;
+pub(crate) use cache_groups::cache_groups;
+pub use cache_groups::{CacheGroup, PagePolicy};
+pub(crate) use hyper_connection::HyperConnection;
+pub(crate) use layer::{AttentionKind, FeedForward, Layer, SelfAttention};
 pub(crate) use tensors::ANY;
 use tensors::Tensors;
-
-/// How a cache group spends pages on a sequence.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Paging {
-    /// The sliding window, or none if the group keeps everything.
-    pub window: Option<usize>,
-    /// Only the last of each so many entries of a page table needs a page.
-    pub stride: usize,
-    /// Whether a page that has gone further can stand in for its first tokens.
-    pub rewinds: bool,
-}
-
-impl Paging {
-    /// For a group that keeps each token by itself.
-    pub const fn of_tokens(window: Option<usize>) -> Paging {
-        Paging { window, stride: 1, rewinds: true }
-    }
-}
-
-/// Caches that spend pages alike, and so share a page table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct CacheGroup {
-    pub paging: Paging,
-    /// What one page takes, over all the group's layers.
-    pub page_bytes: u64,
-}
 
 pub struct Spec {
     architecture: &'static str,
@@ -56,17 +35,19 @@ pub struct Spec {
     warnings: Vec<String>,
     weights_bytes: u64,
     /// The part of the weights that is not mapped from the file, and so stays on the host even for layers on a GPU.
-    pub(crate) made_bytes: u64,
-    pub(crate) groups: Vec<Paging>,
+    made_bytes: u64,
+    pub(crate) groups: Vec<PagePolicy>,
     pub(crate) embedding: Matrix,
     pub(crate) embedding_scale: f32,
     pub(crate) layers: Vec<Layer>,
-    /// Reads the residual streams, if there are several.
-    pub(crate) output_gate: Option<Gate>,
-    pub(crate) output_norm: Norm,
+    /// Makes one stream of the residual, if the layers have hyper-connections.
+    pub(crate) output_hc: Option<HyperConnection>,
+    pub(crate) output_norm: RmsNorm,
     pub(crate) output: Linear,
     /// Logits are squashed to within this, by a hyperbolic tangent.
     pub(crate) logit_cap: Option<f32>,
+    /// What each layer needs of a back end, once the forward pass has been recorded.
+    pub(crate) layer_needs: OnceLock<Vec<BackendNeeds>>,
 }
 
 impl Spec {
@@ -105,18 +86,28 @@ impl Spec {
         let epsilon = keys.required(name, keys.number(name)?.or(architecture.epsilon))? as f32;
 
         let embedding = tensors.matrix("token_embd.weight", [1, ANY, width])?;
-        let mut layers = Vec::new();
+        let (mut layers, mut cache_count) = (Vec::new(), 0);
         for index in 0..count {
             let sliding_window = architecture.sliding_window(keys, index)?;
-            let (tensors, positions) = (&mut tensors, &mut positions);
+            let (tensors, positions, cache_count) = (&mut tensors, &mut positions, &mut cache_count);
             let vocab = embedding.rows();
-            let mut block =
-                Block { index, layers: count, width, vocab, epsilon, sliding_window, keys, tensors, positions };
+            let mut block = Block {
+                index,
+                layers: count,
+                width,
+                vocab,
+                epsilon,
+                sliding_window,
+                keys,
+                tensors,
+                positions,
+                cache_count,
+            };
             layers.push((architecture.layer)(&mut block)?);
         }
-        let gate = || Gate::read(keys, &mut tensors, "output_hc", width, epsilon, true);
-        let output_gate = architecture.several_streams.then(gate).transpose()?;
-        let output_norm = Norm { weight: tensors.vector("output_norm.weight", 1, width)?, epsilon };
+        let read_hc = || HyperConnection::read(keys, &mut tensors, "output_hc", width, epsilon, true);
+        let output_hc = architecture.hyper_connections.then(read_hc).transpose()?;
+        let output_norm = RmsNorm { weight: tensors.vector("output_norm.weight", 1, width)?, epsilon };
         let output = match tensors.has("output.weight") {
             true => tensors.linear("output", [1, embedding.rows(), width])?,
             false => embedding.clone().into(),
@@ -148,10 +139,11 @@ impl Spec {
             embedding,
             embedding_scale: if architecture.scales_embedding { (width as f32).sqrt() } else { 1.0 },
             layers,
-            output_gate,
+            output_hc,
             output_norm,
             output,
             logit_cap: logit_cap.map(|cap| cap as f32),
+            layer_needs: OnceLock::new(),
         })
     }
 
@@ -190,44 +182,15 @@ impl Spec {
         self.weights_bytes
     }
 
-    pub fn cache_groups(&self, kv: KvType) -> Vec<CacheGroup> {
-        self.groups_of(0..self.layers.len(), kv)
+    /// The weights that stay on the host wherever the layers are: the embeddings, and those that are not mapped.
+    pub fn host_weights_bytes(&self) -> u64 {
+        self.embedding.size_bytes() as u64 + self.made_bytes
     }
 
-    pub(crate) fn groups_of(&self, layers: Range<usize>, kv: KvType) -> Vec<CacheGroup> {
-        let mut groups: Vec<_> = self.groups.iter().map(|&paging| CacheGroup { paging, page_bytes: 0 }).collect();
-        for attention in self.layers[layers].iter().map(|layer| &layer.mixing.attention) {
-            groups[attention.group].page_bytes += attention.page_bytes(kv) as u64;
-            for pooling in attention.poolings() {
-                groups[attention.group].page_bytes += pooling.state_bytes() as u64;
-                groups[pooling.attention.group].page_bytes += pooling.page_bytes(kv) as u64;
-            }
-        }
-        groups
+    /// The values in a hidden state.
+    pub fn hidden_size(&self) -> usize {
+        self.embedding.cols()
     }
-}
-
-/// Gives each cache its group, and returns the groups. Those that keep everything come first.
-fn assign_groups(layers: &mut [Layer]) -> Vec<Paging> {
-    let mut layers: Vec<&mut Attention> = layers.iter_mut().map(|layer| &mut layer.mixing.attention).collect();
-    let rewinds = layers.iter().all(|layer| layer.compression.is_none());
-    let of_tokens = |layer: &Attention| Paging { rewinds, ..Paging::of_tokens(layer.window) };
-    let of_entries = |pooling: &Pooling| Paging { window: None, stride: pooling.stride(), rewinds };
-    let of_layer =
-        |layer: &&mut Attention| layer.poolings().map(of_entries).chain([of_tokens(layer)]).collect::<Vec<_>>();
-    let mut groups: Vec<_> = layers.iter().flat_map(of_layer).collect();
-    groups.sort();
-    groups.dedup();
-    let number = |paging: Paging| groups.partition_point(|group| *group < paging);
-    for layer in &mut layers {
-        layer.group = number(of_tokens(layer));
-        if let Some(Compression { entries, indexer }) = layer.compression.as_deref_mut() {
-            for pooling in [entries].into_iter().chain(indexer.as_mut().map(|indexer| &mut indexer.keys)) {
-                pooling.attention.group = number(of_entries(pooling));
-            }
-        }
-    }
-    groups
 }
 
 fn skip_known_unused(tensors: &mut Tensors, prediction_layers: Range<usize>) {

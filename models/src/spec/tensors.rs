@@ -22,8 +22,10 @@ pub(crate) struct Tensors<'a> {
     unread: BTreeMap<&'a str, &'a Tensor>,
     /// The memory that the tensors taken so far will occupy.
     pub bytes: u64,
-    /// What matrices that are made from those tensors will take.
+    /// What weights that are made, and not mapped, will take.
     pub made_bytes: u64,
+    /// By length.
+    ones: BTreeMap<usize, Vector>,
 }
 
 impl<'a> Tensors<'a> {
@@ -32,6 +34,7 @@ impl<'a> Tensors<'a> {
             unread: tensors.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect(),
             bytes: 0,
             made_bytes: 0,
+            ones: BTreeMap::new(),
         }
     }
 
@@ -114,6 +117,15 @@ impl<'a> Tensors<'a> {
         let vector = Vector::new(format, tensor.data.clone());
         self.bytes += if format == Format::F32 { 0 } else { size_of_val(&*vector) as u64 };
         Ok(vector)
+    }
+
+    /// For norms that have no weights. All of one length share it.
+    pub fn ones(&mut self, len: usize) -> Vector {
+        let make = || {
+            self.made_bytes += (len * size_of::<f32>()) as u64;
+            vec![1.0; len].into()
+        };
+        self.ones.entry(len).or_insert_with(make).clone()
     }
 
     pub fn optional_vector(&mut self, name: &str, runs: usize, len: usize) -> Result<Option<Vector>> {

@@ -8,7 +8,8 @@
 //   DOUBLE_INTEGRATED  if set, the cards share the host's memory
 //   DOUBLE_MISCOUNT    if set, dp4a gives wrong sums
 //   DOUBLE_FAULT       a path: once that file exists, the device fails for good
-//   DOUBLE_TRACE       a path, to which a line is added for each compilation, graph and cuBLAS product
+//   DOUBLE_TRACE       a path, to which a line is added for each compilation, allocation, graph and cuBLAS matmul,
+//                      and with its name for each kernel that is launched or captured
 #pragma once
 
 struct Index {

@@ -187,6 +187,7 @@ Result cuMemGetInfo_v2(size_t* free, size_t* total) {
 Result cuMemAlloc_v2(unsigned char** start, size_t bytes) {
     if (bytes == 0) return INVALID_VALUE;
     if (round_up(bytes, GRANULE) > idle_card().total - card().used - card().own) return OUT_OF_MEMORY;
+    trace("allocated");
     Guarded* memory = new Guarded(bytes, 256);
     memset(memory->start, POISON, std::min(bytes, POISONED_BYTES));
     memset(memory->start + bytes, POISON, round_up(bytes, 256) - bytes);
@@ -252,6 +253,7 @@ Result cuLaunchKernel(Function* function, unsigned x, unsigned y, unsigned z, un
         total += kernel.sizes[i];
     }
     require(total <= 4096, "parameters take at most 4 KiB");
+    trace(kernel.name);
     enqueue(stream, [=]() mutable {
         std::vector<void*> pointers;
         for (auto& value : values) pointers.push_back(value.data());

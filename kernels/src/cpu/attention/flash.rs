@@ -1,15 +1,17 @@
-//! Attention for a set of queries that share their keys, with a running softmax: scores exist only for a few queries
-//! and a few pages at a time.
+//! Flash attention for a set of queries that share their keys, with an online softmax: scores exist only for a few
+//! queries and a few pages at a time.
+//!
+//! A query's result does not depend on the queries beside it. Blocks start at absolute positions, each sum has a lane
+//! to itself, and a token that the query does not see has a weight of exactly zero.
 
 use std::ops::Range;
 
-use super::cache::{Cache, SCALES, TILE};
-use crate::cpu::rowwise::scale;
+use super::scratch::BLOCK_PAGES;
+use crate::cpu::kv_cache::{CpuKvCache, SCALES, TILE};
+use crate::cpu::rowwise::{add_scaled, scale};
 use crate::cpu::simd::{Simd, with_const};
 use crate::{KvType, PageId};
 
-/// The pages between two updates of the running softmax.
-pub(super) const BLOCK_PAGES: usize = 4;
 const BLOCK_TOKENS: usize = BLOCK_PAGES * TILE;
 const MOST_QUERIES: usize = 8;
 
@@ -21,31 +23,48 @@ const fn tile_queries<S: Simd>() -> usize {
 /// A query's softmax so far, in powers of two: its weights are `2^(score - peak)`, and add up to `total`.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-pub(super) struct Softmax {
+pub(super) struct OnlineSoftmax {
     pub peak: f32,
     pub total: f32,
 }
 
-impl Softmax {
-    pub const EMPTY: Softmax = Softmax { peak: -1e30, total: 0.0 };
+impl OnlineSoftmax {
+    pub const EMPTY: OnlineSoftmax = OnlineSoftmax { peak: -1e30, total: 0.0 };
 
     /// Makes room for scores up to `peak`, and rescales the weighted sum of values to match.
     #[inline(always)]
-    pub fn raise(&mut self, peak: f32, sum: &mut [f32]) {
+    fn raise(&mut self, peak: f32, sum: &mut [f32]) {
         if peak > self.peak {
-            let factor = (self.peak - peak).exp2();
-            scale(sum, factor);
-            *self = Softmax { peak, total: self.total * factor };
+            if self.total != 0.0 {
+                let factor = (self.peak - peak).exp2();
+                scale(sum, factor);
+                self.total *= factor;
+            }
+            self.peak = peak;
         }
     }
 }
 
-pub(super) struct Flash<'a> {
-    pub cache: &'a Cache,
-    pub head: usize,
-    pub table: &'a [PageId],
-    /// The entries of the table to attend to.
-    pub pages: Range<usize>,
+/// Takes each query's softmax over some more tokens, with its weighted sum of values, into those so far.
+#[inline(never)]
+pub(super) fn merge<S: Simd>(s: S, so_far: (&mut [OnlineSoftmax], &mut [f32]), more: (&[OnlineSoftmax], &[f32])) {
+    let width = more.1.len() / more.0.len();
+    vectorized!(s, {
+        for (query, (softmax, other)) in so_far.0.iter_mut().zip(more.0).enumerate() {
+            let sum = &mut so_far.1[query * width..][..width];
+            softmax.raise(other.peak, sum);
+            let factor = if other.peak == softmax.peak { 1.0 } else { (other.peak - softmax.peak).exp2() };
+            softmax.total += factor * other.total;
+            add_scaled(sum, factor, &more.1[query * width..][..width]);
+        }
+    })
+}
+
+pub(super) struct FlashAttention<'a> {
+    pub cache: &'a CpuKvCache,
+    pub kv_head: usize,
+    /// Up to the last page that any of the queries sees.
+    pub block_table: &'a [PageId],
     /// The position of each query. They do not decrease.
     pub positions: &'a [usize],
     /// Rotated, scaled to powers of two, and padded with zeros to whole tiles.
@@ -54,7 +73,7 @@ pub(super) struct Flash<'a> {
 
 /// Tiles to multiply by, each with one to fetch meanwhile.
 #[derive(Clone, Copy)]
-struct Tiles<'a> {
+struct KvTiles<'a> {
     starts: &'a [(*const u8, *const u8)],
     /// From each start, this many tiles follow one another.
     run: usize,
@@ -62,40 +81,35 @@ struct Tiles<'a> {
     offset: usize,
 }
 
-impl Flash<'_> {
-    /// Gives each query's softmax, and its weighted sum of values padded to whole tiles. `transposed` has room for a
-    /// block of latent pages.
-    pub fn run<S: Simd>(&self, s: S, softmax: &mut [Softmax], sums: &mut [f32], transposed: &mut [u8]) {
-        match self.cache.kv {
-            KvType::F16 => self.run_typed::<S, false>(s, softmax, sums, transposed),
-            KvType::Q8_0 => self.run_typed::<S, true>(s, softmax, sums, transposed),
-        }
-    }
-
-    fn run_typed<S: Simd, const BYTES: bool>(
+impl FlashAttention<'_> {
+    /// Gives each query's softmax over some entries of the block table, and its weighted sum of values padded to whole
+    /// tiles. `transposed` has room for a block of latent pages.
+    #[inline(never)]
+    pub fn run<S: Simd>(
         &self,
         s: S,
-        softmax: &mut [Softmax],
+        pages: Range<usize>,
+        softmax: &mut [OnlineSoftmax],
         sums: &mut [f32],
         transposed: &mut [u8],
     ) {
-        let (cache, attention, count) = (self.cache, &self.cache.attention, self.positions.len());
+        let (cache, spec, table, count) = (self.cache, &self.cache.spec, self.block_table, self.positions.len());
         let (key_width, value_width) = (self.queries.len() / count, sums.len() / count);
         let key_bytes = key_width / TILE * cache.kv.tile_bytes();
-        softmax.fill(Softmax::EMPTY);
+        softmax.fill(OnlineSoftmax::EMPTY);
         sums.fill(0.0);
         let mut scores = [0.0; MOST_QUERIES * BLOCK_TOKENS];
         let (mut keys, mut values) =
             ([(std::ptr::null(), std::ptr::null()); BLOCK_PAGES], [(std::ptr::null(), std::ptr::null()); BLOCK_PAGES]);
-        for block in self.pages.clone().step_by(BLOCK_PAGES) {
-            let block = block..self.pages.end.min(block + BLOCK_PAGES);
+        for block in pages.start / BLOCK_PAGES..pages.end.div_ceil(BLOCK_PAGES) {
+            let block = pages.start.max(block * BLOCK_PAGES)..pages.end.min((block + 1) * BLOCK_PAGES);
             // A page's values are fetched while its keys are read, and the next block's keys while its values are.
             for (index, page) in block.clone().enumerate() {
-                let here = cache.head(self.table[page], self.head).cast_const();
-                let next = cache.head(self.table[(page + BLOCK_PAGES).min(self.pages.end - 1)], self.head).cast_const();
-                (keys[index], values[index]) = if attention.latent {
+                let here = cache.head(table[page], self.kv_head).cast_const();
+                let next = cache.head(table[(page + BLOCK_PAGES).min(table.len() - 1)], self.kv_head).cast_const();
+                (keys[index], values[index]) = if spec.latent {
                     let out = &mut transposed[index * key_bytes..][..key_bytes];
-                    vectorized!(s, cache.transpose(self.table[page], out));
+                    vectorized!(s, cache.transpose(table[page], out));
                     ((out.as_ptr(), next), (here, here))
                 } else {
                     ((here, here.wrapping_add(key_bytes)), (here.wrapping_add(key_bytes), next))
@@ -104,7 +118,7 @@ impl Flash<'_> {
             let tiles = count.div_ceil(tile_queries::<S>());
             for rows in (0..tiles).map(|tile| count * tile / tiles..count * (tile + 1) / tiles) {
                 let positions = &self.positions[rows.clone()];
-                let first = block.start.max(attention.first_visible(positions[0]) / TILE);
+                let first = block.start.max(spec.first_visible(positions[0]) / TILE);
                 let end = block.end.min(positions[rows.len() - 1] / TILE + 1);
                 if first >= end {
                     continue;
@@ -113,31 +127,57 @@ impl Flash<'_> {
                 let sums = &mut sums[rows.start * value_width..rows.end * value_width];
                 for (index, keys) in keys[seen.clone()].chunks(1).enumerate() {
                     let queries = &self.queries[rows.start * key_width..rows.end * key_width];
-                    let tiles = Tiles { starts: keys, run: key_width / TILE, offset: 0 };
-                    product::<S, BYTES, true>(s, queries, key_width, tiles, &mut scores[index * TILE..], BLOCK_TOKENS);
+                    let tiles = KvTiles { starts: keys, run: key_width / TILE, offset: 0 };
+                    matmul::<S, true>(
+                        s,
+                        cache.kv,
+                        queries,
+                        key_width,
+                        tiles,
+                        &mut scores[index * TILE..],
+                        BLOCK_TOKENS,
+                    );
                 }
                 vectorized!(s, {
                     for (row, &position) in positions.iter().enumerate() {
                         let scores = &mut scores[row * BLOCK_TOKENS..][..seen.len() * TILE];
                         let index = |position: usize| position.saturating_sub(first * TILE).min(seen.len() * TILE);
-                        scores[..index(attention.first_visible(position))].fill(f32::NEG_INFINITY);
-                        scores[index(position + 1)..].fill(f32::NEG_INFINITY);
-                        weigh(s, scores, &mut softmax[rows.start + row], &mut sums[row * value_width..][..value_width]);
+                        let visible = index(spec.first_visible(position))..index(position + 1);
+                        weigh(
+                            s,
+                            scores,
+                            visible,
+                            &mut softmax[rows.start + row],
+                            &mut sums[row * value_width..][..value_width],
+                        );
                     }
                 });
                 for tile in 0..value_width / TILE {
-                    let tiles = Tiles { starts: &values[seen.clone()], run: 1, offset: tile * cache.kv.tile_bytes() };
+                    let tiles = KvTiles { starts: &values[seen.clone()], run: 1, offset: tile * cache.kv.tile_bytes() };
                     let weights = &scores[..rows.len() * BLOCK_TOKENS];
-                    product::<S, BYTES, false>(s, weights, BLOCK_TOKENS, tiles, &mut sums[tile * TILE..], value_width);
+                    matmul::<S, false>(
+                        s,
+                        cache.kv,
+                        weights,
+                        BLOCK_TOKENS,
+                        tiles,
+                        &mut sums[tile * TILE..],
+                        value_width,
+                    );
                 }
             }
         }
     }
 }
 
-/// Turns one query's scores into weights.
+/// Turns one query's scores into weights, which are zero outside `visible`.
 #[inline(always)]
-fn weigh<S: Simd>(s: S, scores: &mut [f32], softmax: &mut Softmax, sum: &mut [f32]) {
+fn weigh<S: Simd>(s: S, scores: &mut [f32], visible: Range<usize>, softmax: &mut OnlineSoftmax, sum: &mut [f32]) {
+    let masked = visible.len() < scores.len();
+    if masked {
+        scores[..visible.start].fill(f32::NEG_INFINITY);
+        scores[visible.end..].fill(f32::NEG_INFINITY);
+    }
     let mut peaks = s.splat(f32::NEG_INFINITY);
     for scores in scores.chunks_exact(S::LANES) {
         peaks = s.max(s.get(scores), peaks);
@@ -149,32 +189,53 @@ fn weigh<S: Simd>(s: S, scores: &mut [f32], softmax: &mut Softmax, sum: &mut [f3
         totals = s.add(totals, weights);
         s.set(scores, weights);
     }
+    if masked {
+        // `exp2` stops at 2^-60, which would let what else is in a page into the last bit.
+        scores[..visible.start].fill(0.0);
+        scores[visible.end..].fill(0.0);
+        totals = s.splat(0.0);
+        for weights in scores.chunks_exact(S::LANES) {
+            totals = s.add(totals, s.get(weights));
+        }
+    }
     softmax.total += s.sum(totals);
 }
 
 /// Multiplies each row of `a` by the tiles' lines, into 32 values of each row of `out`. Products with `KEYS` replace
 /// what is there; products with values are added to it.
 #[inline(always)]
-fn product<S: Simd, const BYTES: bool, const KEYS: bool>(
+fn matmul<S: Simd, const KEYS: bool>(
     s: S,
+    kv: KvType,
     a: &[f32],
     a_width: usize,
-    tiles: Tiles,
+    tiles: KvTiles,
     out: &mut [f32],
     out_width: usize,
 ) {
     assert!(tiles.starts.len() * tiles.run * TILE <= a_width);
-    with_const!(M = a.len() / a_width, in [1, 2, 3, 4, 5, 6, 7, 8] up to tile_queries::<S>() => {
-        product_of::<S, BYTES, KEYS, M>(s, a, a_width, tiles, out, out_width)
-    })
+    macro_rules! with_rows {
+        ($rows:expr) => {
+            match kv {
+                KvType::F16 => matmul_rows::<S, false, KEYS, { $rows }>(s, a, a_width, tiles, out, out_width),
+                KvType::Q8_0 => matmul_rows::<S, true, KEYS, { $rows }>(s, a, a_width, tiles, out, out_width),
+            }
+        };
+    }
+    if const { S::TILES_IN_REGISTERS } {
+        with_const!(M = a.len() / a_width, in [1, 2, 3, 4, 5, 6, 7, 8] up to tile_queries::<S>() => with_rows!(M))
+    } else {
+        with_rows!(MOST_QUERIES)
+    }
 }
 
+/// `a` has `M` rows or, on a tier whose tiles are not in registers, up to so many.
 #[inline(never)]
-fn product_of<S: Simd, const BYTES: bool, const KEYS: bool, const M: usize>(
+fn matmul_rows<S: Simd, const BYTES: bool, const KEYS: bool, const M: usize>(
     s: S,
     a: &[f32],
     a_width: usize,
-    tiles: Tiles,
+    tiles: KvTiles,
     out: &mut [f32],
     out_width: usize,
 ) {
@@ -184,6 +245,7 @@ fn product_of<S: Simd, const BYTES: bool, const KEYS: bool, const M: usize>(
         let vectors = if M <= 2 { TILE / S::LANES } else { 2 };
         for first in (0..TILE).step_by(vectors * S::LANES) {
             let mut sums = [[s.splat(0.0); 4]; M];
+            let sums = &mut sums[..if S::TILES_IN_REGISTERS { M } else { a.len() / a_width }];
             if !KEYS {
                 for (m, sums) in sums.iter_mut().enumerate() {
                     for (v, sum) in sums[..vectors].iter_mut().enumerate() {

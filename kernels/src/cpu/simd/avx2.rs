@@ -60,6 +60,11 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 
     type F = __m256;
     type I = __m256i;
+    type Floats = Avx2<false>;
+
+    fn floats(self) -> Avx2<false> {
+        Avx2(())
+    }
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -138,9 +143,9 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         }
         unsafe fn columns(at: *const u8, stride: usize) -> [__m256i; 4] {
             let mut rows = [_mm256_setzero_si256(); 4];
-            for (r, pair) in rows.iter_mut().enumerate() {
-                *pair = _mm256_loadu2_m128i(at.add((r + 4) * stride).cast(), at.add(r * stride).cast());
-            }
+            count!(r in 4 => {
+                rows[r] = _mm256_loadu2_m128i(at.add((r + 4) * stride).cast(), at.add(r * stride).cast());
+            });
             let (low01, high01) = (_mm256_unpacklo_epi32(rows[0], rows[1]), _mm256_unpackhi_epi32(rows[0], rows[1]));
             let (low23, high23) = (_mm256_unpacklo_epi32(rows[2], rows[3]), _mm256_unpackhi_epi32(rows[2], rows[3]));
             [

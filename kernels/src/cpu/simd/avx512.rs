@@ -31,6 +31,11 @@ impl Simd for Avx512 {
 
     type F = __m512;
     type I = __m512i;
+    type Floats = Self;
+
+    fn floats(self) -> Self {
+        self
+    }
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -100,12 +105,12 @@ impl Simd for Avx512 {
         }
         unsafe fn columns(at: *const u8, stride: usize) -> [__m512i; 4] {
             let mut rows = [_mm512_setzero_si512(); 4];
-            for (r, four) in rows.iter_mut().enumerate() {
-                *four = _mm512_castsi128_si512(_mm_loadu_si128(at.add(r * stride).cast()));
-                *four = _mm512_inserti32x4::<1>(*four, _mm_loadu_si128(at.add((r + 4) * stride).cast()));
-                *four = _mm512_inserti32x4::<2>(*four, _mm_loadu_si128(at.add((r + 8) * stride).cast()));
-                *four = _mm512_inserti32x4::<3>(*four, _mm_loadu_si128(at.add((r + 12) * stride).cast()));
-            }
+            count!(r in 4 => {
+                rows[r] = _mm512_castsi128_si512(_mm_loadu_si128(at.add(r * stride).cast()));
+                rows[r] = _mm512_inserti32x4::<1>(rows[r], _mm_loadu_si128(at.add((r + 4) * stride).cast()));
+                rows[r] = _mm512_inserti32x4::<2>(rows[r], _mm_loadu_si128(at.add((r + 8) * stride).cast()));
+                rows[r] = _mm512_inserti32x4::<3>(rows[r], _mm_loadu_si128(at.add((r + 12) * stride).cast()));
+            });
             let (low01, high01) = (_mm512_unpacklo_epi32(rows[0], rows[1]), _mm512_unpackhi_epi32(rows[0], rows[1]));
             let (low23, high23) = (_mm512_unpacklo_epi32(rows[2], rows[3]), _mm512_unpackhi_epi32(rows[2], rows[3]));
             [

@@ -22,11 +22,17 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
     const LANES: usize;
     /// Whether [`Simd::dot_bytes`] sums into whole lanes, and so cannot overflow.
     const WIDE_BYTE_SUMS: bool;
-    /// The most tokens that a product's tile takes at once.
+    /// The most tokens that a matmul's tile takes at once.
     const TILE_TOKENS: usize = 6;
+    /// Whether a tile's sums fit in registers, which makes it pay to compile a kernel for each size of tile.
+    const TILES_IN_REGISTERS: bool = true;
 
     type F: Copy + Sync;
     type I: Copy + Sync;
+    /// The tier whose code serves where no bytes are multiplied, so that such code is not compiled twice.
+    type Floats: Simd;
+
+    fn floats(self) -> Self::Floats;
 
     /// Runs `kernel` as a function of its own, compiled for these instructions.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;

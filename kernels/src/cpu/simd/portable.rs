@@ -20,7 +20,11 @@ macro_rules! lanewise {
     ($i:ident; $(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty $body:block)*) => {
         $(#[inline]
         fn $name(self, $($argument: $kind),*) -> $result {
-            from_fn(|$i| $body)
+            let mut lanes = <$result>::default();
+            count!($i in LANES => {
+                lanes[$i] = $body;
+            });
+            lanes
         })*
     };
 }
@@ -29,9 +33,15 @@ impl Simd for Portable {
     const LANES: usize = LANES;
     const WIDE_BYTE_SUMS: bool = true;
     const TILE_TOKENS: usize = 1;
+    const TILES_IN_REGISTERS: bool = false;
 
     type F = F;
     type I = I;
+    type Floats = Self;
+
+    fn floats(self) -> Self {
+        self
+    }
 
     #[inline(never)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {

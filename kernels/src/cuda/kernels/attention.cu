@@ -17,7 +17,7 @@ constexpr int RUNS = (VALUE / 16 + SHARING - 1) / SHARING;
 // Fewer pages than this are not worth a block of their own.
 constexpr int LEAST_PAGES = 2;
 
-struct Result {
+struct AttentionOutputs {
     float* out;
     const float* sinks;
     const float* gate;
@@ -38,7 +38,7 @@ struct Result {
 };
 
 // The results of blocks that had only some of the pages, by query and then by block.
-struct Parts {
+struct SplitKv {
     float* sums;
     float2* peaks_and_totals;
     // For each query, the blocks that had any pages.
@@ -67,7 +67,7 @@ DEVICE void load_page(u16* to, const u8* head, int first, int last) {
 }
 
 // A warp's running softmax. Lane 4g + t holds queries g and g + 8, in the layout of `multiply_add`.
-struct Flash {
+struct FlashAttention {
     float peak[2], total[2], sums[2 * RUNS][4];
 
     // `ages` are the two queries' positions less that of the page's first token.
@@ -123,7 +123,7 @@ struct Flash {
     }
 };
 
-KERNEL(THREADS) attend(Batch batch, Cache cache, const u16* all_queries, int window, Result result, Parts parts) {
+KERNEL(THREADS) attend(BatchView batch, CacheParams cache, const u16* all_queries, int window, AttentionOutputs result, SplitKv parts) {
     u16* const queries = (u16*)shared_memory();
     u16* const pages = queries + QUERIES * QUERY_STRIDE;
 
@@ -161,7 +161,7 @@ KERNEL(THREADS) attend(Batch batch, Cache cache, const u16* all_queries, int win
     const int warp_query = warp() / SHARING * 16, own = warp_query + lane() / 4,
               first_value = warp() % SHARING * RUNS * 16;
     const int positions[2] = {position(own), position(own + 8)};
-    Flash flash = {{-1e30f, -1e30f}};
+    FlashAttention flash = {{-1e30f, -1e30f}};
     for (int page = begin; page < end; page++) {
         finish_copies();
         __syncthreads();
@@ -200,7 +200,7 @@ KERNEL(THREADS) attend(Batch batch, Cache cache, const u16* all_queries, int win
 }
 
 // A block for each query, whose parts are `stride` apart from the next query's.
-KERNEL(THREADS) merge(Parts parts, int stride, Result result) {
+KERNEL(THREADS) merge(SplitKv parts, int stride, AttentionOutputs result) {
     const int query = blockIdx.x, count = parts.counts[query];
     const float2* const found = parts.peaks_and_totals + query * stride;
     float peak = -1e30f;

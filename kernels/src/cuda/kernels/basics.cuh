@@ -74,7 +74,7 @@ DEVICE float warp_max(float value) {
 }
 
 // Root-mean-square normalization of the first `len` values. There is none if `len` is 0.
-struct Norm {
+struct NormParams {
     const float* weight;
     int len;
     float epsilon;
@@ -85,8 +85,8 @@ struct Norm {
     }
 };
 
-// A batch's rows as products read them, each padded with zeros to `cols`, a multiple of 32.
-struct Staged {
+// A batch's rows as matmuls read them, each padded with zeros to `cols`, a multiple of 32.
+struct StagedForms {
     // For a few rows: the values, and runs of sixteen of them rounded to bytes, each with its step and its sum.
     float* floats;
     u32* codes;
@@ -97,7 +97,7 @@ struct Staged {
     i64 cols;
 };
 
-// The slots in one tile of a product on the tensor cores.
+// The slots in one tile of a matmul on the tensor cores.
 constexpr int TILE_SLOTS = 64;
 
 // Some slots that all chose one expert: a run of the sorted order.

@@ -1,10 +1,10 @@
-// Compressed attention: pooling tokens into entries, choosing a token's entries, and attending to them.
+// DeepSeek-V4's compressed attention: the compressor, the indexer's top-k, and attending to a token's entries.
 // Every width here is a multiple of 32.
 #include "cache.cuh"
 #include "heads.cuh"
 
 // A softmax so far, in powers of two, with its weighted sum of values.
-struct Running {
+struct PooledSoftmax {
     float peak = -1e30f, total = 0.0f, sum = 0.0f;
 
     DEVICE void take_in(float gate, float value) {
@@ -13,24 +13,25 @@ struct Running {
     }
 };
 
-struct Pooling {
+struct CompressorParams {
     const float* values;
     const float* gates;
     const float* bias;
     // For each page of the window's group, `width` softmaxes.
-    Running* states;
+    PooledSoftmax* states;
     int dim, width;
 };
 
+// An entry is the sum of softmax(gates + bias) * values over its tokens, for each dimension alone.
 // A thread follows one dimension through a chunk, and leaves each entry in the row of its last token.
-KERNEL(128) pool(Batch batch, Pooling p, int ratio, float* out) {
+KERNEL(128) compress(BatchView batch, CompressorParams p, int ratio, float* out) {
     const int col = blockIdx.y * blockDim.x + threadIdx.x, own_col = p.width - p.dim + col;
     if (col >= p.dim) return;
     const Chunk chunk = batch.chunks[blockIdx.x];
     const bool overlaps = p.width > p.dim;
-    Running own, next;
+    PooledSoftmax own, next;
     if (chunk.start > 0) {
-        const Running* const state = p.states + (i64)batch.page(blockIdx.x, (chunk.start - 1) / PAGE_TOKENS) * p.width;
+        const PooledSoftmax* const state = p.states + (i64)batch.page(blockIdx.x, (chunk.start - 1) / PAGE_TOKENS) * p.width;
         own = state[own_col];
         if (overlaps) next = state[col];
     }
@@ -39,12 +40,12 @@ KERNEL(128) pool(Batch batch, Pooling p, int ratio, float* out) {
         const i64 row = chunk.first_row + done;
         const float *const values = p.values + row * p.width, *const gates = p.gates + row * p.width;
         const float* const bias = p.bias + place * p.width;
-        if (place == 0) own = next, next = Running();
+        if (place == 0) own = next, next = PooledSoftmax();
         own.take_in(LOG2_E * (gates[own_col] + bias[own_col]), values[own_col]);
         if (overlaps) next.take_in(LOG2_E * (gates[col] + bias[col]), values[col]);
         if (place == ratio - 1) out[row * p.dim + col] = own.sum / own.total;
         if ((position + 1) % PAGE_TOKENS == 0 || done == chunk.count - 1) {
-            Running* const state = p.states + (i64)batch.page(blockIdx.x, position / PAGE_TOKENS) * p.width;
+            PooledSoftmax* const state = p.states + (i64)batch.page(blockIdx.x, position / PAGE_TOKENS) * p.width;
             state[own_col] = own;
             if (overlaps) state[col] = next;
         }
@@ -75,10 +76,10 @@ struct Entry {
     }
 };
 
-// A cache with its page tables.
-struct Shelf {
-    Batch batch;
-    Cache cache;
+// A cache with its block tables.
+struct CacheView {
+    BatchView batch;
+    CacheParams cache;
     int dim, q8;
 
     DEVICE Entry entry(int chunk, int index) const {
@@ -150,8 +151,9 @@ struct Best {
     }
 };
 
+// The lightning indexer: an entry's score is the sum over heads of weight * relu(query . key).
 // The blocks along y share a token's entries, and each writes its best. A thread scores an entry.
-KERNEL(128) score_entries(Shelf keys, const u16* queries, const float* weights, int heads, int top, u64* out) {
+KERNEL(128) score_entries(CacheView keys, const u16* queries, const float* weights, int heads, int top, u64* out) {
     const Row row = keys.batch.rows[blockIdx.x];
     const i64 all = (row.position + 1) / keys.cache.ratio;
     const int start = all * blockIdx.y / gridDim.y, end = all * (blockIdx.y + 1) / gridDim.y;
@@ -185,7 +187,7 @@ KERNEL(128) score_entries(Shelf keys, const u16* queries, const float* weights, 
     best.write(out);
 }
 
-KERNEL(128) merge_choices(const u64* ranks, int parts, int top, u64* out) {
+KERNEL(128) merge_top_k(const u64* ranks, int parts, int top, u64* out) {
     Best best(top);
     ranks += (i64)blockIdx.x * parts * top;
     for (int first = 0; first < parts * top; first += blockDim.x) {
@@ -196,7 +198,7 @@ KERNEL(128) merge_choices(const u64* ranks, int parts, int top, u64* out) {
 }
 
 // What a token sees of its layer's entries: none if `top` is 0, those in `ranks`, or the first `top` if that is null.
-struct Choices {
+struct TopK {
     const u64* ranks;
     int top, window;
 };
@@ -204,10 +206,10 @@ struct Choices {
 // A block has one head of one token. In turn, a thread scores an entry and then sums some dimensions of all entries.
 // Shared memory holds an Entry and two floats for each thread, and a float for each dimension.
 KERNEL(128)
-attend_entries(Shelf tokens, Shelf pooled, Choices choices, const u16* query, const float* sinks, Rope rope, float* out) {
+attend_compressed(CacheView tokens, CacheView compressed, TopK top_k, const u16* query, const float* sinks, RopeParams rope, float* out) {
     const Row row = tokens.batch.rows[blockIdx.x];
-    const int dim = tokens.dim, recent = min(row.position + 1, choices.window), threads = blockDim.x;
-    const int seen = recent + (choices.top ? min((row.position + 1) / pooled.cache.ratio, choices.top) : 0);
+    const int dim = tokens.dim, recent = min(row.position + 1, top_k.window), threads = blockDim.x;
+    const int seen = recent + (top_k.top ? min((row.position + 1) / compressed.cache.ratio, top_k.top) : 0);
     const i64 own = ((i64)blockIdx.x * gridDim.y + blockIdx.y) * dim;
     Entry* const entries = (Entry*)shared_memory();
     float *const scores = (float*)(entries + threads), *const weights = scores + threads, *const sums = weights + threads;
@@ -218,8 +220,8 @@ attend_entries(Shelf tokens, Shelf pooled, Choices choices, const u16* query, co
         const int count = min(threads, seen - first), nth = first + threadIdx.x - recent;
         float score = 0.0f, values[8];
         if ((int)threadIdx.x < count) {
-            const int index = nth >= 0 && choices.ranks ? (u32)choices.ranks[(i64)blockIdx.x * choices.top + nth] : nth;
-            const Entry entry = nth < 0 ? tokens.entry(row.chunk, row.position + 1 + nth) : pooled.entry(row.chunk, index);
+            const int index = nth >= 0 && top_k.ranks ? (u32)top_k.ranks[(i64)blockIdx.x * top_k.top + nth] : nth;
+            const Entry entry = nth < 0 ? tokens.entry(row.chunk, row.position + 1 + nth) : compressed.entry(row.chunk, index);
             for (int at = 0; at < dim; at += 8) entry.get_eight(values, at), score += dot_eight(values, query + own + at);
             entries[threadIdx.x] = entry, scores[threadIdx.x] = score;
         }
@@ -237,6 +239,6 @@ attend_entries(Shelf tokens, Shelf pooled, Choices choices, const u16* query, co
         }
         __syncthreads();
     }
-    const Heads plain = {sums, {nullptr, 0, 0.0f}, 1, dim};
+    const HeadsParams plain = {sums, {nullptr, 0, 0.0f}, 1, dim};
     for (int at = threadIdx.x; at < dim; at += threads) out[own + at] = rotated(sums, at, plain, rope, -row.position) / total;
 }

@@ -1,9 +1,9 @@
-// Routing tokens to experts and adding up their results. A slot is one of a token's choices.
+// RoutingParams tokens to experts and adding up their results. A slot is one of a token's picks.
 #include "cache.cuh"
 
 enum Scoring { SOFTMAX, SIGMOID, ROOT_SOFTPLUS };
 
-struct Routing {
+struct RoutingParams {
     const float* bias;
     // If it is not null, each token id's experts.
     const int* by_token;
@@ -13,7 +13,7 @@ struct Routing {
 };
 
 // Of groups with equal ratings the later one wins, as on the CPU.
-DEVICE void exclude_worst_groups(Routing routing, float* ranks, float* ratings) {
+DEVICE void exclude_worst_groups(RoutingParams routing, float* ranks, float* ratings) {
     const int size = routing.experts / routing.groups;
     for (int group = lane(); group < routing.groups; group += 32) {
         float first = minus_infinity(), second = first;
@@ -34,8 +34,8 @@ DEVICE void exclude_worst_groups(Routing routing, float* ranks, float* ratings) 
     __syncthreads();
 }
 
-// A warp for each token, with three floats of shared memory for each expert. Choices are distinct whatever the logits.
-KERNEL(32) route(const Row* rows, const float* logits, Routing routing, int* parts, float* weights) {
+// A warp for each token, with three floats of shared memory for each expert. Picks are distinct whatever the logits.
+KERNEL(32) route(const Row* rows, const float* logits, RoutingParams routing, int* parts, float* weights) {
     float* const scores = (float*)shared_memory();
     float* const ranks = scores + routing.experts;
     logits += blockIdx.x * routing.experts, parts += blockIdx.x * routing.used, weights += blockIdx.x * routing.used;
@@ -57,7 +57,7 @@ KERNEL(32) route(const Row* rows, const float* logits, Routing routing, int* par
     if (routing.groups > 1) exclude_worst_groups(routing, ranks, ranks + routing.experts);
 
     float chosen = 1e-20f;
-    for (int choice = 0; choice < routing.used; choice++) {
+    for (int pick = 0; pick < routing.used; pick++) {
         float rank = minus_infinity();
         int best = 0;
         for (int e = lane(); e < routing.experts; e += 32) {
@@ -69,14 +69,14 @@ KERNEL(32) route(const Row* rows, const float* logits, Routing routing, int* par
             const int other = __shfl_xor_sync(~0u, best, distance);
             if (other_rank > rank || (other_rank == rank && other < best)) rank = other_rank, best = other;
         }
-        if (routing.by_token) best = routing.by_token[(i64)rows[blockIdx.x].token * routing.used + choice];
+        if (routing.by_token) best = routing.by_token[(i64)rows[blockIdx.x].token * routing.used + pick];
         // Each lane reads only the ranks and the weights that it wrote.
         if (best % 32 == lane()) ranks[best] = minus_infinity();
-        if (choice % 32 == lane()) parts[choice] = best, weights[choice] = scores[best];
+        if (pick % 32 == lane()) parts[pick] = best, weights[pick] = scores[best];
         chosen += scores[best];
     }
-    for (int choice = lane(); choice < routing.used; choice += 32) {
-        weights[choice] *= routing.scale / (routing.normalize ? chosen : 1.0f);
+    for (int pick = lane(); pick < routing.used; pick += 32) {
+        weights[pick] *= routing.scale / (routing.normalize ? chosen : 1.0f);
     }
 }
 
@@ -106,15 +106,15 @@ KERNEL(256) sort_slots(const int* parts, int slots, int experts, int* order, Til
     for (int slot = threadIdx.x; slot < slots; slot += blockDim.x) order[atomicAdd(next_slot + parts[slot], 1)] = slot;
 }
 
-// Adds up each token's results in the order of its choices. Blocks along y share a token.
+// Adds up each token's results in the order of its picks. Blocks along y share a token.
 KERNEL(256) combine(const float* results, const float* weights, int used, int width, float* out, int add) {
     const int col = blockIdx.y * blockDim.x + threadIdx.x;
     if (col >= width) return;
     out += (i64)blockIdx.x * width + col;
     float sum = add ? *out : 0.0f;
 #pragma unroll 4
-    for (int choice = 0; choice < used; choice++) {
-        const i64 slot = blockIdx.x * used + choice;
+    for (int pick = 0; pick < used; pick++) {
+        const i64 slot = blockIdx.x * used + pick;
         sum += weights[slot] * results[slot * width + col];
     }
     *out = sum;

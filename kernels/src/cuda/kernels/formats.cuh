@@ -54,7 +54,7 @@ DEVICE Raw fetch(Planes row, int unit) {
     return raw;
 }
 
-DEVICE void expand(const Raw& raw, int, int run, float (&out)[16]) {
+DEVICE void dequantize(const Raw& raw, int, int run, float (&out)[16]) {
 #pragma unroll
     for (int i = 0; i < 16; i++) out[i] = weight_of(raw.quads[(16 * run + i) / QUAD_WEIGHTS], i % QUAD_WEIGHTS);
 }
@@ -208,7 +208,7 @@ DEVICE Run decode(const Raw& raw, int unit, int run) {
 #endif
 }
 
-DEVICE void expand(const Raw& raw, int unit, int run, float (&out)[16]) {
+DEVICE void dequantize(const Raw& raw, int unit, int run, float (&out)[16]) {
     const Run weights = decode(raw, unit, run);
 #pragma unroll
     for (int i = 0; i < 16; i++)

@@ -47,7 +47,7 @@ DEVICE void load_four(float (&out)[4], const float* row, int at, int len) {
     }
 }
 
-DEVICE float norm_factor(Norm norm, const float* row) {
+DEVICE float norm_factor(NormParams norm, const float* row) {
     if (norm.len == 0) return 1.0f;
     float squares = 0.0f;
 #pragma unroll 4
@@ -61,11 +61,11 @@ DEVICE float norm_factor(Norm norm, const float* row) {
 
 enum Activation { SILU, GELU, CLAMPED_SILU, BOUNDED_SILU };
 
-// What a product reads: rows that may be normalized, or the gates of a gated network with their `ups`.
-struct Source {
+// What a matmul reads: rows that may be normalized, or the gates of a gated MLP with their `ups`.
+struct RowSource {
     const float* values;
     const float* ups;
-    Norm norm;
+    NormParams norm;
     int cols, stride, activation;
     float limit;
 
@@ -89,7 +89,7 @@ struct Source {
 };
 
 // The blocks along y share a row, so that one token's staging is spread over the device.
-KERNEL(256) stage_few(Source source, Staged out) {
+KERNEL(256) stage_few(RowSource source, StagedForms out) {
     const int at = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
     float v[4];
     source.read(v, at, norm_factor(source.norm, source.row()));
@@ -112,7 +112,7 @@ KERNEL(256) stage_few(Source source, Staged out) {
     if (at % 16 == 0) out.runs[place / 16] = make_float2(step, step * sum);
 }
 
-KERNEL(256) stage_many(Source source, Staged out) {
+KERNEL(256) stage_many(RowSource source, StagedForms out) {
     const float factor = norm_factor(source.norm, source.row());
     float v[4], peak = 1e-30f;
     for (int at = 4 * threadIdx.x; at < out.cols; at += 4 * blockDim.x) {
@@ -128,7 +128,7 @@ KERNEL(256) stage_many(Source source, Staged out) {
     }
 }
 
-KERNEL(256) normalize(const float* x, int width, Norm norm, float* out, int add) {
+KERNEL(256) rms_norm(const float* x, int width, NormParams norm, float* out, int add) {
     x += (i64)blockIdx.x * width, out += (i64)blockIdx.x * width;
     const float factor = norm_factor(norm, x);
 #pragma unroll 4

@@ -1,0 +1,36 @@
+//! Matrix multiplication, a tile at a time, by the kernel for the weights' format.
+
+mod floats;
+mod quantized;
+mod staged;
+mod sums;
+mod tile;
+mod unpack;
+
+use super::simd::Simd;
+use crate::Format;
+pub(super) use quantized::PANEL_BYTES;
+pub(super) use staged::{InputForm, StagedInput};
+pub(super) use tile::{MatmulTile, TILE_ROWS, add_bias, tile_count, tile_rows};
+
+impl MatmulTile<'_> {
+    /// Writes `TILE_ROWS` values for each token. Those past the matmul's rows are unspecified.
+    pub(super) fn compute<'o, S: Simd>(self, s: S, out: &'o mut [f32], panel: &mut [u8]) -> &'o mut [f32] {
+        assert!(self.x.form == InputForm::of::<S>(self.format));
+        let out = &mut out[..self.tokens.len() * TILE_ROWS];
+        // An expert may have no token in a run of the batch.
+        if out.is_empty() {
+            return out;
+        }
+        macro_rules! by_format {
+            ($($float:ident)*; $($packed:ident)*) => {
+                match self.format {
+                    $(Format::$float => floats::multiply::<S::Floats, { Format::$float as u32 }>(s.floats(), self, out),)*
+                    $(Format::$packed => quantized::multiply::<S, unpack::$packed>(s, self, out, panel),)*
+                }
+            };
+        }
+        by_format!(F32 F16 BF16; Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4);
+        out
+    }
+}

@@ -1,0 +1,296 @@
+//! Matmul with quantized weights.
+//!
+//! For a few tokens, weights go from the unpacker straight into the sums. For more, they are unpacked once into a
+//! panel that stays in cache. Both ways do the same arithmetic in the same order, so a token's result does not depend
+//! on what else is in the batch.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use super::sums::{Cells, Sums, as_words, operand};
+use super::tile::{MatmulTile, TILE_ROWS};
+use super::unpack::{BlockRows, CodeKind, GroupSink, Unpack};
+use crate::cpu::simd::{LINE, Simd, with_const};
+
+/// The most tokens in a tile that unpacks as it goes: with more, its sums would not stay in registers.
+const DIRECT_TOKENS: usize = 4;
+/// The columns in a panel. With these, a tile's activations stay in the first-level cache and the panel in the second.
+const PANEL_COLS: usize = 1024;
+/// The vectors of rows in a panel's tile. Two by six sums, two of weights, one broadcast and one product fill AVX2's
+/// sixteen registers.
+const TILE_VECTORS: usize = 2;
+/// The room in a panel for each vector of rows: at most 16 operands and a scale for each 32 columns.
+const STRIP_VECTORS: usize = PANEL_COLS / 32 * 17;
+pub(crate) const PANEL_BYTES: usize = TILE_ROWS * STRIP_VECTORS * 4;
+
+/// Memory is read a quarter faster in eight streams than in one, as the hardware runs ahead in each.
+const STREAMS: usize = 8;
+
+pub(super) fn multiply<S: Simd, U: Unpack>(s: S, matmul: MatmulTile, out: &mut [f32], panel: &mut [u8]) {
+    let tile = TILE_VECTORS * S::LANES;
+    let most = DIRECT_TOKENS.min(S::TILE_TOKENS);
+    let paneled = if matmul.tokens.len() > 2 * most { matmul.rows / tile * tile } else { 0 };
+    if paneled > 0 {
+        through_panel::<S, U>(s, matmul, paneled, out, panel);
+    }
+    if paneled < matmul.rows {
+        for (tokens, out) in matmul.tokens.chunks(most).zip(out.chunks_mut(most * TILE_ROWS)) {
+            with_const!(T = tokens.len(), in [1, 2, 3, 4] up to S::TILE_TOKENS => {
+                direct::<S, U, T>(s, MatmulTile { tokens, ..matmul }, paneled, out)
+            });
+        }
+    }
+}
+
+/// Multiplies weights as they are unpacked, and fetches as many for later.
+struct Direct<S: Simd, U: Unpack, const T: usize> {
+    s: S,
+    sums: Sums<S, U::CodeKind, 1, T>,
+    ahead: *const u8,
+    /// From one stream to the next.
+    spread: usize,
+}
+
+impl<S: Simd, U: Unpack, const T: usize> Direct<S, U, T> {
+    /// Called for each 32 columns: many fetches at once would queue up and stall the arithmetic.
+    #[inline(always)]
+    fn fetch(&mut self) {
+        let step = const { S::LANES * U::FORMAT.bytes_for(256) / 8 / STREAMS };
+        count!(line in step.div_ceil(LINE) => {
+            count!(stream in STREAMS => {
+                self.s.prefetch(self.ahead.wrapping_add(stream * self.spread + line * LINE));
+            });
+        });
+        self.ahead = self.ahead.wrapping_add(step);
+    }
+}
+
+impl<S: Simd, U: Unpack, const T: usize> GroupSink<S> for Direct<S, U, T> {
+    #[inline(always)]
+    fn short(&mut self, factors: [S::F; 2], codes: impl Fn(usize) -> S::I) {
+        let s = self.s;
+        self.fetch();
+        let operands = inlined!(|_, index| operand::<S, U::CodeKind>(s, &codes, index));
+        self.sums.add_short(operands, inlined!(|_, index: usize| factors[index]));
+    }
+
+    #[inline(always)]
+    fn group(&mut self, scales: [S::I; 2], codes: impl Fn(usize) -> S::I) {
+        self.fetch();
+        self.sums.add_group(inlined!(|_, index| codes(index)), inlined!(|_, half: usize| scales[half]));
+    }
+
+    #[inline(always)]
+    fn end(&mut self, units: [S::F; 2], mins: impl Fn(usize) -> S::I) {
+        self.sums.end_block(inlined!(|_, index: usize| units[index]), inlined!(|_, pair| mins(pair)));
+    }
+}
+
+/// Computes the rows from `row` on.
+#[inline(never)]
+fn direct<S: Simd, U: Unpack, const T: usize>(s: S, matmul: MatmulTile, mut row: usize, out: &mut [f32]) {
+    let tokens = matmul.activations::<T>();
+    vectorized!(s, {
+        let block_bytes = U::FORMAT.block_bytes();
+        while row < matmul.rows {
+            // Rows that do not fill a vector are done one at a time, with the same row in every lane.
+            let (stride, rows) = if row + S::LANES <= matmul.rows { (matmul.row_bytes, S::LANES) } else { (0, 1) };
+            let start = matmul.weights[row * matmul.row_bytes..].as_ptr();
+            // While a vector of rows is read, the next is fetched.
+            let (spread, ahead) = (S::LANES / STREAMS * stride, start.wrapping_add(S::LANES * stride));
+            let (mut results, mut totals) = ([s.splat(0.0); T], [s.splat_int(0); T]);
+            let cells =
+                (Cells { start: results.as_mut_ptr(), stride: 1 }, Cells { start: totals.as_mut_ptr(), stride: 1 });
+            // SAFETY: the cells are the arrays above, and the tokens' rows are as long as the weights'.
+            let sums = unsafe { Sums::new(s, tokens, 0, cells.0, cells.1) };
+            let mut sink = Direct::<S, U, T> { s, sums, ahead, spread };
+            for block in 0..matmul.row_bytes / block_bytes {
+                // SAFETY: every lane's row is among the matmul's, and the block is inside it.
+                U::unpack(unsafe { BlockRows::new(s, start.add(block * block_bytes), stride, block_bytes) }, &mut sink);
+            }
+            for (t, result) in results.into_iter().enumerate() {
+                if rows == 1 {
+                    let mut lanes = [0.0; 16];
+                    s.set(&mut lanes, result);
+                    out[t * TILE_ROWS + row] = lanes[0];
+                } else {
+                    s.set(&mut out[t * TILE_ROWS + row..], result);
+                }
+            }
+            row += rows;
+        }
+    })
+}
+
+/// Appends what it is given to a strip of a panel, for [`multiply_panel`] to read in the same order.
+struct Packer<S: Simd, C> {
+    s: S,
+    next: *mut S::I,
+    codes: PhantomData<C>,
+}
+
+impl<S: Simd, C: CodeKind> Packer<S, C> {
+    const OPERANDS: usize = if as_words::<S, C>() { 16 } else { 8 };
+    /// How many scales, or scales and mins, follow the operands.
+    const FACTORS: usize = if C::HALVES || !(C::LONG || as_words::<S, C>()) { 2 } else { 1 };
+
+    /// Appends the first `count` of the vectors.
+    #[inline(always)]
+    fn push(&mut self, count: usize, vectors: impl Fn(usize) -> S::I) {
+        unrolled!(INDEX in [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15] {
+            if const { INDEX < Self::OPERANDS } && INDEX < count {
+                // SAFETY: a strip is aligned, and has room for `PANEL_COLS` columns of any format.
+                unsafe { self.next.add(INDEX).write(vectors(INDEX)) };
+            }
+        });
+        self.next = self.next.wrapping_add(count);
+    }
+}
+
+impl<S: Simd, C: CodeKind> GroupSink<S> for Packer<S, C> {
+    #[inline(always)]
+    fn short(&mut self, factors: [S::F; 2], codes: impl Fn(usize) -> S::I) {
+        let s = self.s;
+        self.group([s.float_to_bits(factors[0]), s.float_to_bits(factors[1])], codes);
+    }
+
+    #[inline(always)]
+    fn group(&mut self, scales: [S::I; 2], codes: impl Fn(usize) -> S::I) {
+        let s = self.s;
+        self.push(Self::OPERANDS, inlined!(|index| operand::<S, C>(s, &codes, index)));
+        self.push(Self::FACTORS, inlined!(|index: usize| scales[index]));
+    }
+
+    #[inline(always)]
+    fn end(&mut self, units: [S::F; 2], mins: impl Fn(usize) -> S::I) {
+        let s = self.s;
+        self.push(C::MIN_PAIRS, mins);
+        self.push(2, inlined!(|index: usize| s.float_to_bits(units[index])));
+    }
+}
+
+/// Unpacked weights: a strip for each vector of rows.
+struct Panel<S: Simd> {
+    start: *mut S::I,
+    rows: usize,
+    cols: Range<usize>,
+}
+
+/// Computes the first `rows` rows, which are whole tiles.
+fn through_panel<S: Simd, U: Unpack>(s: S, matmul: MatmulTile, rows: usize, out: &mut [f32], panel: &mut [u8]) {
+    assert!(panel.len() >= PANEL_BYTES && panel.as_ptr().cast::<S::I>().is_aligned());
+    out.fill(0.0);
+    // While this matmul computes, the weights that follow it are fetched: they are this thread's next task.
+    let following = matmul.weights.as_ptr_range().end;
+    let mut ahead = following..following.wrapping_add(matmul.weights.len());
+    for first in (0..matmul.x.cols).step_by(PANEL_COLS) {
+        let panel =
+            Panel::<S> { start: panel.as_mut_ptr().cast(), rows, cols: first..matmul.x.cols.min(first + PANEL_COLS) };
+        vectorized!(s, {
+            let (block_bytes, bytes) =
+                (U::FORMAT.block_bytes(), U::FORMAT.bytes_for(first)..U::FORMAT.bytes_for(panel.cols.end));
+            for strip in 0..rows / S::LANES {
+                let start = matmul.weights[strip * S::LANES * matmul.row_bytes..].as_ptr();
+                let mut sink = Packer::<S, U::CodeKind> {
+                    s,
+                    next: panel.start.wrapping_add(strip * STRIP_VECTORS),
+                    codes: PhantomData,
+                };
+                for at in bytes.clone().step_by(block_bytes) {
+                    // SAFETY: every lane's row is among the matmul's, and the block is inside it.
+                    U::unpack(unsafe { BlockRows::new(s, start.add(at), matmul.row_bytes, block_bytes) }, &mut sink);
+                }
+            }
+        });
+        if const { S::WIDE_BYTE_SUMS } {
+            multiply_tiles::<S, <U::CodeKind as CodeKind>::Wide>(s, &panel, matmul, out, &mut ahead);
+        } else {
+            multiply_tiles::<S, <U::CodeKind as CodeKind>::Narrow>(s, &panel, matmul, out, &mut ahead);
+        }
+    }
+}
+
+/// Takes the tokens through a panel in tiles. They are made equal, as a last one with very few tokens would be slow.
+#[inline(never)]
+fn multiply_tiles<S: Simd, C: CodeKind>(
+    s: S,
+    panel: &Panel<S>,
+    matmul: MatmulTile,
+    out: &mut [f32],
+    ahead: &mut Range<*const u8>,
+) {
+    let (count, tiles) = (matmul.tokens.len(), matmul.tokens.len().div_ceil(S::TILE_TOKENS));
+    for tile in 0..tiles {
+        let (first, end) = (count * tile / tiles, count * (tile + 1) / tiles);
+        let (matmul, out) =
+            (MatmulTile { tokens: &matmul.tokens[first..end], ..matmul }, &mut out[first * TILE_ROWS..]);
+        if const { S::TILE_TOKENS == 1 } {
+            multiply_panel::<S, C, 1>(s, panel, matmul.activations(), out, ahead);
+        } else {
+            // A panel has at least nine tokens, which never come to tiles of fewer than four.
+            const { assert!(S::TILE_TOKENS == 1 || (S::TILE_TOKENS == 6 && DIRECT_TOKENS == 4)) };
+            with_const!(T = end - first, in [4, 5, 6] up to S::TILE_TOKENS => {
+                multiply_panel::<S, C, T>(s, panel, matmul.activations(), out, ahead)
+            });
+        }
+    }
+}
+
+/// Adds the panel's columns to `out`, and fetches a line from `ahead` for each 32 columns of each tile.
+#[inline(never)]
+fn multiply_panel<S: Simd, C: CodeKind, const T: usize>(
+    s: S,
+    panel: &Panel<S>,
+    tokens: [*const u8; T],
+    out: &mut [f32],
+    ahead: &mut Range<*const u8>,
+) {
+    let out = out[..T * TILE_ROWS].as_mut_ptr().cast::<S::F>();
+    assert!(out.is_aligned());
+    vectorized!(s, {
+        let (operands, factors) = (Packer::<S, C>::OPERANDS, Packer::<S, C>::FACTORS);
+        let mut totals = [[s.splat_int(0); TILE_VECTORS]; T];
+        for strip in (0..panel.rows / S::LANES).step_by(TILE_VECTORS) {
+            // In a copy of their own, which nothing else can point to, the results may stay in registers.
+            let place = |t: usize| out.wrapping_add(t * TILE_ROWS / S::LANES + strip).cast::<[S::F; TILE_VECTORS]>();
+            let mut held = [[s.splat(0.0); TILE_VECTORS]; T];
+            for (t, held) in held.iter_mut().enumerate() {
+                // SAFETY: `out` is aligned, and has whole tiles for each token.
+                *held = unsafe { place(t).read() };
+            }
+            let results = Cells { start: held.as_flattened_mut().as_mut_ptr(), stride: TILE_VECTORS };
+            let totals = Cells { start: totals.as_flattened_mut().as_mut_ptr(), stride: TILE_VECTORS };
+            // SAFETY: the cells are in `held` and `totals`, and the tokens' rows are as long as the weights'.
+            let mut sums = unsafe { Sums::<S, C, TILE_VECTORS, T>::new(s, tokens, panel.cols.start, results, totals) };
+            let vector = inlined!(|at: *const S::I, r: usize, index: usize| {
+                // SAFETY: the packer wrote these vectors, in the order in which they are read below.
+                unsafe { Sums::<S, C, TILE_VECTORS, T>::read(at.add(r * STRIP_VECTORS + index)) }
+            });
+            let (mut at, mut line) = (panel.start.wrapping_add(strip * STRIP_VECTORS).cast_const(), ahead.start);
+            let (line_step, groups) = (if line < ahead.end { LINE } else { 0 }, if C::LONG { 8 } else { 1 });
+            for _ in 0..panel.cols.len() / (32 * groups) {
+                for _ in 0..groups {
+                    s.prefetch(line);
+                    line = line.wrapping_add(line_step);
+                    let codes = inlined!(|r, index| vector(at, r, index));
+                    if const { C::LONG } {
+                        sums.add_group(codes, inlined!(|r, half| vector(at, r, operands + half)));
+                    } else {
+                        sums.add_short(codes, inlined!(|r, index| s.bits_to_float(vector(at, r, operands + index))));
+                    }
+                    at = at.wrapping_add(operands + factors);
+                }
+                if const { C::LONG } {
+                    let units = inlined!(|r, index| s.bits_to_float(vector(at, r, C::MIN_PAIRS + index)));
+                    sums.end_block(units, inlined!(|r, pair| vector(at, r, pair)));
+                    at = at.wrapping_add(C::MIN_PAIRS + 2);
+                }
+            }
+            ahead.start = line;
+            for (t, held) in held.into_iter().enumerate() {
+                // SAFETY: as above.
+                unsafe { place(t).write(held) };
+            }
+        }
+    })
+}

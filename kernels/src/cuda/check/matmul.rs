@@ -1,0 +1,184 @@
+//! Cases for the operations that are made of matmuls.
+
+use super::case::{CheckCase, OUT, TOKEN_IDS, X, Y, Z, begin, chunk, norm, read};
+use crate::cuda::matmul::BLAS_ROWS;
+use crate::cuda::scratch::FEW_ROWS;
+use crate::error::Result;
+use crate::{
+    Activation, Chunk, ExpertGroups, Format, GatedMlp, Input, Linear, Matrix, Output, Router, Routing, Scoring,
+    SynthRng,
+};
+
+/// The tensor cores take weights and activations rounded to halves.
+const HALVES: f32 = 4e-3;
+/// The matrix-vector kernels take activations rounded to bytes, twice over in a gated MLP.
+const BYTES: f32 = 0.06;
+/// Batches that take each kernel, with a remainder.
+const BATCHES: [usize; 4] = [1, FEW_ROWS - 1, 70, BLAS_ROWS + 1];
+
+pub(super) fn all() -> Vec<CheckCase> {
+    use Format::*;
+    let plain = Routing {
+        used: 3,
+        scoring: Scoring::Softmax,
+        bias: None,
+        groups: None,
+        by_token: None,
+        normalize: true,
+        scale: 2.5,
+    };
+    let grouped = |rated_by, scoring| Routing {
+        groups: Some(ExpertGroups { count: 8, used: 3, rated_by }),
+        normalize: false,
+        scoring,
+        ..plain.clone()
+    };
+    let routed = [
+        experts(&plain, 4, [Q4_K, Q6_K, Q8_0]),
+        experts(&plain, 12, [MXFP4; 3]),
+        experts(&grouped(1, Scoring::Softmax), 40, [BF16, F16, Q5_1]),
+        experts(&Routing { used: 8, ..grouped(2, Scoring::Sigmoid) }, 256, [F32; 3]),
+        // With this many experts some logits are equal, and both sides must break the tie alike.
+        experts(&Routing { used: 8, ..plain.clone() }, 128, [F32; 3]),
+        experts(&Routing { used: 10, scoring: Scoring::Sigmoid, ..plain.clone() }, 512, [F32; 3]),
+        experts(&Routing { scoring: Scoring::RootSoftplus, ..plain.clone() }, 40, [F32; 3]),
+        experts(
+            &Routing { scoring: Scoring::RootSoftplus, by_token: Some(vec![].into()), ..plain.clone() },
+            40,
+            [F32; 3],
+        ),
+    ];
+    let formats = Format::ALL.iter().flat_map(|each| [format(*each), fused(*each)]).flatten();
+    formats.chain(routed).chain([huge_activations()]).collect()
+}
+
+fn linear(rng: &mut SynthRng, format: Format, shape: [usize; 3]) -> Linear {
+    Linear { weight: rng.matrix(format, shape), bias: Some(rng.values(shape[0] * shape[1]).into()) }
+}
+
+/// Whole blocks, and for floats a number that needs padding.
+fn cols(format: Format, about: usize) -> usize {
+    if format.block_weights() == 1 { about + 19 } else { (about + 1).next_multiple_of(format.block_weights()) }
+}
+
+fn signs(rng: &mut SynthRng, count: usize) -> Vec<f32> {
+    (0..count).map(|_| rng.value().round().clamp(-1.0, 1.0)).collect()
+}
+
+/// Every kernel of one format, with activations that rounding to bytes leaves as they are.
+pub(super) fn format(format: Format) -> Vec<CheckCase> {
+    let mut rng = SynthRng(format as u64);
+    let mut case = |tokens: usize| {
+        // Rows long enough for every loop of the matrix-vector kernels; or more than a tile in each direction.
+        let [rows, cols] = if tokens <= FEW_ROWS { [11, cols(format, 5120)] } else { [67, cols(format, 128)] };
+        let (linear, mut x) = (linear(&mut rng, format, [1, rows, cols]), signs(&mut rng, tokens * cols));
+        for run in x.chunks_mut(cols).flat_map(|row| row.chunks_mut(16)) {
+            let size = rng.value();
+            run.iter_mut().for_each(|value| *value *= size);
+        }
+        CheckCase::new(format!("{format:?} times {tokens}"), tokens, HALVES, move |backend| {
+            begin(backend, cols, &x)?;
+            backend.matmul(Input(X, None), &[(&linear, Output::Set(OUT))]);
+            Ok(vec![read(backend, OUT)?])
+        })
+    };
+    let mut cases = Vec::from(BATCHES.map(&mut case));
+    let table = rng.matrix(format, [1, 9, cols(format, 256)]);
+    cases.push(CheckCase::new(format!("{format:?} embeddings"), 3, 1e-5, move |backend| {
+        backend.begin(&[Chunk { tokens: &[8, 0, 3], ..chunk(0, 0, 0, &[]) }])?;
+        backend.embed(&table, 3.0, OUT);
+        Ok(vec![read(backend, OUT)?])
+    }));
+    cases
+}
+
+fn mlp(
+    rng: &mut SynthRng,
+    formats: [Format; 3],
+    [parts, width, hidden]: [usize; 3],
+    activation: Activation,
+) -> GatedMlp {
+    let [gate, up] = [formats[0], formats[1]].map(|format| linear(rng, format, [parts, hidden, width]));
+    GatedMlp { gate, up, down: linear(rng, formats[2], [parts, width, hidden]), activation }
+}
+
+/// What surrounds the matmuls: norms, sums, activations, heads, and the way to the outputs.
+pub(super) fn fused(format: Format) -> Vec<CheckCase> {
+    let (mut rng, width) = (SynthRng(100), cols(format, 32));
+    let mut cases = Vec::new();
+    let activations = [Activation::Silu, Activation::Gelu, Activation::ClampedSilu, Activation::BoundedSilu(0.5)];
+    for (tokens, activation) in BATCHES.into_iter().zip(activations) {
+        let (x, norm) = (rng.values(tokens * width), norm(width));
+        let [a, b, c] = [width, 3 * (width + 8), 5].map(|rows| linear(&mut rng, format, [1, rows, width]));
+        let stack = rng.matrix(format, [1, 3 * 12, width]).split(3).slice(2..12);
+        let dense = mlp(&mut rng, [format; 3], [1, width, width], activation);
+        let tolerance = if tokens <= FEW_ROWS { BYTES } else { 2.0 * HALVES };
+        let name = format!("{format:?} layer with {activation:?} times {tokens}");
+        cases.push(CheckCase::new(name, tokens, tolerance, move |backend| {
+            begin(backend, width, &x)?;
+            backend.matmul(Input(X, Some(&norm)), &[(&a, Output::Add(X)), (&b, Output::Set(Y)), (&c, Output::Set(Z))]);
+            backend.matmul_heads(Y, &stack, OUT);
+            backend.feed_forward(Input(X, Some(&norm)), Some(&dense), None, Output::Set(Y));
+            backend.rms_norm(Y, &norm, Output::Add(X));
+            [X, Y, Z, OUT].into_iter().map(|buffer| read(backend, buffer)).collect()
+        }));
+    }
+    let (x, norm, head) = (rng.values(20 * width), norm(width), linear(&mut rng, format, [1, 30, width]));
+    cases.push(CheckCase::new(format!("{format:?} logits"), 20, BYTES, move |backend| {
+        let chunk = |(sequence, count, outputs)| Chunk { outputs, ..chunk(sequence, 0, count, &[]) };
+        let chunks = [(0, 3, 1), (1, 2, 0), (2, 15, 13)].map(chunk);
+        backend.begin(&chunks)?;
+        backend.write(X, width, &x);
+        backend.keep_outputs(&chunks, X);
+        let mut results = Vec::new();
+        for rows in [0..2, 2..14] {
+            results.push(backend.logits(Input(X, Some(&norm)), rows.clone(), &head)?.to_vec());
+            results.push(backend.hidden_states(X, &norm, rows)?.to_vec());
+        }
+        Ok(results)
+    }));
+    cases
+}
+
+/// The router's logits are exact in any arithmetic, so that no rounding can change a pick.
+pub(super) fn experts(routing: &Routing, count: usize, formats: [Format; 3]) -> CheckCase {
+    let (mut rng, width) = (SynthRng(200), formats[0].block_weights().max(64));
+    let Routing { used, scoring, groups, normalize, .. } = *routing;
+    let bias = (routing.bias.is_some() || groups.is_some())
+        .then(|| rng.values(count).iter().map(|value| value / count as f32).collect::<Vec<_>>().into());
+    let table = (0..TOKEN_IDS * used).map(|at| f32::from_bits((at % count) as u32));
+    let by_token = routing.by_token.as_ref().map(|_| table.collect::<Vec<_>>().into());
+    let features = (scoring, groups, normalize, bias.is_some(), by_token.is_some());
+    let name = format!("{used} of {count} experts in {formats:?}, {features:?}");
+    let router: Vec<f32> = (0..count * width).map(|_| (rng.value() * 100.0).round() / 1024.0).collect();
+    let logits = Matrix::new(Format::F32, [1, count, width], bytemuck::cast_slice(&router).to_vec().into()).into();
+    let router = Router { logits, routing: Routing { bias, by_token, ..routing.clone() } };
+    let experts = mlp(&mut rng, formats, [count, width, 32], Activation::Silu);
+    let dense = groups.is_none().then(|| mlp(&mut rng, formats, [1, width, 64], Activation::Silu));
+    let inputs = [1, 3, 90].map(|tokens| signs(&mut rng, tokens * width));
+    CheckCase::new(name, 90, BYTES, move |backend| {
+        let run = |x: &Vec<f32>| {
+            begin(backend, width, x)?;
+            backend.route(Input(X, None), &router);
+            backend.feed_forward(Input(X, None), dense.as_ref(), Some(&experts), Output::Set(OUT));
+            read(backend, OUT)
+        };
+        inputs.iter().map(run).collect()
+    })
+}
+
+/// Some models' activations pass the largest half. These rows are also wide enough for several warps.
+fn huge_activations() -> CheckCase {
+    let (mut rng, width) = (SynthRng(300), 600);
+    let (dense, norm) = (mlp(&mut rng, [Format::BF16; 3], [1, width, 40], Activation::Gelu), norm(width));
+    let x: Vec<f32> = rng.values(BLAS_ROWS * width).iter().map(|value| 1e6 * value).collect();
+    CheckCase::new("activations of a million".into(), BLAS_ROWS, 3.0 * HALVES, move |backend| {
+        let run = |tokens: usize| {
+            begin(backend, width, &x[..tokens * width])?;
+            backend.feed_forward(Input(X, None), Some(&dense), None, Output::Add(X));
+            backend.rms_norm(X, &norm, Output::Set(OUT));
+            Ok([read(backend, X)?, read(backend, OUT)?])
+        };
+        Ok([2, 20, BLAS_ROWS].into_iter().map(run).collect::<Result<Vec<_>>>()?.concat())
+    })
+}

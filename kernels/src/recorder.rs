@@ -1,0 +1,250 @@
+//! A back end that computes nothing, and notes what the operations that it is given would need.
+//!
+//! Running the forward pass on it is the only way in which weights are listed and scratch memory is sized, so neither
+//! can leave out something that the forward pass uses. It reads no weight.
+
+use std::ops::Range;
+
+use crate::error::Result;
+use crate::{
+    Attention, Backend, BackendLayout, Buffer, Chunk, CompressedKv, ExpertPick, Format, GatedMlp, HcWeights, Input,
+    KvCache, Linear, Matrix, Output, PageId, RmsNorm, Router, Routing, Vector, WeightSet,
+};
+
+/// What some operations need of the back end that runs them.
+#[derive(Clone, Default)]
+pub struct BackendNeeds {
+    /// What they read, but for a table of embeddings: that stays on the host.
+    pub weights: WeightSet,
+    pub layout: BackendLayout,
+    pub(crate) kernels: Vec<KernelUse>,
+}
+
+/// An operation that a GPU has variants of, which its check at start must cover.
+#[derive(Clone)]
+pub(crate) enum KernelUse {
+    Embed(Format),
+    Attend(Attention, KvCache),
+    /// The entries' width, and their ratio with whether an indexer picks among them.
+    AttendCompressed(usize, Option<(usize, bool)>),
+    /// With the number of experts.
+    Route(Routing, usize),
+    HyperConnection(usize),
+}
+
+impl BackendNeeds {
+    /// That of all the parts' operations together.
+    pub fn union(parts: &[BackendNeeds]) -> BackendNeeds {
+        let mut layout = BackendLayout::default();
+        parts.iter().for_each(|part| layout.allow(&part.layout));
+        let kernels = parts.iter().flat_map(|part| &part.kernels).cloned().collect();
+        BackendNeeds { weights: WeightSet::union(parts.iter().map(|part| &part.weights)), layout, kernels }
+    }
+}
+
+#[derive(Default)]
+pub struct Recorder {
+    layout: BackendLayout,
+    matrices: Vec<Matrix>,
+    vectors: Vec<Vector>,
+    kernels: Vec<KernelUse>,
+    /// What each buffer's rows hold now.
+    widths: Vec<usize>,
+    rows: usize,
+    /// The picks that each row has now.
+    experts_used: usize,
+}
+
+impl Recorder {
+    pub fn finish(self) -> BackendNeeds {
+        BackendNeeds {
+            weights: WeightSet::new(self.matrices, self.vectors),
+            layout: self.layout,
+            kernels: self.kernels,
+        }
+    }
+
+    /// Gives the width of what is read.
+    fn input(&mut self, Input(x, norm): Input) -> usize {
+        self.norm(norm);
+        self.widths.get(x.0).copied().unwrap_or(0)
+    }
+
+    fn output(&mut self, out: Buffer, width: usize) {
+        self.widths.resize(self.widths.len().max(out.0 + 1), 0);
+        self.widths[out.0] = width;
+        self.layout.allow_width(out, width);
+    }
+
+    fn norm(&mut self, norm: Option<&RmsNorm>) {
+        self.vectors.extend(norm.map(|norm| norm.weight.clone()));
+    }
+
+    fn linear(&mut self, linear: &Linear) {
+        self.matrices.push(linear.weight.clone());
+        self.vectors.extend(linear.bias.clone());
+    }
+
+    /// `used` is how many of its parts each row goes through.
+    fn mlp(&mut self, GatedMlp { gate, up, down, .. }: &GatedMlp, used: usize) {
+        [gate, up, down].into_iter().for_each(|linear| self.linear(linear));
+        raise(&mut self.layout.intermediate, used * down.weight.cols());
+    }
+
+    fn attention(&mut self, attention: &Attention) {
+        self.norm(attention.query_norm.as_ref());
+        self.vectors.extend(attention.sinks.clone());
+    }
+
+    fn picks(&mut self, experts: usize, used: usize) {
+        self.experts_used = used;
+        raise(&mut self.layout.experts, experts);
+        raise(&mut self.layout.experts_used, used);
+    }
+}
+
+fn raise(most: &mut usize, size: usize) {
+    *most = size.max(*most);
+}
+
+impl Backend for Recorder {
+    fn begin(&mut self, chunks: &[Chunk]) -> Result<()> {
+        self.rows = chunks.iter().map(|chunk| chunk.tokens.len()).sum();
+        Ok(())
+    }
+
+    fn embed(&mut self, table: &Matrix, _: f32, out: Buffer) {
+        self.kernels.push(KernelUse::Embed(table.format()));
+        self.output(out, table.cols());
+    }
+
+    fn rms_norm(&mut self, x: Buffer, norm: &RmsNorm, out: Output) {
+        let width = self.input(Input(x, Some(norm)));
+        self.output(out.buffer(), width);
+    }
+
+    fn matmul(&mut self, x: Input, targets: &[(&Linear, Output)]) {
+        self.input(x);
+        for (linear, out) in targets {
+            self.linear(linear);
+            self.output(out.buffer(), linear.weight.rows());
+        }
+    }
+
+    fn matmul_heads(&mut self, x: Buffer, stack: &Matrix, out: Buffer) {
+        let width = self.input(Input(x, None));
+        self.matrices.push(stack.clone());
+        raise(&mut self.layout.heads, stack.parts());
+        self.output(out, width + stack.parts() * stack.rows() - stack.parts() * stack.cols());
+    }
+
+    fn store_kv(&mut self, cache: &KvCache, _: Buffer, _: Buffer) {
+        self.norm(cache.key_norm.as_ref());
+        self.layout.allow_cache(cache);
+    }
+
+    fn attend(
+        &mut self,
+        _: &[Chunk],
+        attention: &Attention,
+        cache: &KvCache,
+        _: Buffer,
+        _: Option<Buffer>,
+        out: Buffer,
+    ) {
+        self.attention(attention);
+        self.kernels.push(KernelUse::Attend(attention.clone(), cache.clone()));
+        raise(&mut self.layout.heads, attention.heads);
+        self.output(out, attention.heads * cache.value_dim);
+    }
+
+    fn compress(&mut self, cache: &KvCache, [values, gates]: [Buffer; 2]) {
+        self.vectors.extend(cache.compressor.as_ref().map(|compressor| compressor.bias.clone()));
+        self.store_kv(cache, values, gates);
+    }
+
+    fn attend_compressed(
+        &mut self,
+        _: &[Chunk],
+        attention: &Attention,
+        window: &KvCache,
+        compressed: Option<&CompressedKv>,
+        _: [Buffer; 3],
+        out: Buffer,
+    ) {
+        self.attention(attention);
+        if let Some(indexer) = compressed.and_then(|compressed| compressed.indexer.as_ref()) {
+            self.attention(&indexer.queries);
+            raise(&mut self.layout.indexer_heads, indexer.queries.heads);
+            raise(&mut self.layout.indexer_dim, indexer.keys.key_dim);
+            raise(&mut self.layout.indexer_top_k, indexer.top_k);
+        }
+        let entries = compressed.map(|compressed| (compressed.entries.ratio(), compressed.indexer.is_some()));
+        self.kernels.push(KernelUse::AttendCompressed(window.key_dim, entries));
+        raise(&mut self.layout.heads, attention.heads);
+        self.output(out, attention.heads * window.key_dim);
+    }
+
+    fn hc_pre(&mut self, residual: Buffer, _: Buffer, weights: &HcWeights, out: Buffer) {
+        let width = self.input(Input(residual, None));
+        self.vectors.extend([weights.scale.clone(), weights.base.clone()]);
+        self.kernels.push(KernelUse::HyperConnection(weights.hc_mult));
+        self.output(out, width / weights.hc_mult);
+    }
+
+    fn hc_post(&mut self, x: Buffer, _: Option<Buffer>, hc_mult: usize, residual: Buffer) {
+        let width = self.input(Input(x, None));
+        self.output(residual, hc_mult * width);
+    }
+
+    fn route(&mut self, x: Input, Router { logits, routing }: &Router) {
+        self.input(x);
+        self.linear(logits);
+        self.vectors.extend(routing.bias.iter().chain(&routing.by_token).cloned());
+        self.kernels.push(KernelUse::Route(routing.clone(), logits.weight.rows()));
+        self.picks(logits.weight.rows(), routing.used);
+    }
+
+    fn feed_forward(&mut self, x: Input, dense: Option<&GatedMlp>, experts: Option<&GatedMlp>, out: Output) {
+        let width = self.input(x);
+        dense.into_iter().for_each(|dense| self.mlp(dense, 1));
+        experts.into_iter().for_each(|experts| self.mlp(experts, self.experts_used));
+        self.output(out.buffer(), width);
+    }
+
+    fn keep_outputs(&mut self, chunks: &[Chunk], _: Buffer) {
+        self.rows = chunks.iter().map(|chunk| chunk.outputs).sum();
+    }
+
+    fn logits(&mut self, x: Input, _: Range<usize>, head: &Linear) -> Result<&mut [f32]> {
+        self.input(x);
+        self.linear(head);
+        raise(&mut self.layout.output_width, head.weight.rows());
+        Ok(&mut [])
+    }
+
+    fn hidden_states(&mut self, x: Buffer, norm: &RmsNorm, _: Range<usize>) -> Result<&mut [f32]> {
+        let width = self.input(Input(x, Some(norm)));
+        raise(&mut self.layout.output_width, width);
+        Ok(&mut [])
+    }
+
+    fn copy_page(&mut self, _: usize, _: PageId, _: PageId) {}
+
+    fn read(&mut self, _: Buffer) -> Result<&[f32]> {
+        Ok(&[])
+    }
+
+    fn write(&mut self, x: Buffer, width: usize, _: &[f32]) {
+        self.output(x, width);
+    }
+
+    fn read_picks(&mut self) -> Result<&[ExpertPick]> {
+        Ok(&[])
+    }
+
+    fn write_picks(&mut self, picks: &[ExpertPick], experts: usize) -> Result<()> {
+        self.picks(experts, picks.len() / self.rows.max(1));
+        Ok(())
+    }
+}
