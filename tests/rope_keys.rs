@@ -139,3 +139,11 @@ fn a_sliding_window_between_the_declared_and_the_scaled_window_still_slides() {
     assert_eq!((spec.trained_context(), spec.scaled_context()), (100, 131072));
     assert!(spec.cache_groups(candor_kernels::KvType::F16).iter().any(|group| group.policy.window == Some(128)));
 }
+
+#[test]
+fn a_files_own_factor_allows_a_window_beyond_its_declared_one() {
+    let model = with("gpt-oss", &[("context_length", 4096u32.into())]);
+    let plan = candor(&["plan", "--model", &model, "--ctx", "131072", "--json"], b"");
+    assert_eq!(serde_json::from_slice::<serde_json::Value>(&plan.stdout).unwrap()["window"], 131_072);
+    assert!(refusal(&["plan", "--model", &model, "--ctx", "131073"], b"").contains("trained window of 131072"));
+}

@@ -10,7 +10,7 @@
 #[path = "../../server/chat/reply/mod.rs"]
 mod reply;
 
-use reply::{Demands, Expected, Parser, Said, Start, Syntax};
+use reply::{OutputOptions, OutputFormat, Parser, Delta, Start, Syntax};
 use serde_json::json;
 
 /// What a template shows of each syntax.
@@ -41,15 +41,15 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
 
     let properties = json!({"a": {"type": "string"}, "b": {"type": ["integer", "null"]}, "c": {"type": "array"}});
     let tools = vec![json!({"function": {"name": "write", "parameters": {"properties": properties}}})];
-    let demands = Demands { single_call: start & 4 != 0, inline_reasoning: start & 8 != 0, ..Demands::default() };
+    let demands = OutputOptions { single_call: start & 4 != 0, inline_reasoning: start & 8 != 0, ..OutputOptions::default() };
     let start = syntax.start(["", "<think>", "</think>", "<|message|>"][usize::from(start & 3)]);
-    let expected = Expected::new(syntax, if length > 250 { Start::Text } else { start }, tools, demands);
+    let expected = OutputFormat::new(syntax, if length > 250 { Start::Text } else { start }, tools, demands);
     let parse = |length: usize| {
-        let (mut parser, mut said) = (Parser::new(expected.clone()), Said::default());
-        reply.chunks(length).for_each(|piece| parser.push(&String::from_iter(piece), &mut said));
-        let flaws = parser.finish(&mut said).to_vec();
-        let calls = said.calls.into_iter().map(|call| (call.name, call.arguments.get().to_owned()));
-        (said.reasoning, said.text, calls.collect::<Vec<_>>(), flaws)
+        let (mut parser, mut delta) = (Parser::new(expected.clone()), Delta::default());
+        reply.chunks(length).for_each(|piece| parser.push(&String::from_iter(piece), &mut delta));
+        let warnings = parser.finish(&mut delta).to_vec();
+        let calls = delta.calls.into_iter().map(|call| (call.name, call.arguments.get().to_owned()));
+        (delta.reasoning, delta.text, calls.collect::<Vec<_>>(), warnings)
     };
     let whole = parse(usize::MAX);
     assert_eq!(parse(1 + usize::from(length % 8)), whole);

@@ -11,7 +11,7 @@ use super::python::{float_repr, tojson};
 /// The source of an error that the template raised on purpose.
 #[derive(Debug, thiserror::Error)]
 #[error("raised by the template")]
-pub(super) struct Raised;
+pub(super) struct RaisedException;
 
 pub(super) fn environment() -> Environment<'static> {
     let mut env = Environment::new();
@@ -29,7 +29,7 @@ pub(super) fn environment() -> Environment<'static> {
     env.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     env.add_test("sequence", |value: &Value| value.is_undefined() || value.len().is_some());
     env.add_function("raise_exception", |message: String| -> Result<(), Error> {
-        Err(invalid(message).with_source(Raised))
+        Err(invalid(message).with_source(RaisedException))
     });
     env.add_function("strftime_now", |format: &str| {
         jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(invalid)

@@ -12,7 +12,7 @@ use serde_json::{Value as Json, json};
 use super::conversation::{Conversation, Ending, Message, Role, Thinking, ToolCall};
 use super::template::{NAME, Template, TemplateError};
 use super::{jinja, python};
-use crate::output::{Demands, Expected, Start};
+use crate::output::{OutputFormat, OutputOptions, Start};
 
 /// A rendering's work is bounded in proportion to its input, far above what published templates need.
 const BASE_FUEL: u64 = 2_000_000;
@@ -175,11 +175,11 @@ impl<'a> Renderer<'a> {
         }
     }
 
-    pub(crate) fn into_expected(self, start: Start, mut demands: Demands) -> Arc<Expected> {
+    pub(crate) fn into_output_format(self, start: Start, mut output: OutputOptions) -> Arc<OutputFormat> {
         let template = self.converter.template;
         // The client will send the reply back, and a second call in it would have every later turn refused.
-        demands.single_call |= template.single_call;
-        Expected::new(template.syntax, start, self.conversation.tools, demands)
+        output.single_call |= template.single_call;
+        OutputFormat::new(template.syntax, start, self.conversation.tools, output)
     }
 
     /// The tool calls and results that the template has no place for, and that the model sees as plain text.
@@ -253,7 +253,7 @@ impl<'a> Renderer<'a> {
             let plain = |text: &str| self.converter.guard.map_or(text.into(), |guard| guard.unescape(text).into());
             match error.kind() {
                 ErrorKind::OutOfFuel => TemplateError::Runaway,
-                _ if error.source().is_some_and(|source| source.is::<jinja::Raised>()) => {
+                _ if error.source().is_some_and(|source| source.is::<jinja::RaisedException>()) => {
                     TemplateError::Refused(plain(error.detail().unwrap_or_default()))
                 }
                 _ => TemplateError::Failed(plain(&error.to_string())),

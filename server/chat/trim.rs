@@ -50,7 +50,7 @@ pub(crate) fn trim<E>(
     room: Room,
     mut count: impl FnMut(&[usize], usize) -> Result<usize, E>,
 ) -> Result<Option<Truncation>, E> {
-    let cuts = Cuts::new(messages);
+    let cuts = CutPoints::new(messages);
     let Some(last) = cuts.at.len().checked_sub(1) else { return Ok(None) };
     let shortest = count(&cuts.dropped(last), room.window)?;
     if shortest >= room.window {
@@ -88,18 +88,18 @@ pub(crate) fn trim<E>(
     }))
 }
 
-struct Cuts {
+struct CutPoints {
     /// The messages that may go, oldest first.
     droppable: Vec<usize>,
     /// For each allowed cut, how many of those it drops. Increasing, and never zero.
     at: Vec<usize>,
 }
 
-impl Cuts {
-    fn new(messages: &[Message]) -> Cuts {
+impl CutPoints {
+    fn new(messages: &[Message]) -> CutPoints {
         let last_user = messages.iter().rposition(|message| message.role == Role::User);
         let last_results = last_results(messages);
-        let mut cuts = Cuts { droppable: Vec::new(), at: Vec::new() };
+        let mut cuts = CutPoints { droppable: Vec::new(), at: Vec::new() };
         let mut answered_at = 0;
         for (index, message) in messages.iter().enumerate() {
             let parts_a_call = index <= answered_at;

@@ -52,7 +52,7 @@ pub(super) fn run(args: BenchArgs) -> Result<(), Box<dyn Error>> {
     let file = args.model.open()?;
     let (hardware, plan) = Hardware::measure(&args.model, &file)?;
     let (streams, timed) = (plan.limits.sequences, args.prefill.max(args.decode));
-    let room = plan.window.min(plan.layout.pages / streams * PAGE_TOKENS);
+    let room = plan.window.min(plan.pool_sizes.pages / streams * PAGE_TOKENS);
     let mut depths = args.depths;
     if depths.is_empty() {
         depths.extend(USUAL_DEPTHS.into_iter().filter(|depth| *depth == 0 || depth + timed <= room));
@@ -71,7 +71,7 @@ pub(super) fn run(args: BenchArgs) -> Result<(), Box<dyn Error>> {
     // Each stream has a run of pages in each group, which a sliding group goes round and round.
     let length = (deepest + timed).div_ceil(PAGE_TOKENS);
     let ring = |window: usize| (window + plan.limits.batch_tokens).div_ceil(PAGE_TOKENS) + 1;
-    let groups = || plan.layout.groups.iter().map(|group| group.policy);
+    let groups = || plan.pool_sizes.groups.iter().map(|group| group.policy);
     let run = |group: PagePolicy| group.window.map_or(length, ring).min(length).div_ceil(group.stride);
     let table = |stream: usize, group: PagePolicy| {
         (0..length).map(|page| PageId((stream * run(group) + page / group.stride % run(group)) as u32)).collect()

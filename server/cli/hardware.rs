@@ -74,7 +74,7 @@ impl<'a> Hardware<'a> {
         let facts = ModelFacts {
             layers: spec.layer_count(),
             trained: spec.trained_context(),
-            scaled: spec.trained_context(),
+            scaled: spec.scaled_context(),
             logits: spec.vocab(),
             vocabulary_bytes: Tokenizer::resident_bytes(gguf.metadata()),
             rope: spec.rope().to_vec(),

@@ -24,7 +24,7 @@ pub(crate) struct InspectArgs {
 }
 
 #[derive(Serialize)]
-struct Report {
+struct Inspection {
     file: String,
     version: u32,
     #[serde(serialize_with = "without_long_arrays")]
@@ -52,7 +52,8 @@ pub(crate) fn run(args: InspectArgs) -> Result<(), Box<dyn Error>> {
 
     let Header { path, version, metadata, .. } = header;
     let explanation = explain_rope(&metadata);
-    let report = Report { file: path.display().to_string(), version, metadata, tensor_types, explanation, warnings };
+    let report =
+        Inspection { file: path.display().to_string(), version, metadata, tensor_types, explanation, warnings };
     let text = if args.json { serde_json::to_string_pretty(&report)? + "\n" } else { printable(&report.to_string()) };
     Ok(io::stdout().write_all(text.as_bytes())?)
 }
@@ -76,7 +77,7 @@ fn printable(text: &str) -> String {
     text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for Inspection {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}: GGUF version {}", self.file, self.version)?;
         let counts: Vec<_> = self.tensor_types.iter().map(|(name, count)| format!("{count} {name}")).collect();

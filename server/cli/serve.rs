@@ -37,14 +37,14 @@ fn load(args: &ModelArgs, sampling: &SamplingArgs) -> Result<LoadedModel, Box<dy
     let file = args.open()?;
     let (hardware, plan) = Hardware::measure(args, &file)?;
     log_decision(&plan);
-    let stages = hardware.open(&plan, plan.layout.groups.iter().map(|group| group.pages).collect())?;
+    let stages = hardware.open(&plan, plan.pool_sizes.groups.iter().map(|group| group.pages).collect())?;
     let ModelFile { source: Resolved { name, path, stored }, gguf, spec, .. } = file;
     let (metadata, weights, stored) = (gguf.metadata().clone(), WeightsSummary::of(&gguf), stored.unwrap_or_default());
     let sampling = sampling.resolve(&metadata, &stored)?;
 
     let embeddings = spec.vocab();
     let (tokenizer, model) = (Arc::new(Tokenizer::new(&metadata)?), Model::new(spec, stages)?);
-    let engine = Engine::start(model, tokenizer.clone(), &plan.layout, plan.limits)?;
+    let engine = Engine::start(model, tokenizer.clone(), &plan.pool_sizes, plan.limits)?;
     let vocabulary = tokenizer.len().min(embeddings);
     Ok(LoadedModel { name, path, plan, engine, tokenizer, vocabulary, metadata, weights, sampling, stored })
 }

@@ -1,16 +1,16 @@
 //! The books of the KV cache: which sequence holds which pages, and what a new one can take over from the prefix tree.
 //!
-//! Nothing here touches keys or values. A sequence holds a [`Lease`]; whole pages are shared, and a page that
+//! Nothing here touches keys or values. A sequence holds a [`SequencePages`]; whole pages are shared, and a page that
 //! matches only in part is copied, because its new holder will write to it.
 
 use candor_kernels::{PAGE_TOKENS, PageId};
 use candor_models::Token;
 
 use super::job::CacheScope;
-use super::layout::{Group, Layout};
-use super::load::Pages;
-use super::pool::{BLANK, Pool};
-use super::prefix::{NodeId, ROOT, Tree};
+use super::pool::{BLANK, PagePool};
+use super::pool_sizes::{PoolSize, PoolSizes};
+use super::prefix::{NodeId, PrefixTree, ROOT};
+use super::stats::PageCounts;
 
 /// Fills the entries of a page table that lie before a sliding window, and are never read.
 const NO_PAGE: PageId = PageId(u32::MAX);
@@ -24,7 +24,7 @@ pub(super) struct PageCopy {
 }
 
 /// What the tree has of some tokens. It is valid until the cache next changes.
-pub(super) struct Found {
+pub(super) struct PrefixMatch {
     scope: CacheScope,
     path: Vec<NodeId>,
     /// How many tokens the tree knows.
@@ -34,7 +34,7 @@ pub(super) struct Found {
 }
 
 /// One sequence's pages.
-pub(super) struct Lease {
+pub(super) struct SequencePages {
     scope: CacheScope,
     tables: Vec<Vec<PageId>>,
     /// For each group, the first entry of its table that is held.
@@ -47,7 +47,7 @@ pub(super) struct Lease {
     fork: usize,
 }
 
-impl Lease {
+impl SequencePages {
     pub fn tables(&self) -> &[Vec<PageId>] {
         &self.tables
     }
@@ -56,7 +56,7 @@ impl Lease {
         self.computed
     }
 
-    fn held(&self, group: usize) -> &[PageId] {
+    fn pages(&self, group: usize) -> &[PageId] {
         &self.tables[group][self.first[group]..]
     }
 
@@ -69,32 +69,32 @@ fn tip(path: &[NodeId]) -> NodeId {
     path.last().copied().unwrap_or(ROOT)
 }
 
-pub(super) struct Cache {
-    groups: Vec<Group>,
-    pools: Vec<Pool>,
-    tree: Tree,
+pub(super) struct KvCacheManager {
+    groups: Vec<PoolSize>,
+    pools: Vec<PagePool>,
+    tree: PrefixTree,
     /// Bounds the tree of a model that has no full-attention group to do so.
     max_nodes: usize,
     copies: Vec<PageCopy>,
 }
 
-impl Cache {
-    pub fn new(layout: &Layout) -> Self {
+impl KvCacheManager {
+    pub fn new(pool_sizes: &PoolSizes) -> Self {
         Self {
-            groups: layout.groups.clone(),
-            pools: layout.groups.iter().map(|group| Pool::new(group.pages)).collect(),
-            tree: Tree::new(layout.groups.iter().map(|group| group.policy.window.is_some())),
-            max_nodes: layout.pages,
+            groups: pool_sizes.groups.clone(),
+            pools: pool_sizes.groups.iter().map(|group| PagePool::new(group.pages)).collect(),
+            tree: PrefixTree::new(pool_sizes.groups.iter().map(|group| group.policy.window.is_some())),
+            max_nodes: pool_sizes.pages,
             copies: Vec::new(),
         }
     }
 
-    pub fn pages(&self) -> Pages {
-        self.pools.iter().fold(Pages::default(), |pages, pool| pool.count(pages))
+    pub fn pages(&self) -> PageCounts {
+        self.pools.iter().fold(PageCounts::default(), |pages, pool| pool.count(pages))
     }
 
     /// Finds the furthest point in `tokens` before which every group still has all that the next token attends to.
-    pub fn find(&self, scope: CacheScope, tokens: &[Token]) -> Found {
+    pub fn find(&self, scope: CacheScope, tokens: &[Token]) -> PrefixMatch {
         let (path, matched) = self.tree.walk(scope, tokens);
         let mut after_hole = vec![0; self.groups.len()];
         let mut reusable = 0;
@@ -105,34 +105,34 @@ impl Cache {
                 }
             }
             let end = matched.min((index + 1) * PAGE_TOKENS);
-            let has_all = |(group, &first): (&Group, &usize)| {
+            let has_all = |(group, &first): (&PoolSize, &usize)| {
                 first <= group.first_visible(end) && (group.policy.rewinds || end.is_multiple_of(PAGE_TOKENS))
             };
             if self.groups.iter().zip(&after_hole).all(has_all) {
                 reusable = end;
             }
         }
-        Found { scope, path, matched, reusable }
+        PrefixMatch { scope, path, matched, reusable }
     }
 
     /// Whether a new sequence can grow from `found` to `goal` tokens while each of `others` grows to its own goal.
-    pub fn has_room(&self, found: &Found, goal: usize, others: &[(&Lease, usize)]) -> bool {
+    pub fn has_room(&self, found: &PrefixMatch, goal: usize, others: &[(&SequencePages, usize)]) -> bool {
         self.groups.iter().zip(&self.pools).enumerate().all(|(index, (group, pool))| {
             let shared = self.shared_pages(found, index).filter(|&page| pool.is_in_use(page)).count();
-            let held = |lease: &Lease| lease.held(index).len() / group.policy.stride;
-            let promised = others.iter().map(|(lease, goal)| group.demand(*goal).saturating_sub(held(lease)));
+            let held = |owned: &SequencePages| group.pages_among(owned.pages(index).len());
+            let promised = others.iter().map(|(owned, goal)| group.demand(*goal).saturating_sub(held(owned)));
             group.demand(goal) - shared + promised.sum::<usize>() <= pool.available()
         })
     }
 
     /// The whole pages that a sequence takes over in one group, last first.
-    fn shared_pages(&self, found: &Found, group: usize) -> impl Iterator<Item = PageId> {
+    fn shared_pages(&self, found: &PrefixMatch, group: usize) -> impl Iterator<Item = PageId> {
         let nodes = &found.path[self.groups[group].first_held(found.reusable)..found.reusable / PAGE_TOKENS];
         nodes.iter().rev().map_while(move |&node| self.tree.page(node, group))
     }
 
     /// Starts a sequence for which [`Self::has_room`] holds. With `publish`, what it computes joins the tree.
-    pub fn open(&mut self, found: Found, publish: bool) -> Lease {
+    pub fn open(&mut self, found: PrefixMatch, publish: bool) -> SequencePages {
         let whole = found.reusable / PAGE_TOKENS;
         let path = found.path[..whole].to_vec();
         self.tree.pin(tip(&path));
@@ -158,22 +158,25 @@ impl Cache {
                 }
             }
         }
-        let Found { scope, reusable: computed, matched: fork, .. } = found;
-        Lease { scope, tables, first, computed, path: publish.then_some(path), fork }
+        let PrefixMatch { scope, reusable: computed, matched: fork, .. } = found;
+        SequencePages { scope, tables, first, computed, path: publish.then_some(path), fork }
     }
 
     /// Finds pages for up to `wanted` more tokens, evicting if need be, and returns how many tokens have one.
-    pub fn grow(&mut self, lease: &mut Lease, wanted: usize) -> usize {
-        let reach = lease.tables.iter().zip(&self.pools).zip(&self.groups).map(|((table, pool), group)| {
-            (table.len() / group.policy.stride + pool.available() + 1) * group.policy.stride - 1
-        });
-        let pages = reach.fold((lease.computed + wanted).div_ceil(PAGE_TOKENS), usize::min);
-        for (group, table) in lease.tables.iter_mut().enumerate() {
+    pub fn grow(&mut self, owned: &mut SequencePages, wanted: usize) -> usize {
+        let reach = owned
+            .tables
+            .iter()
+            .zip(&self.pools)
+            .zip(&self.groups)
+            .map(|((table, pool), group)| group.entries_for(group.pages_among(table.len()) + pool.available()));
+        let pages = reach.fold((owned.computed + wanted).div_ceil(PAGE_TOKENS), usize::min);
+        for (group, table) in owned.tables.iter_mut().enumerate() {
             while table.len() < pages {
                 table.push(self.allocate(group, table.len()));
             }
         }
-        wanted.min(pages * PAGE_TOKENS - lease.computed)
+        wanted.min(pages * PAGE_TOKENS - owned.computed)
     }
 
     /// A page for entry `index` of a table.
@@ -193,66 +196,69 @@ impl Cache {
         std::mem::take(&mut self.copies)
     }
 
-    /// Records that the pages now hold `tokens`: whole pages join the tree, and sliding windows move on.
-    pub fn advance(&mut self, lease: &mut Lease, tokens: &[Token]) {
-        let before = std::mem::replace(&mut lease.computed, tokens.len());
-        if let Some(mut path) = lease.path.take() {
+    /// Records that the pages now hold `tokens`: whole pages join the tree, sliding windows move on, and pages past
+    /// the end are given back.
+    pub fn advance(&mut self, owned: &mut SequencePages, tokens: &[Token]) {
+        let before = std::mem::replace(&mut owned.computed, tokens.len());
+        if let Some(mut path) = owned.path.take() {
             for (index, block) in tokens.chunks_exact(PAGE_TOKENS).enumerate().skip(path.len()) {
-                let node = self.insert(lease, &path, block);
+                let node = self.insert(owned, &path, block);
                 self.tree.pin(node);
                 self.tree.unpin(tip(&path));
                 path.push(node);
                 // Trade a duplicate for the tree's page, or the pinned path would hold pages that nobody is charged for.
-                for (group, table) in lease.tables.iter_mut().enumerate() {
+                for (group, table) in owned.tables.iter_mut().enumerate() {
                     let page = self.tree.page(node, group).expect("insertion fills every hole");
                     self.pools[group].hold(page);
                     self.pools[group].release(std::mem::replace(&mut table[index], page));
                 }
             }
-            if (before / PAGE_TOKENS..path.len()).contains(&(lease.fork / PAGE_TOKENS)) {
-                self.mark(&path, lease.fork, false);
+            if (before / PAGE_TOKENS..path.len()).contains(&(owned.fork / PAGE_TOKENS)) {
+                self.mark(&path, owned.fork, false);
             }
-            lease.path = Some(path);
+            owned.path = Some(path);
         }
         for (index, group) in self.groups.iter().enumerate() {
-            while lease.first[index] < group.first_held(lease.computed) {
-                self.pools[index].release(std::mem::replace(&mut lease.tables[index][lease.first[index]], NO_PAGE));
-                lease.first[index] += 1;
+            let unused = owned.tables[index].drain(tokens.len().div_ceil(PAGE_TOKENS)..);
+            unused.for_each(|page| self.pools[index].release(page));
+            while owned.first[index] < group.first_held(owned.computed) {
+                self.pools[index].release(std::mem::replace(&mut owned.tables[index][owned.first[index]], NO_PAGE));
+                owned.first[index] += 1;
             }
         }
     }
 
     /// Makes the end of a prompt a point to resume from. A prompt that was mostly known is the latest turn of a
     /// conversation, so its end is held while an agent's side requests come and go.
-    pub fn checkpoint(&mut self, lease: &Lease, tokens: &[Token]) {
-        self.keep_end(lease, tokens, lease.fork * 2 > tokens.len());
+    pub fn checkpoint(&mut self, owned: &SequencePages, tokens: &[Token]) {
+        self.keep_end(owned, tokens, owned.fork * 2 > tokens.len());
     }
 
     /// Makes the sequence's present end a point to resume from, down to its last token. The sequence may go on
     /// writing to its last page: it only appends, and others only copy.
-    fn keep_end(&mut self, lease: &Lease, tokens: &[Token], hold: bool) {
-        let Some(path) = &lease.path else { return };
-        self.mark(path, lease.computed, hold);
-        let tail = &tokens[path.len() * PAGE_TOKENS..lease.computed];
+    fn keep_end(&mut self, owned: &SequencePages, tokens: &[Token], hold: bool) {
+        let Some(path) = &owned.path else { return };
+        self.mark(path, owned.computed, hold);
+        let tail = &tokens[path.len() * PAGE_TOKENS..owned.computed];
         if !tail.is_empty() {
-            let node = self.insert(lease, path, tail);
+            let node = self.insert(owned, path, tail);
             self.tree.mark(node, hold);
         }
     }
 
     /// Ends a sequence. What it computed stays cached until the room is needed.
-    pub fn close(&mut self, lease: Lease, tokens: &[Token]) {
-        self.keep_end(&lease, tokens, false);
-        self.tree.unpin(tip(lease.path.as_deref().unwrap_or_default()));
+    pub fn close(&mut self, owned: SequencePages, tokens: &[Token]) {
+        self.keep_end(&owned, tokens, false);
+        self.tree.unpin(tip(owned.path.as_deref().unwrap_or_default()));
         for (group, pool) in self.pools.iter_mut().enumerate() {
-            lease.held(group).iter().for_each(|&page| pool.release(page));
+            owned.pages(group).iter().for_each(|&page| pool.release(page));
         }
     }
 
     /// Adds the lease's page that follows `path`.
-    fn insert(&mut self, lease: &Lease, path: &[NodeId], block: &[Token]) -> NodeId {
+    fn insert(&mut self, owned: &SequencePages, path: &[NodeId], block: &[Token]) -> NodeId {
         while self.tree.len() > self.max_nodes && self.tree.evict_leaf(&mut self.pools) {}
-        self.tree.insert(tip(path), (lease.scope, block), &lease.pages_at(path.len()), &mut self.pools)
+        self.tree.insert(tip(path), (owned.scope, block), &owned.pages_at(path.len()), &mut self.pools)
     }
 
     /// Favours the sliding pages that resuming at `position`, or a little before it, needs.
@@ -266,13 +272,13 @@ impl Cache {
 
     /// Asserts that no page is lost or counted twice, and that no lease holds more than its window.
     #[cfg(test)]
-    pub fn audit(&self, leases: &[&Lease]) {
+    pub fn audit(&self, sequences: &[&SequencePages]) {
         for (index, (group, pool)) in self.groups.iter().zip(&self.pools).enumerate() {
-            pool.audit(leases.iter().flat_map(|lease| lease.held(index)).copied(), self.tree.pages(index));
+            pool.audit(sequences.iter().flat_map(|owned| owned.pages(index)).copied(), self.tree.pages(index));
             assert!(
-                leases
+                sequences
                     .iter()
-                    .all(|lease| lease.held(index).len() / group.policy.stride <= group.demand(lease.computed + 1))
+                    .all(|owned| group.pages_among(owned.pages(index).len()) <= group.demand(owned.computed + 1))
             );
         }
     }

@@ -16,12 +16,12 @@ const MAX_LEXER_STATES: usize = 50_000;
 const MAX_TOKEN_BYTES: usize = 1024;
 
 /// Compiles grammars for one vocabulary.
-pub(crate) struct Compiler(ParserFactory);
+pub(crate) struct GrammarCompiler(ParserFactory);
 
-impl Compiler {
+impl GrammarCompiler {
     /// `pieces` are the bytes that each token prints. One that prints nothing is never allowed, unless it is among
     /// `ends` and the grammar is satisfied.
-    pub(crate) fn new<'a>(pieces: impl Iterator<Item = &'a [u8]>, ends: &[Token]) -> Result<Compiler, String> {
+    pub(crate) fn new<'a>(pieces: impl Iterator<Item = &'a [u8]>, ends: &[Token]) -> Result<GrammarCompiler, String> {
         let word = |(token, piece): (Token, &[u8])| match piece.len() {
             1..=MAX_TOKEN_BYTES if !ends.contains(&token) => piece.to_vec(),
             _ => [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("<{token}>").as_bytes()].concat(),
@@ -36,7 +36,7 @@ impl Compiler {
         let mut factory = ParserFactory::new(&vocabulary, InferenceCapabilities::default(), &[]).map_err(first_line)?;
         let limits = factory.quiet().limits_mut();
         (limits.max_lexer_states, limits.verbose_errors) = (MAX_LEXER_STATES, false);
-        Ok(Compiler(factory))
+        Ok(GrammarCompiler(factory))
     }
 
     pub(crate) fn compile(&self, Grammar { whole, direct, ordered }: Grammar) -> Result<Constraint, String> {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use candor_models::Token;
 
 use super::constraint::Constraint;
-use crate::output::{Expected, Flaw, Said};
+use crate::output::{Delta, OutputFormat, ParseWarning};
 
 /// Jobs share cached prefixes only within one scope. A hit shows in a job's timing and usage, so anyone in a scope can
 /// find out its prompts a token at a time.
@@ -87,7 +87,7 @@ pub(crate) struct Job {
     pub constraint: Option<Constraint>,
     /// Control tokens that are spelled out in the text, where the others print nothing.
     pub spelled: Arc<[Token]>,
-    pub expected: Arc<Expected>,
+    pub format: Arc<OutputFormat>,
     /// Text that ends the reply's answer, or the spelling of a control token that does.
     pub stop: Vec<String>,
     /// Bans the end tokens, as llama-server does.
@@ -103,7 +103,7 @@ pub(crate) struct Job {
 
 /// A token's log-probability under the model's own distribution, before bias, penalties and temperature.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Scored {
+pub(crate) struct Logprobs {
     pub logprob: f32,
     /// The likeliest tokens, best first.
     pub top: Vec<(Token, f32)>,
@@ -113,41 +113,41 @@ pub(crate) struct Scored {
 #[derive(Debug)]
 pub(crate) enum Event {
     /// Scores for `prompt[1..]`, in order, in several parts, before any `Token`.
-    PromptScores(Vec<Scored>),
-    /// `said` lags while it may be a marker or a stop string, so it may be empty. An end token is reported too.
+    PromptScores(Vec<Logprobs>),
+    /// `delta` lags while it may be a marker or a stop string, so it may be empty. An end token is reported too.
     Token {
         token: Token,
-        said: Said,
-        scored: Option<Scored>,
+        delta: Delta,
+        scored: Option<Logprobs>,
     },
-    /// `said` is what was still held back.
+    /// `delta` is what was still held back.
     Done {
-        said: Said,
-        flaws: Vec<Flaw>,
-        finish: Finish,
-        stats: Stats,
+        delta: Delta,
+        warnings: Vec<ParseWarning>,
+        finish: FinishReason,
+        stats: JobStats,
     },
     Failed(String),
 }
 
 /// Why a reply ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Finish {
+pub(crate) enum FinishReason {
     EndToken,
     StopString(String),
     MaxTokens,
     Window,
 }
 
-impl Finish {
+impl FinishReason {
     /// Whether a limit ended the reply before the model was done.
     pub(crate) fn is_cut_off(&self) -> bool {
-        matches!(self, Finish::MaxTokens | Finish::Window)
+        matches!(self, FinishReason::MaxTokens | FinishReason::Window)
     }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Stats {
+pub(crate) struct JobStats {
     /// Prompt tokens that came from the prefix cache.
     pub cached_tokens: usize,
     pub completion_tokens: usize,

@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 
 use candor_models::Token;
 
-use super::job::Scored;
+use super::job::Logprobs;
 
 const LANES: usize = 16;
 
@@ -129,13 +129,13 @@ pub(super) fn top(logits: &[f32], k: usize) -> Vec<Candidate> {
 
 /// Scores `token` and the likeliest `alternatives` among the first `vocabulary` ids. Any logits beyond those are
 /// padding: they are part of the model's distribution, but name no token.
-pub(super) fn score(logits: &[f32], vocabulary: usize, token: Token, alternatives: usize) -> Scored {
+pub(super) fn score(logits: &[f32], vocabulary: usize, token: Token, alternatives: usize) -> Logprobs {
     let max = max(logits);
     let log_mass = mass(logits, max, 1.0).ln();
     let logprob = |logit: f32| (logit - max - log_mass).max(f32::MIN);
     let mut best = top(&logits[..vocabulary], alternatives);
     best.sort_unstable_by(by_rank);
-    Scored {
+    Logprobs {
         logprob: logprob(logits[token as usize]),
         top: best.iter().map(|&(token, logit)| (token, logprob(logit))).collect(),
     }
@@ -173,12 +173,12 @@ mod tests {
         for _ in 0..200 {
             let logits: Vec<f32> = (0..rng.random_range(1..400)).map(|_| rng.random_range(-40..40) as f32).collect();
             let k = [0, 1, 2, 40, 399, usize::MAX][rng.random_range(0..6)];
-            let mut expected: Vec<Candidate> = (0..).zip(logits.iter().copied()).collect();
-            expected.sort_by(by_rank);
-            expected.truncate(k);
+            let mut format: Vec<Candidate> = (0..).zip(logits.iter().copied()).collect();
+            format.sort_by(by_rank);
+            format.truncate(k);
             let mut found = top(&logits, k);
             found.sort_by(by_rank);
-            assert_eq!(found, expected);
+            assert_eq!(found, format);
         }
     }
 

@@ -4,26 +4,26 @@
 
 use candor_kernels::PageId;
 
-use super::load::Pages;
+use super::stats::PageCounts;
 
 /// Fills the entries of a page table that need no page. It may be held and released like one, to no effect.
 pub(super) const BLANK: PageId = PageId(u32::MAX - 1);
 
 #[derive(Clone, Copy, Default)]
-struct Holders {
+struct RefCounts {
     sequences: u32,
     nodes: u32,
 }
 
-pub(super) struct Pool {
+pub(super) struct PagePool {
     capacity: usize,
     /// One entry for each page ever handed out. The memory behind the others has never been touched.
-    holders: Vec<Holders>,
+    holders: Vec<RefCounts>,
     free: Vec<PageId>,
     in_use: usize,
 }
 
-impl Pool {
+impl PagePool {
     pub fn new(capacity: usize) -> Self {
         Self { capacity, holders: Vec::new(), free: Vec::new(), in_use: 0 }
     }
@@ -34,9 +34,9 @@ impl Pool {
     }
 
     /// Adds this pool's pages to a count.
-    pub fn count(&self, Pages { total, in_use, cached }: Pages) -> Pages {
+    pub fn count(&self, PageCounts { total, in_use, cached }: PageCounts) -> PageCounts {
         let only_in_tree = self.holders.len() - self.free.len() - self.in_use;
-        Pages { total: total + self.capacity, in_use: in_use + self.in_use, cached: cached + only_in_tree }
+        PageCounts { total: total + self.capacity, in_use: in_use + self.in_use, cached: cached + only_in_tree }
     }
 
     pub fn is_in_use(&self, page: PageId) -> bool {
@@ -47,7 +47,7 @@ impl Pool {
     pub fn take(&mut self) -> Option<PageId> {
         if self.free.is_empty() && self.holders.len() < self.capacity {
             self.free.push(PageId(self.holders.len() as u32));
-            self.holders.push(Holders::default());
+            self.holders.push(RefCounts::default());
         }
         let page = self.free.pop()?;
         self.hold(page);
@@ -70,7 +70,7 @@ impl Pool {
         self.change(page, |holders| holders.nodes -= 1);
     }
 
-    fn change(&mut self, page: PageId, change: fn(&mut Holders)) {
+    fn change(&mut self, page: PageId, change: fn(&mut RefCounts)) {
         if page == BLANK {
             return;
         }
@@ -78,7 +78,7 @@ impl Pool {
         self.in_use -= usize::from(holders.sequences > 0);
         change(holders);
         self.in_use += usize::from(holders.sequences > 0);
-        if let Holders { sequences: 0, nodes: 0 } = holders {
+        if let RefCounts { sequences: 0, nodes: 0 } = holders {
             self.free.push(page);
         }
     }

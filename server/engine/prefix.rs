@@ -9,7 +9,7 @@ use candor_kernels::{PAGE_TOKENS, PageId};
 use candor_models::Token;
 
 use super::job::CacheScope;
-use super::pool::Pool;
+use super::pool::PagePool;
 
 /// What tells a node from its siblings.
 type NodeKey<'a> = (CacheScope, &'a [Token]);
@@ -40,7 +40,7 @@ struct Node {
     held_until: u64,
 }
 
-pub(super) struct Tree {
+pub(super) struct PrefixTree {
     nodes: Vec<Node>,
     vacant: Vec<NodeId>,
     /// The unpinned leaves, least recently used first.
@@ -55,7 +55,7 @@ pub(super) fn common_prefix(a: &[Token], b: &[Token]) -> usize {
     a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }
 
-impl Tree {
+impl PrefixTree {
     /// `slides` says of each cache group whether it has a sliding window.
     pub fn new(slides: impl Iterator<Item = bool>) -> Self {
         let sliding = slides.map(|slides| slides.then(BTreeSet::new)).collect();
@@ -111,7 +111,13 @@ impl Tree {
     }
 
     /// Records that `pages` hold `block` after `parent`. Where the tree already has a page for it, that one stays.
-    pub fn insert(&mut self, parent: NodeId, (scope, block): NodeKey, pages: &[PageId], pools: &mut [Pool]) -> NodeId {
+    pub fn insert(
+        &mut self,
+        parent: NodeId,
+        (scope, block): NodeKey,
+        pages: &[PageId],
+        pools: &mut [PagePool],
+    ) -> NodeId {
         // The block replaces any leaf that is only its beginning.
         let (mut marked, mut held_until) = (0, 0);
         for shorter in 1..block.len() {
@@ -183,7 +189,7 @@ impl Tree {
     }
 
     /// Gives up the least valuable thing that may free a page of `group`. False if there is nothing left.
-    pub fn evict(&mut self, group: usize, pools: &mut [Pool]) -> bool {
+    pub fn evict(&mut self, group: usize, pools: &mut [PagePool]) -> bool {
         let Some(nodes) = &self.sliding[group] else { return self.evict_leaf(pools) };
         let idle = nodes.iter().filter(|&&id| self.page(id, group).is_some_and(|page| !pools[group].is_in_use(page)));
         let worth = |node: &Node| (node.held_until > self.requests, node.marked, node.used);
@@ -192,11 +198,11 @@ impl Tree {
     }
 
     /// Removes the least recently used leaf, so that a cached prefix shrinks from its end and stays usable.
-    pub fn evict_leaf(&mut self, pools: &mut [Pool]) -> bool {
+    pub fn evict_leaf(&mut self, pools: &mut [PagePool]) -> bool {
         self.leaves.first().copied().inspect(|&(_, id)| self.remove(id, pools)).is_some()
     }
 
-    fn remove(&mut self, leaf: NodeId, pools: &mut [Pool]) {
+    fn remove(&mut self, leaf: NodeId, pools: &mut [PagePool]) {
         for group in 0..pools.len() {
             self.drop_page(leaf, group, pools);
         }
@@ -209,7 +215,7 @@ impl Tree {
         });
     }
 
-    fn drop_page(&mut self, node: NodeId, group: usize, pools: &mut [Pool]) {
+    fn drop_page(&mut self, node: NodeId, group: usize, pools: &mut [PagePool]) {
         if let Some(page) = self.nodes[node.0].pages[group].take() {
             pools[group].uncache(page);
         }

@@ -214,8 +214,8 @@ mod tests {
             let drawn = draws(settings.clone(), &logits, 1500);
             for (token, weight) in tokens.into_iter().zip(weights) {
                 let share = drawn.iter().filter(|&&drawn| drawn as usize == token).count() as f64 / 1500.0;
-                let expected = weight / weights.iter().sum::<f64>();
-                assert!((share - expected).abs() < 0.04 && (share == 0.0) == (weight == 0.0), "{settings:?}: {share}");
+                let format = weight / weights.iter().sum::<f64>();
+                assert!((share - format).abs() < 0.04 && (share == 0.0) == (weight == 0.0), "{settings:?}: {share}");
             }
         }
     }

@@ -1,7 +1,7 @@
 //! Decides what each forward pass computes. It is a pure state machine: no model, clock or channel.
 //!
-//! Requests start in order of arrival, once there are pages for all that they already have. Each step decodes one
-//! token for every sequence that can, then fills up with prefill. When a sequence needs a page and none is free or
+//! Requests start in order of arrival, once there are pages for all that they already have. Each step decodes
+//! for every sequence that can, then fills up with prefill. When a sequence needs a page and none is free or
 //! cached, the youngest goes back to the queue, and later resumes from whatever the cache has kept of it. The oldest
 //! is never preempted and always advances, so every request finishes.
 
@@ -11,11 +11,11 @@ use std::ops::Range;
 use candor_kernels::{Chunk, Limits, PAGE_TOKENS};
 use candor_models::Token;
 
-use super::cache::{Cache, Lease, PageCopy};
+use super::cache::{KvCacheManager, PageCopy, SequencePages};
 use super::job::CacheScope;
-use super::layout::Layout;
-use super::load::Load;
+use super::pool_sizes::PoolSizes;
 use super::prefix::common_prefix;
+use super::stats::EngineStats;
 
 /// Prefill tokens in a step that others are waiting on for their next token.
 const PREFILL_BESIDE_DECODES: usize = 64;
@@ -33,7 +33,7 @@ pub(super) struct Sequence<R> {
     pub max_len: usize,
     /// None bypasses the prefix cache.
     pub scope: Option<CacheScope>,
-    pub reply: R,
+    pub generation: R,
 }
 
 impl<R> Sequence<R> {
@@ -56,37 +56,53 @@ struct Running<R> {
     sequence: Sequence<R>,
     /// Its [`Chunk::sequence`], which no other running sequence has.
     id: usize,
-    lease: Lease,
-    /// Whether it has yet to compute the tokens that it started with.
-    starting: bool,
+    pages: SequencePages,
+    phase: Phase,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Phase {
+    /// The sequence has yet to compute the tokens that it started with, or resumed with.
+    Prefill,
+    /// It computes the tokens that its last step accepted.
+    Decode,
 }
 
 impl<R> Running<R> {
     fn pending(&self) -> usize {
-        self.sequence.tokens.len() - self.lease.computed()
+        self.sequence.tokens.len() - self.pages.computed()
     }
 }
 
 /// One sequence's part of a step.
 #[derive(Debug)]
-pub(super) struct Work {
+pub(super) struct ScheduledChunk {
     slot: usize,
+    pub phase: Phase,
     /// The positions to compute.
     pub positions: Range<usize>,
     /// The trailing ones whose logits are needed.
     pub outputs: Range<usize>,
 }
 
+/// What came of a chunk.
+pub(super) struct Commit {
+    /// How many of its positions, from the first, stay in the cache.
+    pub kept: usize,
+    /// The tokens to add to the sequence.
+    pub accepted: Vec<Token>,
+}
+
 /// Page copies, and then one forward pass.
 #[derive(Debug)]
 pub(super) struct Step {
     pub copies: Vec<PageCopy>,
-    pub work: Vec<Work>,
+    pub chunks: Vec<ScheduledChunk>,
 }
 
 pub(super) struct Scheduler<R> {
     limits: Limits,
-    cache: Cache,
+    cache: KvCacheManager,
     /// Both are in order of arrival.
     waiting: VecDeque<Waiting<R>>,
     running: Vec<Running<R>>,
@@ -94,19 +110,25 @@ pub(super) struct Scheduler<R> {
 }
 
 impl<R> Scheduler<R> {
-    pub fn new(layout: &Layout, limits: Limits) -> Self {
-        Self { limits, cache: Cache::new(layout), waiting: VecDeque::new(), running: Vec::new(), arrivals: 0 }
+    pub fn new(pool_sizes: &PoolSizes, limits: Limits) -> Self {
+        Self {
+            limits,
+            cache: KvCacheManager::new(pool_sizes),
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+            arrivals: 0,
+        }
     }
 
     pub fn is_idle(&self) -> bool {
         self.waiting.is_empty() && self.running.is_empty()
     }
 
-    /// Fills in the part of `load` that describes this moment.
-    pub fn describe(&self, load: &mut Load) {
-        load.running.clear();
-        load.running.extend(self.running.iter().map(|running| running.lease.computed()));
-        (load.waiting, load.pages) = (self.waiting.len(), self.cache.pages());
+    /// Fills in the part of `stats` that describes this moment.
+    pub fn describe(&self, stats: &mut EngineStats) {
+        stats.running.clear();
+        stats.running.extend(self.running.iter().map(|running| running.pages.computed()));
+        (stats.waiting, stats.pages) = (self.waiting.len(), self.cache.pages());
     }
 
     pub fn add(&mut self, sequence: Sequence<R>) {
@@ -114,16 +136,16 @@ impl<R> Scheduler<R> {
         self.waiting.push_back(Waiting { arrival: self.arrivals, sequence });
     }
 
-    pub fn replies(&mut self) -> impl Iterator<Item = &mut R> {
-        let running = self.running.iter_mut().map(|running| &mut running.sequence.reply);
-        running.chain(self.waiting.iter_mut().map(|waiting| &mut waiting.sequence.reply))
+    pub fn generations(&mut self) -> impl Iterator<Item = &mut R> {
+        let running = self.running.iter_mut().map(|running| &mut running.sequence.generation);
+        running.chain(self.waiting.iter_mut().map(|waiting| &mut waiting.sequence.generation))
     }
 
     /// Removes the sequences that have finished or been cancelled. Call it between steps.
     pub fn retire(&mut self, is_over: impl Fn(&R) -> bool) {
-        self.waiting.retain(|waiting| !is_over(&waiting.sequence.reply));
-        for running in self.running.extract_if(.., |running| is_over(&running.sequence.reply)) {
-            self.cache.close(running.lease, &running.sequence.tokens);
+        self.waiting.retain(|waiting| !is_over(&waiting.sequence.generation));
+        for running in self.running.extract_if(.., |running| is_over(&running.sequence.generation)) {
+            self.cache.close(running.pages, &running.sequence.tokens);
         }
     }
 
@@ -132,11 +154,12 @@ impl<R> Scheduler<R> {
         self.admit();
         self.secure_next_tokens();
         let (decodes, mut prefills): (Vec<usize>, Vec<usize>) =
-            (0..self.running.len()).partition(|&slot| self.running[slot].pending() == 1);
-        let mut work: Vec<Work> = decodes.into_iter().map(|slot| self.assign(slot, 1)).collect();
+            (0..self.running.len()).partition(|&slot| self.running[slot].phase == Phase::Decode);
+        let share = self.limits.batch_tokens / decodes.len().max(1);
+        let mut chunks: Vec<_> = decodes.into_iter().map(|slot| self.assign(slot, share)).collect();
 
-        let mut budget = self.limits.batch_tokens - work.len();
-        if !work.is_empty() {
+        let mut budget = self.limits.batch_tokens - chunks.iter().map(|chunk| chunk.positions.len()).sum::<usize>();
+        if !chunks.is_empty() {
             budget = budget.min(PREFILL_BESIDE_DECODES);
         }
         // Short prompts go first, but a quarter is kept for the oldest, so that they cannot starve it.
@@ -150,10 +173,10 @@ impl<R> Scheduler<R> {
             if budget > kept {
                 let chunk = self.assign(slot, budget - kept);
                 budget -= chunk.positions.len();
-                work.push(chunk);
+                chunks.push(chunk);
             }
         }
-        Step { copies: self.cache.take_copies(), work }
+        Step { copies: self.cache.take_copies(), chunks }
     }
 
     fn admit(&mut self) {
@@ -166,15 +189,15 @@ impl<R> Scheduler<R> {
                 continue;
             }
             let found = self.cache.find(sequence.scope.unwrap_or_default(), sequence.reusable());
-            let others: Vec<_> = self.running.iter().map(|other| (&other.lease, other.sequence.goal())).collect();
+            let others: Vec<_> = self.running.iter().map(|other| (&other.pages, other.sequence.goal())).collect();
             if !self.cache.has_room(&found, sequence.goal(), &others) {
                 break;
             }
             let Waiting { arrival, sequence } = self.waiting.remove(next).expect("it was just looked at");
-            let lease = self.cache.open(found, sequence.scope.is_some());
+            let pages = self.cache.open(found, sequence.scope.is_some());
             let slot = self.running.partition_point(|other| other.arrival < arrival);
             let id = (0..).find(|id| self.running.iter().all(|other| other.id != *id)).expect("some id is free");
-            self.running.insert(slot, Running { arrival, sequence, id, lease, starting: true });
+            self.running.insert(slot, Running { arrival, sequence, id, pages, phase: Phase::Prefill });
         }
     }
 
@@ -183,7 +206,7 @@ impl<R> Scheduler<R> {
         self.running.iter().take_while(|other| other.arrival < arrival).any(|other| {
             other.sequence.scope == sequence.scope
                 && other.pending() >= PAGE_TOKENS
-                && common_prefix(&other.sequence.tokens, sequence.reusable()) >= other.lease.computed() + PAGE_TOKENS
+                && common_prefix(&other.sequence.tokens, sequence.reusable()) >= other.pages.computed() + PAGE_TOKENS
         })
     }
 
@@ -191,55 +214,55 @@ impl<R> Scheduler<R> {
     fn secure_next_tokens(&mut self) {
         let mut slot = 0;
         while let Some(running) = self.running.get_mut(slot) {
-            if self.cache.grow(&mut running.lease, 1) == 1 {
+            if self.cache.grow(&mut running.pages, 1) == 1 {
                 slot += 1;
-            } else if let Some(Running { arrival, sequence, lease, .. }) = self.running.pop() {
-                self.cache.close(lease, &sequence.tokens);
+            } else if let Some(Running { arrival, sequence, pages, .. }) = self.running.pop() {
+                self.cache.close(pages, &sequence.tokens);
                 let place = self.waiting.partition_point(|other| other.arrival < arrival);
                 self.waiting.insert(place, Waiting { arrival, sequence });
             }
         }
     }
 
-    fn assign(&mut self, slot: usize, most: usize) -> Work {
+    fn assign(&mut self, slot: usize, most: usize) -> ScheduledChunk {
         let running = &mut self.running[slot];
-        let (start, wanted) = (running.lease.computed(), running.pending().min(most));
-        let end = start + self.cache.grow(&mut running.lease, wanted);
-        Work { slot, positions: start..end, outputs: running.sequence.next_output.clamp(start, end)..end }
+        let (start, wanted) = (running.pages.computed(), running.pending().min(most));
+        let end = start + self.cache.grow(&mut running.pages, wanted);
+        let outputs = running.sequence.next_output.clamp(start, end)..end;
+        ScheduledChunk { slot, phase: running.phase, positions: start..end, outputs }
     }
 
-    pub fn chunk(&self, work: &Work) -> Chunk<'_> {
-        let Running { sequence, id, lease, .. } = &self.running[work.slot];
+    pub fn chunk(&self, work: &ScheduledChunk) -> Chunk<'_> {
+        let Running { sequence, id, pages, .. } = &self.running[work.slot];
         Chunk {
             sequence: *id,
             tokens: &sequence.tokens[work.positions.clone()],
             start: work.positions.start,
-            block_tables: lease.tables(),
+            block_tables: pages.tables(),
             outputs: work.outputs.len(),
         }
     }
 
     /// The sequence that `work` belongs to. Once its last position is computed, it needs a new token or retiring.
-    pub fn sequence(&mut self, work: &Work) -> &mut Sequence<R> {
+    pub fn sequence(&mut self, work: &ScheduledChunk) -> &mut Sequence<R> {
         &mut self.running[work.slot].sequence
     }
 
-    /// Records that the step's forward pass has run. Call it before adding the tokens that came of it.
-    pub fn complete(&mut self, step: &Step) {
-        for work in &step.work {
-            let running = &mut self.running[work.slot];
-            let Sequence { tokens, next_output, .. } = &mut running.sequence;
-            *next_output = work.positions.end.max(*next_output);
-            self.cache.advance(&mut running.lease, &tokens[..work.positions.end]);
-            if running.starting && work.positions.end == tokens.len() {
-                running.starting = false;
-                self.cache.checkpoint(&running.lease, tokens);
-            }
+    /// Ends a chunk. Positions that are not kept are computed again, unless the sequence is retired.
+    pub fn commit(&mut self, work: &ScheduledChunk, Commit { kept, accepted }: Commit) {
+        let running = &mut self.running[work.slot];
+        let (Sequence { tokens, next_output, .. }, end) = (&mut running.sequence, work.positions.start + kept);
+        self.cache.advance(&mut running.pages, &tokens[..end]);
+        if running.phase == Phase::Prefill && end == tokens.len() {
+            running.phase = Phase::Decode;
+            self.cache.checkpoint(&running.pages, tokens);
         }
+        tokens.extend(&accepted);
+        *next_output = if accepted.is_empty() { end.max(*next_output) } else { tokens.len() - 1 };
     }
 
     #[cfg(test)]
     pub fn audit(&self) {
-        self.cache.audit(&self.running.iter().map(|running| &running.lease).collect::<Vec<_>>());
+        self.cache.audit(&self.running.iter().map(|running| &running.pages).collect::<Vec<_>>());
     }
 }

@@ -9,10 +9,10 @@ use candor_models::{PagePolicy, Token};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::cache::PageCopy;
-use super::reply::Vocabulary;
+use super::generation::TokenTable;
 use super::worker::{Fault, Forward, Worker};
-use super::{CacheScope, Event, Finish, Job, Layout, Sampling, Scored, Stats};
-use crate::output::{Demands, Expected};
+use super::{CacheScope, Event, FinishReason, Job, JobStats, Logprobs, PoolSizes, Sampling};
+use crate::output::{OutputFormat, OutputOptions};
 
 /// Tokens 0 to 6 print as `a` to `g`. The eighth logit is padding.
 pub const END: Token = 6;
@@ -25,7 +25,7 @@ pub const PANIC: Token = 102;
 
 pub struct Letters;
 
-impl Vocabulary for Letters {
+impl TokenTable for Letters {
     fn size(&self) -> usize {
         WIDTH - 1
     }
@@ -125,13 +125,13 @@ pub struct Simulation(pub Worker<FakeModel, Letters>);
 impl Simulation {
     pub fn new(pool_tokens: usize, groups: &[PagePolicy], parallel: usize) -> Self {
         let limits = Limits { batch_tokens: 512, logit_rows: 5, sequences: parallel };
-        Self::with(&Layout::new(pool_tokens.div_ceil(PAGE_TOKENS), groups.iter().copied(), limits), limits)
+        Self::with(&PoolSizes::new(pool_tokens.div_ceil(PAGE_TOKENS), groups.iter().copied(), limits), limits)
     }
 
-    pub fn with(layout: &Layout, limits: Limits) -> Self {
-        let groups = layout.groups.iter().map(|group| (group.policy, vec![0; group.pages * PAGE_TOKENS])).collect();
+    pub fn with(pool_sizes: &PoolSizes, limits: Limits) -> Self {
+        let groups = pool_sizes.groups.iter().map(|group| (group.policy, vec![0; group.pages * PAGE_TOKENS])).collect();
         let model = FakeModel { limits, groups, outputs: Vec::new(), passes: Vec::new() };
-        Self(Worker::new(model, Arc::new(Letters), layout, limits))
+        Self(Worker::new(model, Arc::new(Letters), pool_sizes, limits))
     }
 
     pub fn submit(&mut self, job: Job) -> UnboundedReceiver<Event> {
@@ -180,7 +180,7 @@ pub fn job(prompt: &[Token], max_tokens: usize) -> Job {
         sampling: Sampling { seed: Some(1), ..Sampling::default() },
         constraint: None,
         spelled: Arc::default(),
-        expected: Expected::raw(Demands::default()),
+        format: OutputFormat::raw(OutputOptions::default()),
         stop: Vec::new(),
         ignore_eos: true,
         logprobs: Some(1),
@@ -196,9 +196,9 @@ pub struct Outcome {
     pub tokens: Vec<Token>,
     pub text: String,
     /// The prompt's and then the reply's.
-    pub scores: Vec<Scored>,
-    pub finish: Option<Finish>,
-    pub stats: Stats,
+    pub scores: Vec<Logprobs>,
+    pub finish: Option<FinishReason>,
+    pub stats: JobStats,
 }
 
 impl Outcome {
@@ -207,13 +207,13 @@ impl Outcome {
         while outcome.finish.is_none() {
             match events.try_recv().expect("the job has finished") {
                 Event::PromptScores(scores) => outcome.scores.extend(scores),
-                Event::Token { token, said, scored } => {
+                Event::Token { token, delta, scored } => {
                     outcome.tokens.push(token);
-                    outcome.text += &said.text;
+                    outcome.text += &delta.text;
                     outcome.scores.extend(scored);
                 }
-                Event::Done { said, finish, stats, .. } => {
-                    outcome.text += &said.text;
+                Event::Done { delta, finish, stats, .. } => {
+                    outcome.text += &delta.text;
                     (outcome.finish, outcome.stats) = (Some(finish), stats);
                 }
                 Event::Failed(message) => panic!("{message}"),

@@ -4,9 +4,10 @@ use candor_kernels::{Limits, PAGE_TOKENS};
 use candor_models::{PagePolicy, Token};
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
-use super::load::Pages;
+use super::scheduler::{Commit, Phase, Scheduler, Sequence};
 use super::simulation::{END, ERROR, NAN, Outcome, PANIC, Simulation, job};
-use super::{CacheScope, Engine, Event, Finish, Job, Layout};
+use super::stats::PageCounts;
+use super::{CacheScope, Engine, Event, FinishReason, Job, PoolSizes};
 
 const FULL: &[PagePolicy] = &[PagePolicy::of_tokens(None)];
 const MIXED: &[PagePolicy] = &[PagePolicy::of_tokens(None), PagePolicy::of_tokens(Some(100))];
@@ -31,11 +32,11 @@ fn check_random_traffic(seed: u64, windows: &[PagePolicy]) {
         sequences: rng.random_range(1..6),
     };
     let pages = window.div_ceil(PAGE_TOKENS) + [0, 0, 3, 40].choose(&mut rng).unwrap();
-    let mut layout = Layout::new(pages, windows.iter().copied(), limits);
+    let mut pool_sizes = PoolSizes::new(pages, windows.iter().copied(), limits);
     if rng.random_bool(0.4) {
-        layout.groups.iter_mut().for_each(|group| group.pages = group.demand(window));
+        pool_sizes.groups.iter_mut().for_each(|group| group.pages = group.demand(window));
     }
-    let mut busy = Simulation::with(&layout, limits);
+    let mut busy = Simulation::with(&pool_sizes, limits);
     let (mut known, mut expected) = (vec![Vec::new()], Vec::new());
     for _ in 0..14 {
         let mut prompt: Vec<Token> = known.choose(&mut rng).unwrap().clone();
@@ -163,11 +164,11 @@ fn concurrent_jobs_share_one_prefill_and_its_pages() {
 fn scopes_share_nothing_and_never_wait_for_each_other() {
     let mut engine = Simulation::new(4096, MIXED, 4);
     let of = |owner: u8, length| Job { scope: Some(CacheScope::of(owner)), ..job(&text(1, length), 1) };
-    let _together = [1, 2].map(|owner| engine.submit(of(owner, 700)));
+    let _together = [1, 2].map(|owner| engine.submit(of(owner, 200)));
     engine.drain();
-    assert_eq!((engine.passes()[0].len(), engine.computed_tokens()), (2, 1400));
-    let cached = [(3, 5), (4, 700), (1, 700), (3, 700)].map(|(owner, length)| engine.complete(of(owner, length)));
-    assert_eq!(cached.map(|outcome| outcome.stats.cached_tokens), [0, 0, 699, 5]);
+    assert_eq!((engine.passes()[0].len(), engine.computed_tokens()), (2, 400));
+    let cached = [(3, 5), (4, 200), (1, 200), (3, 200)].map(|(owner, length)| engine.complete(of(owner, length)));
+    assert_eq!(cached.map(|outcome| outcome.stats.cached_tokens), [0, 0, 199, 5]);
 }
 
 #[test]
@@ -221,19 +222,19 @@ fn a_dropped_receiver_stops_the_work_whether_queued_or_prefilling() {
 fn each_way_to_finish_is_reported() {
     let mut engine = Simulation::new(512, FULL, 1);
     let free = engine.complete(job(&[1, 2], 200));
-    assert_eq!((free.finish, free.text.len()), (Some(Finish::MaxTokens), 200));
+    assert_eq!((free.finish, free.text.len()), (Some(FinishReason::MaxTokens), 200));
     assert!(free.tokens.iter().all(|&token| token < END), "neither the end token nor padding is drawn");
 
     let cut = engine.complete(Job { window: 10, ..job(&[1, 2], 200) });
-    assert_eq!((cut.finish, &cut.text[..]), (Some(Finish::Window), &free.text[..8]));
+    assert_eq!((cut.finish, &cut.text[..]), (Some(FinishReason::Window), &free.text[..8]));
 
     let stop = &free.text[50..54];
     let stopped = engine.complete(Job { stop: vec![stop.into()], ..job(&[1, 2], 200) });
-    assert_eq!(stopped.finish, Some(Finish::StopString(stop.into())));
+    assert_eq!(stopped.finish, Some(FinishReason::StopString(stop.into())));
     assert_eq!(stopped.text, free.text[..free.text.find(stop).unwrap()]);
 
     let ended = engine.complete(Job { ignore_eos: false, ..job(&[1, 2], 200) });
-    assert_eq!((ended.finish, ended.tokens.last()), (Some(Finish::EndToken), Some(&END)));
+    assert_eq!((ended.finish, ended.tokens.last()), (Some(FinishReason::EndToken), Some(&END)));
     assert_eq!(ended.text.len(), ended.tokens.len() - 1);
 }
 
@@ -242,7 +243,7 @@ fn nothing_ends_a_reply_before_its_least_length() {
     let mut engine = Simulation::new(512, FULL, 1);
     let free = engine.complete(job(&[1, 2], 200));
     let ended = engine.complete(Job { ignore_eos: false, min_tokens: 100, ..job(&[1, 2], 200) });
-    assert_eq!((ended.finish, &ended.text[..100]), (Some(Finish::EndToken), &free.text[..100]));
+    assert_eq!((ended.finish, &ended.text[..100]), (Some(FinishReason::EndToken), &free.text[..100]));
 
     let stopped = engine.complete(Job { stop: vec!["a".into()], min_tokens: 100, ..job(&[1, 2], 200) });
     assert!(free.text[..100].contains('a'));
@@ -250,16 +251,16 @@ fn nothing_ends_a_reply_before_its_least_length() {
 }
 
 #[test]
-fn the_load_follows_jobs_and_their_pages() {
+fn the_stats_follow_jobs_and_their_pages() {
     let mut engine = Simulation::new(512, FULL, 1);
-    let load = engine.0.load.clone();
+    let stats = engine.0.stats.clone();
     let _jobs = [1, 2].map(|seed| engine.submit(job(&text(seed, 70), 3)));
     (0..2).for_each(|_| engine.step());
-    let busy = load.lock().unwrap().clone();
-    assert_eq!((busy.running, busy.waiting, busy.pages), (vec![70], 1, Pages { total: 16, in_use: 3, cached: 0 }));
+    let busy = stats.lock().unwrap().clone();
+    assert_eq!((busy.running, busy.waiting, busy.pages), (vec![70], 1, PageCounts { total: 16, in_use: 3, cached: 0 }));
     engine.drain();
-    let idle = load.lock().unwrap().clone();
-    assert_eq!((idle.running.len(), idle.waiting, idle.pages), (0, 0, Pages { total: 16, in_use: 0, cached: 6 }));
+    let idle = stats.lock().unwrap().clone();
+    assert_eq!((idle.running.len(), idle.waiting, idle.pages), (0, 0, PageCounts { total: 16, in_use: 0, cached: 6 }));
     assert_eq!((idle.steps, idle.prefilled, idle.decoded), (6, 140, 4));
 }
 
@@ -277,6 +278,37 @@ fn non_finite_logits_fail_only_their_own_job() {
     let mut bad = engine.submit(job(&[1, NAN], 5));
     assert_eq!(engine.complete(job(&[1, 2], 5)).tokens.len(), 5);
     assert!(matches!(bad.try_recv(), Ok(Event::Failed(message)) if message.contains("not finite")));
+    assert_eq!(engine.complete(job(&[1, 3], 1)).stats.cached_tokens, 1);
+}
+
+#[test]
+fn what_gave_non_finite_logits_is_not_cached() {
+    let mut engine = Simulation::new(512, FULL, 1);
+    let _bad = engine.submit(job(&[&text(1, 40)[..], &[NAN]].concat(), 5));
+    engine.drain();
+    assert_eq!(engine.complete(job(&text(1, 40), 1)).stats.cached_tokens, 0);
+}
+
+#[test]
+fn a_commit_keeps_any_number_of_positions_and_tokens() {
+    let limits = Limits { batch_tokens: 512, logit_rows: 5, sequences: 1 };
+    let mut scheduler = Scheduler::new(&PoolSizes::new(8, MIXED.iter().copied(), limits), limits);
+    let scope = Some(CacheScope::default());
+    scheduler.add(Sequence { tokens: text(1, 70), next_output: 69, max_len: 200, scope, generation: () });
+    for (phase, positions, kept, accepted) in [
+        (Phase::Prefill, 0..70, 10, 0),
+        (Phase::Prefill, 10..70, 60, 3),
+        (Phase::Decode, 70..73, 1, 0),
+        (Phase::Decode, 71..73, 2, 40),
+        (Phase::Decode, 73..113, 40, 1),
+        (Phase::Decode, 113..114, 0, 0),
+    ] {
+        let step = scheduler.schedule();
+        let [chunk] = &step.chunks[..] else { panic!("{step:?}") };
+        assert_eq!((chunk.phase, &chunk.positions), (phase, &positions));
+        scheduler.commit(chunk, Commit { kept, accepted: text(2, accepted) });
+        scheduler.audit();
+    }
 }
 
 #[test]

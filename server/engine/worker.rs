@@ -1,4 +1,4 @@
-//! The engine thread: it takes jobs in, runs the scheduler's steps on the model and hands logits to the replies.
+//! The engine thread: it takes jobs in, and runs steps. A step is schedule, compute, sample and commit.
 
 use std::error::Error;
 use std::ops::Range;
@@ -12,11 +12,12 @@ use candor_models::Model;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::cache::PageCopy;
+use super::generation::{Generation, TokenTable};
 use super::job::{Event, Job};
-use super::layout::Layout;
-use super::load::Load;
-use super::reply::{Reply, Vocabulary};
-use super::scheduler::{Scheduler, Step, Work};
+use super::logits;
+use super::pool_sizes::PoolSizes;
+use super::scheduler::{Commit, Phase, ScheduledChunk, Scheduler, Sequence, Step};
+use super::stats::EngineStats;
 
 pub(super) type Submission = (Job, UnboundedSender<Event>);
 
@@ -45,16 +46,16 @@ impl Forward for Model {
 
 pub(super) struct Worker<M, V> {
     pub model: M,
-    pub scheduler: Scheduler<Reply>,
-    pub load: Arc<Mutex<Load>>,
+    pub scheduler: Scheduler<Generation>,
+    pub stats: Arc<Mutex<EngineStats>>,
     vocabulary: Arc<V>,
     logit_rows: usize,
 }
 
-impl<M: Forward, V: Vocabulary> Worker<M, V> {
-    pub fn new(model: M, vocabulary: Arc<V>, layout: &Layout, limits: Limits) -> Self {
-        let scheduler = Scheduler::new(layout, limits);
-        let worker = Self { model, scheduler, load: Arc::default(), vocabulary, logit_rows: limits.logit_rows };
+impl<M: Forward, V: TokenTable> Worker<M, V> {
+    pub fn new(model: M, vocabulary: Arc<V>, pool_sizes: &PoolSizes, limits: Limits) -> Self {
+        let scheduler = Scheduler::new(pool_sizes, limits);
+        let worker = Self { model, scheduler, stats: Arc::default(), vocabulary, logit_rows: limits.logit_rows };
         worker.publish(&[]);
         worker
     }
@@ -69,7 +70,7 @@ impl<M: Forward, V: Vocabulary> Worker<M, V> {
         healthy.store(false, Ordering::Release);
         let message = format!("the engine has stopped: {cause}; restart the server");
         tracing::error!("{message}");
-        self.scheduler.replies().for_each(|reply| reply.fail(message.clone()));
+        self.scheduler.generations().for_each(|generation| generation.fail(message.clone()));
         for (_, events) in inbox {
             _ = events.send(Event::Failed(message.clone()));
         }
@@ -87,53 +88,73 @@ impl<M: Forward, V: Vocabulary> Worker<M, V> {
     }
 
     pub fn add(&mut self, (job, events): Submission) {
-        self.scheduler.add(Reply::sequence(job, events));
+        self.scheduler.add(Generation::sequence(job, events));
     }
 
     /// Drops the jobs that are over, and runs one forward pass if any remain.
     pub fn step(&mut self) -> Result<(), Fault> {
-        self.scheduler.retire(Reply::is_over);
+        self.scheduler.retire(Generation::is_over);
         if self.scheduler.is_idle() {
             self.publish(&[]);
             return Ok(());
         }
         let step = self.scheduler.schedule();
-        self.publish(&step.work);
-        for work in &step.work {
-            self.scheduler.sequence(work).reply.computing_from(work.positions.start);
+        self.publish(&step.chunks);
+        self.compute(&step)?;
+        for (work, commit) in step.chunks.iter().zip(self.sample(&step)?) {
+            self.scheduler.commit(work, commit);
         }
-        let chunks: Vec<Chunk> = step.work.iter().map(|work| self.scheduler.chunk(work)).collect();
-        self.model.run(&step.copies, &chunks)?;
-        self.scheduler.complete(&step);
-        self.deliver(&step)
+        Ok(())
+    }
+
+    fn compute(&mut self, step: &Step) -> Result<(), Fault> {
+        for work in &step.chunks {
+            self.scheduler.sequence(work).generation.computing_from(work.positions.start);
+        }
+        let chunks: Vec<Chunk> = step.chunks.iter().map(|work| self.scheduler.chunk(work)).collect();
+        self.model.run(&step.copies, &chunks)
     }
 
     /// Shows the present state, and counts the work that is about to run.
-    fn publish(&self, work: &[Work]) {
-        let mut load = self.load.lock().unwrap_or_else(PoisonError::into_inner);
-        self.scheduler.describe(&mut load);
-        load.steps += u64::from(!work.is_empty());
-        load.jobs_stepped += work.len() as u64;
+    fn publish(&self, work: &[ScheduledChunk]) {
+        let mut stats = self.stats.lock().unwrap_or_else(PoisonError::into_inner);
+        self.scheduler.describe(&mut stats);
+        stats.steps += u64::from(!work.is_empty());
+        stats.jobs_stepped += work.len() as u64;
         for work in work {
-            match work.positions.len() {
-                1 => load.decoded += 1,
-                tokens => load.prefilled += tokens as u64,
+            match work.phase {
+                Phase::Prefill => stats.prefilled += work.positions.len() as u64,
+                Phase::Decode => stats.decoded += work.positions.len() as u64,
             }
         }
     }
 
-    fn deliver(&mut self, step: &Step) -> Result<(), Fault> {
+    fn sample(&mut self, step: &Step) -> Result<Vec<Commit>, Fault> {
+        let whole = |work: &ScheduledChunk| Commit { kept: work.positions.len(), accepted: Vec::new() };
+        let mut commits: Vec<_> = step.chunks.iter().map(whole).collect();
+        let numbered = step.chunks.iter().enumerate();
         let outputs: Vec<_> =
-            step.work.iter().flat_map(|work| work.outputs.clone().map(move |at| (work, at))).collect();
+            numbered.flat_map(|(index, work)| work.outputs.clone().map(move |at| (index, at))).collect();
         for (first, batch) in (0..).step_by(self.logit_rows).zip(outputs.chunks(self.logit_rows)) {
             let rows = self.model.rows(first..first + batch.len())?;
             let width = rows.len() / batch.len();
-            for (row, &(work, position)) in rows.chunks_exact_mut(width).zip(batch) {
-                let sequence = self.scheduler.sequence(work);
-                sequence.reply.accept(row, position, &mut sequence.tokens, &*self.vocabulary);
+            for (row, &(index, position)) in rows.chunks_exact_mut(width).zip(batch) {
+                let (Sequence { tokens, generation, .. }, commit) =
+                    (self.scheduler.sequence(&step.chunks[index]), &mut commits[index]);
+                if !logits::all_finite(row) {
+                    let seen = position + 1;
+                    generation.fail(format!(
+                        "the model's logits after {seen} tokens are not finite; its weights may be damaged"
+                    ));
+                    commit.kept = 0;
+                } else if generation.scores_after(position) {
+                    generation.score(row, tokens[position + 1], &*self.vocabulary);
+                } else {
+                    commit.accepted.extend(generation.sample(row, tokens, &*self.vocabulary));
+                }
             }
         }
-        step.work.iter().for_each(|work| self.scheduler.sequence(work).reply.send_scores());
-        Ok(())
+        step.chunks.iter().for_each(|work| self.scheduler.sequence(work).generation.send_scores());
+        Ok(commits)
     }
 }

@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 use super::syntax::{Calls, Pair, Piece};
-use super::{Expected, schema};
+use super::{OutputFormat, schema};
 
 /// A call that the model made.
 #[derive(Clone, Debug)]
@@ -19,7 +19,7 @@ pub(crate) struct Call {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Misread {
+pub(super) enum CallError {
     /// The text ends inside a value, so more of it may yet make a call.
     Unfinished,
     Malformed,
@@ -30,9 +30,9 @@ pub(super) fn read<'a>(
     text: &'a str,
     bare: bool,
     syntax: &Calls,
-    expected: &Expected,
-) -> Result<(Vec<Call>, &'a str), Misread> {
-    let mut reader = Reader { rest: text, expected, name: String::new(), arguments: String::new() };
+    format: &OutputFormat,
+) -> Result<(Vec<Call>, &'a str), CallError> {
+    let mut reader = Reader { rest: text, format, name: String::new(), arguments: String::new() };
     let [before, between, after] = syntax.list.unwrap_or_default();
     if !bare {
         reader.mark(syntax.open)?;
@@ -43,8 +43,8 @@ pub(super) fn read<'a>(
         let rest = reader.rest;
         match reader.mark(between).and_then(|()| reader.call(syntax)) {
             Ok(call) => calls.push(call),
-            Err(Misread::Unfinished) => return Err(Misread::Unfinished),
-            Err(Misread::Malformed) => {
+            Err(CallError::Unfinished) => return Err(CallError::Unfinished),
+            Err(CallError::Malformed) => {
                 reader.rest = rest;
                 break;
             }
@@ -57,7 +57,7 @@ pub(super) fn read<'a>(
 
 struct Reader<'a, 'b> {
     rest: &'a str,
-    expected: &'b Expected,
+    format: &'b OutputFormat,
     /// What has been read of the present call.
     name: String,
     arguments: String,
@@ -71,17 +71,17 @@ struct Object<'a> {
 }
 
 impl<'a> Reader<'a, '_> {
-    fn call(&mut self, syntax: &Calls) -> Result<Call, Misread> {
+    fn call(&mut self, syntax: &Calls) -> Result<Call, CallError> {
         self.pieces(syntax.call)?;
         let (name, arguments) = (std::mem::take(&mut self.name), std::mem::take(&mut self.arguments));
         if name.is_empty() || serde_json::from_str::<Map<_, _>>(&arguments).is_err() {
-            return Err(Misread::Malformed);
+            return Err(CallError::Malformed);
         }
         let id = "call_".chars().chain(rand::rng().sample_iter(Alphanumeric).take(24).map(char::from)).collect();
-        Ok(Call { id, name, arguments: RawValue::from_string(arguments).map_err(|_| Misread::Malformed)? })
+        Ok(Call { id, name, arguments: RawValue::from_string(arguments).map_err(|_| CallError::Malformed)? })
     }
 
-    fn pieces(&mut self, pieces: &[Piece]) -> Result<(), Misread> {
+    fn pieces(&mut self, pieces: &[Piece]) -> Result<(), CallError> {
         for piece in pieces {
             match piece {
                 Piece::Mark(mark) => self.mark(mark)?,
@@ -90,7 +90,7 @@ impl<'a> Reader<'a, '_> {
                 Piece::Word => _ = self.word(),
                 Piece::Arguments => self.arguments = self.json()?.to_owned(),
                 Piece::Object(_) => {
-                    let object: Object = serde_json::from_str(self.json()?).map_err(|_| Misread::Malformed)?;
+                    let object: Object = serde_json::from_str(self.json()?).map_err(|_| CallError::Malformed)?;
                     let arguments = object.arguments.map_or("{}", RawValue::get);
                     self.name = object.name;
                     // Some models put the object in a string, as OpenAI's API does.
@@ -108,9 +108,9 @@ impl<'a> Reader<'a, '_> {
         Ok(())
     }
 
-    fn mark(&mut self, mark: &str) -> Result<(), Misread> {
+    fn mark(&mut self, mark: &str) -> Result<(), CallError> {
         if !mark.is_empty() {
-            self.rest = self.rest.trim_start().strip_prefix(mark.trim_start()).ok_or(Misread::Malformed)?;
+            self.rest = self.rest.trim_start().strip_prefix(mark.trim_start()).ok_or(CallError::Malformed)?;
         }
         Ok(())
     }
@@ -122,31 +122,31 @@ impl<'a> Reader<'a, '_> {
         word
     }
 
-    fn json(&mut self) -> Result<&'a str, Misread> {
+    fn json(&mut self) -> Result<&'a str, CallError> {
         let mut values = serde_json::Deserializer::from_str(self.rest).into_iter::<&RawValue>();
         match values.next() {
             Some(Ok(value)) => {
                 self.rest = &self.rest[values.byte_offset()..];
                 Ok(value.get())
             }
-            Some(Err(error)) if error.is_eof() => Err(Misread::Unfinished),
-            _ => Err(Misread::Malformed),
+            Some(Err(error)) if error.is_eof() => Err(CallError::Unfinished),
+            _ => Err(CallError::Malformed),
         }
     }
 
-    fn pair(&mut self, pair: &Pair) -> Result<(String, Value), Misread> {
+    fn pair(&mut self, pair: &Pair) -> Result<(String, Value), CallError> {
         let key;
-        (key, self.rest) = self.rest.split_once(pair.middle[0]).ok_or(Misread::Malformed)?;
+        (key, self.rest) = self.rest.split_once(pair.middle[0]).ok_or(CallError::Malformed)?;
         pair.middle[1..].iter().try_for_each(|mark| self.mark(mark))?;
         let key = key.trim();
         let value = match pair.types {
             Some([string, _]) if self.mark(string).is_ok() => self.value(pair)?.into(),
             Some([_, other]) => {
                 self.mark(other)?;
-                serde_json::from_str(self.value(pair)?).map_err(|_| Misread::Malformed)?
+                serde_json::from_str(self.value(pair)?).map_err(|_| CallError::Malformed)?
             }
             None => {
-                let parameters = self.expected.tool(&self.name).map_or(&Value::Null, |tool| &tool.parameters);
+                let parameters = self.format.tool(&self.name).map_or(&Value::Null, |tool| &tool.parameters);
                 schema::value(self.value(pair)?, key, parameters)
             }
         };
@@ -156,7 +156,7 @@ impl<'a> Reader<'a, '_> {
     /// Nothing is escaped in a value, and an agent may be writing a file about this very syntax. So a value ends at the
     /// first closing marker that is followed by a tag and that no opening marker inside the value accounts for. One
     /// that lacks its closing marker thus never ends, instead of swallowing the next argument.
-    fn value(&mut self, pair: &Pair) -> Result<&'a str, Misread> {
+    fn value(&mut self, pair: &Pair) -> Result<&'a str, CallError> {
         let (mut unclosed, mut counted) = (0, 0);
         for (end, _) in self.rest.match_indices(pair.close) {
             unclosed += self.rest[std::mem::replace(&mut counted, end)..end].matches(pair.open).count();
@@ -168,7 +168,7 @@ impl<'a> Reader<'a, '_> {
             }
             unclosed = unclosed.saturating_sub(1);
         }
-        Err(Misread::Unfinished)
+        Err(CallError::Unfinished)
     }
 }
 

@@ -3,8 +3,8 @@
 
 use std::sync::Arc;
 
-use super::Expected;
-use super::parser::{Flaw, Parser, Said};
+use super::OutputFormat;
+use super::parser::{Delta, ParseWarning, Parser};
 use super::stop::StopMatcher;
 
 /// Joins tokens' bytes into characters.
@@ -33,19 +33,19 @@ pub(crate) struct Detokenizer {
 }
 
 impl Detokenizer {
-    pub(crate) fn new(expected: Arc<Expected>, stops: Vec<String>) -> Self {
-        let (parser, stops) = (Parser::new(expected), StopMatcher::new(stops));
+    pub(crate) fn new(format: Arc<OutputFormat>, stops: Vec<String>) -> Self {
+        let (parser, stops) = (Parser::new(format), StopMatcher::new(stops));
         Self { characters: Utf8Decoder::default(), parser, stops, stopped_at: None }
     }
 
     /// What a token's bytes settle. `may_stop` is false only for the reply's first tokens.
-    pub(crate) fn push(&mut self, piece: &[u8], may_stop: bool) -> Said {
-        let mut said = Said::default();
-        self.parser.push(&self.characters.push(piece), &mut said);
+    pub(crate) fn push(&mut self, piece: &[u8], may_stop: bool) -> Delta {
+        let mut delta = Delta::default();
+        self.parser.push(&self.characters.push(piece), &mut delta);
         if may_stop {
-            (said.text, self.stopped_at) = self.stops.push(&said.text);
+            (delta.text, self.stopped_at) = self.stops.push(&delta.text);
         }
-        said
+        delta
     }
 
     /// Notes a control token, which prints nothing but stops the reply if a stop string spells it.
@@ -62,18 +62,18 @@ impl Detokenizer {
     }
 
     /// What was held back when the reply ended. A stop string may yet be found in it.
-    pub(crate) fn finish(&mut self, may_stop: bool) -> (Said, Vec<Flaw>) {
+    pub(crate) fn finish(&mut self, may_stop: bool) -> (Delta, Vec<ParseWarning>) {
         if self.stops.has_matched() {
-            return (Said::default(), self.parser.flaws().to_vec());
+            return (Delta::default(), self.parser.warnings().to_vec());
         }
-        let mut said = Said::default();
-        self.parser.push(&String::from_utf8_lossy(&self.characters.unfinished), &mut said);
-        self.parser.finish(&mut said);
+        let mut delta = Delta::default();
+        self.parser.push(&String::from_utf8_lossy(&self.characters.unfinished), &mut delta);
+        self.parser.finish(&mut delta);
         if may_stop {
-            let (text, stop) = self.stops.push(&said.text);
-            (said.text, self.stopped_at) = (text + &self.stops.finish(), stop.or(self.stopped_at.take()));
+            let (text, stop) = self.stops.push(&delta.text);
+            (delta.text, self.stopped_at) = (text + &self.stops.finish(), stop.or(self.stopped_at.take()));
         }
-        (said, self.parser.flaws().to_vec())
+        (delta, self.parser.warnings().to_vec())
     }
 }
 
@@ -82,7 +82,7 @@ mod tests {
     use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
     use serde_json::json;
 
-    use super::super::{Demands, Start, Syntax};
+    use super::super::{OutputOptions, Start, Syntax};
     use super::*;
 
     /// The reasoning, the text, the number of calls and the stop string.
@@ -95,13 +95,13 @@ mod tests {
             }
         }
         all.push(reply.finish(true).0);
-        let joined = |part: fn(&Said) -> &str| all.iter().map(part).collect();
-        let (calls, stop) = (all.iter().map(|said| said.calls.len()).sum(), reply.stopped_at().unwrap_or("").into());
-        (joined(|said| &said.reasoning), joined(|said| &said.text), calls, stop)
+        let joined = |part: fn(&Delta) -> &str| all.iter().map(part).collect();
+        let (calls, stop) = (all.iter().map(|delta| delta.calls.len()).sum(), reply.stopped_at().unwrap_or("").into());
+        (joined(|delta| &delta.reasoning), joined(|delta| &delta.text), calls, stop)
     }
 
     fn raw(stops: Vec<String>) -> Detokenizer {
-        Detokenizer::new(Expected::raw(Demands::default()), stops)
+        Detokenizer::new(OutputFormat::raw(OutputOptions::default()), stops)
     }
 
     #[test]
@@ -123,11 +123,15 @@ mod tests {
             ("<tool_call>", false, &format!("a\n\n{call}"), ("", "a", 1, "")),
             ("<tool_call>", false, "a\n\n", ("", "a", 0, "\n\n")),
         ] {
-            let (tools, demands) = (vec![json!({"function": {"name": "f"}})], Demands::default());
-            let expected =
-                Expected::new(Syntax::detect(signs), Start::Turn, tools, Demands { inline_reasoning, ..demands });
+            let (tools, output) = (vec![json!({"function": {"name": "f"}})], OutputOptions::default());
+            let format = OutputFormat::new(
+                Syntax::detect(signs),
+                Start::Turn,
+                tools,
+                OutputOptions { inline_reasoning, ..output },
+            );
             for length in [1, 3, usize::MAX] {
-                let detokenizer = Detokenizer::new(expected.clone(), vec!["\n\n".into(), "final".into()]);
+                let detokenizer = Detokenizer::new(format.clone(), vec!["\n\n".into(), "final".into()]);
                 let found = read(detokenizer, reply.as_bytes().chunks(length));
                 assert_eq!(found, (reasoning.into(), text.into(), calls, stop.into()), "{reply}");
             }

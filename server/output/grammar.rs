@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::call::ends_name;
 use super::lark::{Lark, Rule, Unenforceable, mark, quote, without};
 use super::syntax::{Bare, Calls, Piece, Reasoning, harmony};
-use super::{Expected, Start, Tool, ToolChoice};
+use super::{OutputFormat, Start, Tool, ToolChoice};
 
 const TERMINALS: &str = "SPACE: /[ \\n]{1,4}/\nTEXT: /(?s:.*)/\nWORD: /[a-zA-Z0-9]{1,12}/\n";
 
@@ -22,17 +22,17 @@ pub(crate) struct Grammar {
     pub(crate) ordered: Option<String>,
 }
 
-impl Expected {
+impl OutputFormat {
     /// The grammar, if the request asks for anything that needs one.
     pub(crate) fn grammar(&self) -> Result<Option<Grammar>, Unenforceable> {
-        let (forces_call, schema) = (self.demands.tool_choice != ToolChoice::Auto, &self.demands.schema);
+        let (forces_call, schema) = (self.options.tool_choice != ToolChoice::Auto, &self.options.schema);
         if !forces_call && schema.is_none() && !self.tools.iter().any(|tool| tool.strict) {
             return Ok(None);
         }
         if self.start == Start::Text {
             return Err(Unenforceable("the reply continues a message".into()));
         }
-        let has_tool = match &self.demands.tool_choice {
+        let has_tool = match &self.options.tool_choice {
             ToolChoice::Auto => true,
             ToolChoice::Required => !self.tools.is_empty(),
             ToolChoice::Named(name) => self.tool(name).is_some(),
@@ -43,7 +43,7 @@ impl Expected {
         if self.misses_calls() {
             return Err(Unenforceable("the chat template writes tool calls in a syntax that is not known".into()));
         }
-        let mut rules = ReplyRules { expected: self, lark: Lark::default() };
+        let mut rules = ReplyRules { format: self, lark: Lark::default() };
         let calls = self.calls().map(|syntax| rules.calls(syntax, !forces_call && schema.is_none())).transpose()?;
         let schema = schema.as_ref().filter(|_| !forces_call).map(|schema| &schema.value);
         let json = schema.map(|schema| rules.lark.json(schema, schema));
@@ -64,7 +64,7 @@ impl Expected {
 
     /// The request's field to blame if there can be no grammar.
     pub(crate) fn demanding_field(&self) -> &'static str {
-        match (&self.demands.tool_choice, &self.demands.schema) {
+        match (&self.options.tool_choice, &self.options.schema) {
             (ToolChoice::Auto, Some(schema)) => schema.field,
             (ToolChoice::Auto, None) => "tools",
             _ => "tool_choice",
@@ -73,18 +73,18 @@ impl Expected {
 }
 
 struct ReplyRules<'a> {
-    expected: &'a Expected,
+    format: &'a OutputFormat,
     lark: Lark,
 }
 
 impl ReplyRules<'_> {
     fn has_channels(&self) -> bool {
-        self.expected.syntax.reasoning == Some(Reasoning::Channels)
+        self.format.syntax.reasoning == Some(Reasoning::Channels)
     }
 
     fn reasoning(&mut self) -> String {
         use harmony::{CHANNEL, END, MESSAGE, START};
-        match (self.expected.syntax.reasoning, self.expected.start) {
+        match (self.format.syntax.reasoning, self.format.start) {
             (Some(Reasoning::Tags([_, close])), Start::Reasoning) => self.lark.through(close),
             (Some(Reasoning::Tags([open, close])), Start::Turn) => {
                 format!("({} {})?", mark(open), self.lark.through(close))
@@ -104,14 +104,14 @@ impl ReplyRules<'_> {
 
     /// Blocks of calls. If `optional`, there may be text before them, or instead.
     fn calls(&mut self, syntax: &Calls, optional: bool) -> Rule {
-        let demands = &self.expected.demands;
-        let named = if let ToolChoice::Named(name) = &demands.tool_choice { Some(name) } else { None };
+        let options = &self.format.options;
+        let named = if let ToolChoice::Named(name) = &options.tool_choice { Some(name) } else { None };
         let mut calls = Vec::new();
-        for tool in self.expected.tools.iter().filter(|tool| named.is_none_or(|name| *name == tool.name)) {
+        for tool in self.format.tools.iter().filter(|tool| named.is_none_or(|name| *name == tool.name)) {
             calls.push(self.pieces(syntax.call, tool)?);
         }
         let call = self.lark.define("call", &calls.join(" | "));
-        let single = demands.single_call || named.is_some() || self.has_channels();
+        let single = options.single_call || named.is_some() || self.has_channels();
         let list = match syntax.list {
             Some([before, _, after]) if single => format!("{} {call} {}", mark(before), mark(after)),
             Some([before, between, after]) => {
@@ -150,7 +150,7 @@ impl ReplyRules<'_> {
             Bare::Never => without(&[syntax.open]),
         };
         // Reasoning may mention a marker, so it must not be taken for the text.
-        if let Some(Reasoning::Tags([tag, _])) = self.expected.syntax.reasoning {
+        if let Some(Reasoning::Tags([tag, _])) = self.format.syntax.reasoning {
             text += &format!(r" & ~({} TEXT)", quote(tag));
         }
         let text = self.lark.define("FREE", &text);
@@ -188,7 +188,7 @@ impl ReplyRules<'_> {
 
     /// The schema to hold a tool's arguments to. A tool that the model chooses freely and is not strict has none.
     fn parameters(&self, tool: &Tool) -> Value {
-        let is_free = self.expected.demands.tool_choice == ToolChoice::Auto && !tool.strict;
+        let is_free = self.format.options.tool_choice == ToolChoice::Auto && !tool.strict;
         let mut schema = match &tool.parameters {
             Value::Object(_) if is_free => json!({}),
             Value::Object(_) => tool.parameters.clone(),

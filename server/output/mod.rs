@@ -25,7 +25,7 @@ use serde_json::Value;
 pub(crate) use call::Call;
 pub(crate) use detokenizer::{Detokenizer, Utf8Decoder};
 pub(crate) use grammar::Grammar;
-pub(crate) use parser::{Flaw, Said};
+pub(crate) use parser::{Delta, ParseWarning};
 pub(crate) use syntax::Syntax;
 
 /// What a byte of JSON takes once it is built.
@@ -33,7 +33,7 @@ const BUILT_BYTES: usize = 16;
 
 /// What a request asks of its replies.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Demands {
+pub(crate) struct OutputOptions {
     pub(crate) tool_choice: ToolChoice,
     /// Allows one tool call at most.
     pub(crate) single_call: bool,
@@ -71,11 +71,11 @@ pub(crate) enum Start {
 
 /// All that is known about a request's replies before they begin.
 #[derive(Debug)]
-pub(crate) struct Expected {
+pub(crate) struct OutputFormat {
     syntax: Syntax,
     start: Start,
     tools: Vec<Tool>,
-    demands: Demands,
+    options: OutputOptions,
 }
 
 #[derive(Debug)]
@@ -86,20 +86,20 @@ struct Tool {
     strict: bool,
 }
 
-impl Expected {
+impl OutputFormat {
     /// `tools` are definitions in OpenAI's shape.
-    pub(crate) fn new(syntax: Syntax, start: Start, tools: Vec<Value>, demands: Demands) -> Arc<Expected> {
+    pub(crate) fn new(syntax: Syntax, start: Start, tools: Vec<Value>, options: OutputOptions) -> Arc<OutputFormat> {
         let tool = |mut tool: Value| Tool {
             name: tool["function"]["name"].as_str().unwrap_or_default().to_owned(),
             parameters: tool.pointer_mut("/function/parameters").map(Value::take).unwrap_or_default(),
             strict: tool["function"]["strict"] == true,
         };
-        Arc::new(Expected { syntax, start, tools: tools.into_iter().map(tool).collect(), demands })
+        Arc::new(OutputFormat { syntax, start, tools: tools.into_iter().map(tool).collect(), options })
     }
 
     /// For the continuation of a raw prompt, which has no markers.
-    pub(crate) fn raw(demands: Demands) -> Arc<Expected> {
-        Expected::new(Syntax::default(), Start::Turn, Vec::new(), demands)
+    pub(crate) fn raw(options: OutputOptions) -> Arc<OutputFormat> {
+        OutputFormat::new(Syntax::default(), Start::Turn, Vec::new(), options)
     }
 
     /// About how much memory the tools take.

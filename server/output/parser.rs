@@ -6,9 +6,9 @@
 use std::mem;
 use std::sync::Arc;
 
-use super::call::{self, Call, Misread};
+use super::call::{self, Call, CallError};
 use super::syntax::{Bare, Calls, Reasoning, harmony};
-use super::{Expected, Start};
+use super::{OutputFormat, Start};
 
 /// What Harmony's headers are made of, apart from a call's recipient.
 const HEADER: [&str; 11] = [
@@ -29,14 +29,14 @@ const NEXT_HEADER: [&str; 3] = [harmony::END, harmony::START, harmony::CHANNEL];
 
 /// A stretch of a reply, sorted by kind.
 #[derive(Debug, Default)]
-pub(crate) struct Said {
+pub(crate) struct Delta {
     pub(crate) reasoning: String,
     pub(crate) text: String,
     pub(crate) calls: Vec<Call>,
 }
 
-impl Said {
-    pub(crate) fn append(&mut self, more: Said) {
+impl Delta {
+    pub(crate) fn append(&mut self, more: Delta) {
         self.reasoning += &more.reasoning;
         self.text += &more.text;
         self.calls.extend(more.calls);
@@ -49,7 +49,7 @@ impl Said {
 
 /// Something about a reply that the client should be told.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Flaw {
+pub(crate) enum ParseWarning {
     /// What began as a tool call was given as text.
     MalformedCall,
     /// Calls after the first were left out.
@@ -80,23 +80,23 @@ enum State {
 }
 
 pub(crate) struct Parser {
-    expected: Arc<Expected>,
+    format: Arc<OutputFormat>,
     reasoning_syntax: Option<Reasoning>,
     state: State,
     held: String,
     reasoning: Trimmer,
     text: Trimmer,
     calls: usize,
-    flaws: Vec<Flaw>,
+    warnings: Vec<ParseWarning>,
 }
 
 impl Parser {
-    pub(crate) fn new(expected: Arc<Expected>) -> Parser {
+    pub(crate) fn new(format: Arc<OutputFormat>) -> Parser {
         // Harmony's calls are found by their headers, so with tools those are read whatever the request says.
-        let reasoning_syntax = expected.syntax.reasoning.filter(|&syntax| {
-            !expected.demands.inline_reasoning || (syntax == Reasoning::Channels && expected.calls().is_some())
+        let reasoning_syntax = format.syntax.reasoning.filter(|&syntax| {
+            !format.options.inline_reasoning || (syntax == Reasoning::Channels && format.calls().is_some())
         });
-        let state = match (reasoning_syntax, expected.start) {
+        let state = match (reasoning_syntax, format.start) {
             (_, Start::Text) => State::Text,
             (Some(Reasoning::Channels), _) => State::Header { analysis: false },
             (Some(Reasoning::Tags(tags)), start) => State::Opening { tags, opened: start == Start::Reasoning },
@@ -108,32 +108,32 @@ impl Parser {
             held: String::new(),
             reasoning: Trimmer { trims_start: true, holds_end: true, ..Trimmer::default() },
             text: Trimmer {
-                trims_start: expected.start == Start::Answer,
-                holds_end: expected.calls().is_some(),
+                trims_start: format.start == Start::Answer,
+                holds_end: format.calls().is_some(),
                 ..Trimmer::default()
             },
             calls: 0,
-            flaws: Vec::new(),
-            expected,
+            warnings: Vec::new(),
+            format,
         }
     }
 
-    /// Adds to `said` whatever `text` settles.
-    pub(crate) fn push(&mut self, text: &str, said: &mut Said) {
+    /// Adds to `delta` whatever `text` settles.
+    pub(crate) fn push(&mut self, text: &str, delta: &mut Delta) {
         self.held += text;
-        while self.step(false, said) {}
+        while self.step(false, delta) {}
     }
 
     /// Adds what was held back when the reply ended.
-    pub(crate) fn finish(&mut self, said: &mut Said) {
-        while self.step(true, said) {}
+    pub(crate) fn finish(&mut self, delta: &mut Delta) {
+        while self.step(true, delta) {}
         if self.calls == 0 && !self.text.is_before_first_word() {
-            said.text += &mem::take(&mut self.text.spaces);
+            delta.text += &mem::take(&mut self.text.spaces);
         }
     }
 
-    pub(crate) fn flaws(&self) -> &[Flaw] {
-        &self.flaws
+    pub(crate) fn warnings(&self) -> &[ParseWarning] {
+        &self.warnings
     }
 
     pub(crate) fn is_reasoning(&self) -> bool {
@@ -141,14 +141,14 @@ impl Parser {
     }
 
     /// Makes one change of state, or returns false if that takes more text. `over` means that none will come.
-    fn step(&mut self, over: bool, said: &mut Said) -> bool {
+    fn step(&mut self, over: bool, delta: &mut Delta) -> bool {
         let next = match self.state {
             State::Opening { tags, opened } => self.opening(tags, opened, over),
             State::Header { analysis } => self.header(analysis, over),
-            State::Reasoning => self.reasoning(over, said),
+            State::Reasoning => self.reasoning(over, delta),
             State::Answer => self.answer(over),
-            State::Text => self.text(over, said),
-            State::Block { syntax, bare, searched } => self.block(syntax, bare, searched, over, said),
+            State::Text => self.text(over, delta),
+            State::Block { syntax, bare, searched } => self.block(syntax, bare, searched, over, delta),
         };
         next.inspect(|&state| self.state = state).is_some()
     }
@@ -168,7 +168,7 @@ impl Parser {
     /// A header that the end of the reply cuts off is never left, so none of it shows.
     fn header(&mut self, analysis: bool, over: bool) -> Option<State> {
         let body = if analysis { State::Reasoning } else { State::Text };
-        if let Some(syntax) = self.expected.syntax.calls
+        if let Some(syntax) = self.format.syntax.calls
             && self.first_word(&[syntax.open], over)?.is_some()
         {
             return Some(State::Block { syntax, bare: false, searched: 0 });
@@ -182,20 +182,20 @@ impl Parser {
         })
     }
 
-    fn reasoning(&mut self, over: bool, said: &mut Said) -> Option<State> {
+    fn reasoning(&mut self, over: bool, delta: &mut Delta) -> Option<State> {
         let (ends, next) = match &self.reasoning_syntax {
             Some(Reasoning::Tags([_, close])) => (std::slice::from_ref(close), State::Answer),
             _ => (&NEXT_HEADER[..], State::Header { analysis: false }),
         };
         let (length, end) = scan(&self.held, ends, over);
-        self.reasoning.pass(self.held.drain(..length).as_str(), &mut said.reasoning);
+        self.reasoning.pass(self.held.drain(..length).as_str(), &mut delta.reasoning);
         self.skip(end?);
         self.text.trims_start = true;
         Some(next)
     }
 
     fn answer(&mut self, over: bool) -> Option<State> {
-        match self.expected.calls().filter(|syntax| syntax.bare == Bare::Leading) {
+        match self.format.calls().filter(|syntax| syntax.bare == Bare::Leading) {
             Some(syntax) if self.first_word(&["{"], over)?.is_some() => {
                 Some(State::Block { syntax, bare: true, searched: 0 })
             }
@@ -203,25 +203,32 @@ impl Parser {
         }
     }
 
-    fn text(&mut self, over: bool, said: &mut Said) -> Option<State> {
-        let channels = self.expected.syntax.reasoning == Some(Reasoning::Channels);
-        let markers: &[&str] = match self.expected.calls() {
+    fn text(&mut self, over: bool, delta: &mut Delta) -> Option<State> {
+        let channels = self.format.syntax.reasoning == Some(Reasoning::Channels);
+        let markers: &[&str] = match self.format.calls() {
             _ if channels && self.reasoning_syntax.is_some() => &NEXT_HEADER,
             Some(&Calls { open, bare: Bare::At(first), .. }) => &[open, first],
             Some(syntax) => &[syntax.open],
             None => &[],
         };
         let (length, marker) = scan(&self.held, markers, over);
-        self.text.pass(self.held.drain(..length).as_str(), &mut said.text);
+        self.text.pass(self.held.drain(..length).as_str(), &mut delta.text);
         let marker = marker?;
-        Some(match self.expected.calls() {
+        Some(match self.format.calls() {
             Some(syntax) if !channels => State::Block { syntax, bare: marker != syntax.open, searched: 0 },
             _ => State::Header { analysis: false },
         })
     }
 
     /// Tries to read the block at each closing marker, since one may be part of an argument, and then at the end.
-    fn block(&mut self, syntax: &'static Calls, bare: bool, from: usize, over: bool, said: &mut Said) -> Option<State> {
+    fn block(
+        &mut self,
+        syntax: &'static Calls,
+        bare: bool,
+        from: usize,
+        over: bool,
+        delta: &mut Delta,
+    ) -> Option<State> {
         let (distance, close) = match syntax.close {
             "" => (0, None),
             close => scan(&self.held[from..], &[close], over),
@@ -231,34 +238,33 @@ impl Parser {
             return None;
         }
         let end = close.map_or(self.held.len(), |close| from + distance + close.len());
-        let (block, expected) = (&self.held[..end], &*self.expected);
+        let (block, format) = (&self.held[..end], &*self.format);
         // Text that merely begins with JSON may be an answer, so it takes a tool's name to make it a call.
         let may_be_answer = bare && syntax.bare == Bare::Leading;
-        let is_meant =
-            |call: &Call| expected.calls().is_some() && (!may_be_answer || expected.tool(&call.name).is_some());
-        match call::read(block, bare, syntax, expected) {
+        let is_meant = |call: &Call| format.calls().is_some() && (!may_be_answer || format.tool(&call.name).is_some());
+        match call::read(block, bare, syntax, format) {
             Ok((calls, rest)) if calls.iter().all(is_meant) => {
                 self.held.drain(..end - rest.len());
-                calls.into_iter().for_each(|call| self.add(call, said));
+                calls.into_iter().for_each(|call| self.add(call, delta));
             }
-            Err(Misread::Unfinished) if close.is_some() => return Some(State::Block { syntax, bare, searched: end }),
+            Err(CallError::Unfinished) if close.is_some() => return Some(State::Block { syntax, bare, searched: end }),
             _ => {
-                if !may_be_answer || expected.tools.iter().any(|tool| block.contains(&format!("\"{}\"", tool.name))) {
-                    self.flaws.push(Flaw::MalformedCall);
+                if !may_be_answer || format.tools.iter().any(|tool| block.contains(&format!("\"{}\"", tool.name))) {
+                    self.warnings.push(ParseWarning::MalformedCall);
                 }
-                self.text.pass(self.held.drain(..end).as_str(), &mut said.text);
+                self.text.pass(self.held.drain(..end).as_str(), &mut delta.text);
             }
         }
         Some(State::Text)
     }
 
-    fn add(&mut self, call: Call, said: &mut Said) {
+    fn add(&mut self, call: Call, delta: &mut Delta) {
         self.text.trims_start = true;
         self.calls += 1;
-        if self.calls > 1 && self.expected.demands.single_call {
-            self.flaws.push(Flaw::ExtraCalls);
+        if self.calls > 1 && self.format.options.single_call {
+            self.warnings.push(ParseWarning::ExtraCalls);
         } else {
-            said.calls.push(call);
+            delta.calls.push(call);
         }
     }
 

@@ -8,7 +8,7 @@ use serde::{Serialize, Serializer};
 
 use super::inputs::Planner;
 use crate::device::{MeasuredBy, Memory};
-use crate::engine::Layout;
+use crate::engine::PoolSizes;
 
 /// The program's code, its allocator, the HTTP server and the template.
 const PROCESS_BYTES: u64 = 24 << 20;
@@ -177,7 +177,7 @@ impl Planner<'_> {
 }
 
 fn cache_bytes(groups: &[CacheGroup], pool_pages: usize, limits: Limits) -> u64 {
-    let pools = Layout::new(pool_pages, groups.iter().map(|group| group.policy), limits).groups;
+    let pools = PoolSizes::new(pool_pages, groups.iter().map(|group| group.policy), limits).groups;
     sum(pools.iter().zip(groups).map(|(pool, group)| times(pool.pages, group.page_bytes)))
 }
 

@@ -11,7 +11,7 @@ use super::cost::{DevicePlan, Offload};
 use super::inputs::{Context, Planner};
 use super::placement::{largest, pages};
 use super::planner::{Obstacle, Solution};
-use crate::engine::Layout;
+use crate::engine::PoolSizes;
 
 /// The decision, in the shape that `plan --json` and `GET /v1/context` give it.
 #[derive(Clone, Serialize)]
@@ -30,7 +30,7 @@ pub(crate) struct Plan {
     #[serde(skip)]
     pub moved_layers: usize,
     #[serde(skip)]
-    pub layout: Layout,
+    pub pool_sizes: PoolSizes,
     #[serde(skip)]
     pub limits: Limits,
     /// What the bodies of requests and their replies may take together.
@@ -93,7 +93,7 @@ impl Planner<'_> {
             rope: self.model.rope.clone(),
             remedies: self.remedies(solution),
             moved_layers: self.fixed_count().map_or(self.model.layers - offloaded, |_| 0),
-            layout: Layout::new(pool_pages, self.groups().iter().map(|group| group.policy), limits),
+            pool_sizes: PoolSizes::new(pool_pages, self.groups().iter().map(|group| group.policy), limits),
             limits,
             request_bytes: self.request_bytes(&devices[offloads.len()], window),
             devices,
@@ -132,7 +132,7 @@ impl Planner<'_> {
         let device = devices.iter().find(|device| !device.fits()).unwrap_or(&devices[0]);
         let what = match self.flags.context {
             _ if device.weights_bytes > device.available_bytes => "the weights alone".into(),
-            _ if !self.fits(&offloads, required.min(PAGE_TOKENS), 1) => "even the smallest window".into(),
+            Context::Auto if required <= PAGE_TOKENS => "even the smallest window".into(),
             Context::Auto => format!("--min-ctx {required}"),
             Context::Max => format!("--ctx max, the trained window of {required} tokens"),
             Context::Exactly(_) => format!("--ctx {required}"),

@@ -61,7 +61,7 @@ pub(crate) struct ModelFacts {
 
 /// A device, with a reading of its memory that a remedy may suppose to be another.
 #[derive(Clone, Copy)]
-pub(super) struct Candidate<'a> {
+pub(super) struct MeasuredDevice<'a> {
     pub device: &'a dyn Device,
     pub measured: Memory,
 }
@@ -72,9 +72,9 @@ type FootprintKey<'a> = (&'a str, Range<usize>, Discriminant<KvType>, [usize; 2]
 pub(crate) struct Planner<'a> {
     pub(super) flags: PlanFlags,
     pub(super) model: &'a ModelFacts,
-    pub(super) host: Candidate<'a>,
+    pub(super) host: MeasuredDevice<'a>,
     /// In order of preference.
-    pub(super) cards: Vec<Candidate<'a>>,
+    pub(super) cards: Vec<MeasuredDevice<'a>>,
     /// The searches ask for the same few again and again.
     footprints: Rc<RefCell<HashMap<FootprintKey<'a>, Rc<Footprint>>>>,
 }
@@ -86,9 +86,9 @@ impl<'a> Planner<'a> {
         host: &'a dyn Device,
         cards: impl IntoIterator<Item = &'a dyn Device>,
     ) -> Self {
-        let candidate = |device: &'a dyn Device| Candidate { device, measured: device.memory() };
-        let cards = cards.into_iter().map(candidate).collect();
-        Self { flags, model, host: candidate(host), cards, footprints: Rc::default() }
+        let measured = |device: &'a dyn Device| MeasuredDevice { device, measured: device.memory() };
+        let cards = cards.into_iter().map(measured).collect();
+        Self { flags, model, host: measured(host), cards, footprints: Rc::default() }
     }
 
     /// The batches of a model that has layers on a card, or none.
@@ -97,7 +97,7 @@ impl<'a> Planner<'a> {
         Limits { batch_tokens: fastest.device.batch_tokens(), logit_rows: LOGIT_ROWS, sequences: self.flags.parallel }
     }
 
-    pub(super) fn footprint(&self, on: Candidate<'a>, layers: Range<usize>, limits: Limits) -> Rc<Footprint> {
+    pub(super) fn footprint(&self, on: MeasuredDevice<'a>, layers: Range<usize>, limits: Limits) -> Rc<Footprint> {
         let kv = self.flags.kv;
         let key = (on.device.name(), layers.clone(), discriminant(&kv), [limits.batch_tokens, limits.sequences]);
         let mut known = self.footprints.borrow_mut();
@@ -109,7 +109,7 @@ impl<'a> Planner<'a> {
         self.cards.iter().any(|card| !card.measured.is_shared())
     }
 
-    pub(super) fn card_memory(&self, card: Candidate) -> Memory {
+    pub(super) fn card_memory(&self, card: MeasuredDevice) -> Memory {
         if card.measured.is_shared() {
             return card.measured;
         }

@@ -100,7 +100,7 @@ impl Planner<'_> {
 
     /// Whether a card must be used, and none has room.
     pub(super) fn lacks_card(&self) -> bool {
-        self.flags.needs_card && self.most_offloaded(self.secured()) == 0
+        self.flags.needs_card && self.fixed_count().is_none() && self.most_offloaded(self.secured()) == 0
     }
 
     /// The largest window up to `most` that some split of the layers runs.

@@ -96,8 +96,8 @@ impl<'a> Planner<'a> {
             found.extend(self.faster(Solution { window: self.secured(), offloaded: 0 }));
         }
         found.extend([self.required(), self.wanted()].into_iter().filter_map(|goal| self.more_memory(goal)));
-        let smaller =
-            (least == 0 && !self.lacks_card()).then(|| "a smaller model or quantization would need less".to_owned());
+        let is_too_large = found.is_empty() || (least == 0 && !self.lacks_card());
+        let smaller = is_too_large.then(|| "a smaller model or quantization would need less".to_owned());
         smaller.into_iter().chain(self.in_words(found, None)).collect()
     }
 

@@ -207,7 +207,7 @@ fn any_plan_fits_and_has_each_layer_once() {
         assert!(plan.devices.iter().all(|device| device.fits()), "{case:?}");
         assert!((plan.window..=plan.window.saturating_mul(case.flags.parallel)).contains(&plan.kv.pool_tokens));
         assert!((case.flags.min_context.unwrap_or(2)..=plan.trained).contains(&plan.window), "{case:?}");
-        let pools = plan.layout.groups.iter().zip(&case.groups);
+        let pools = plan.pool_sizes.groups.iter().zip(&case.groups);
         let per_layer: u64 = pools.map(|(pool, (_, bytes))| (pool.pages * PAGE_TOKENS) as u64 * bytes).sum();
         assert!(plan.devices.iter().all(|device| device.kv_bytes == per_layer * device.layers.len() as u64));
         match (case.flags.context, plan.limited_by) {
@@ -303,9 +303,10 @@ fn a_small_card_shows_its_price_and_the_way_back() {
     assert_eq!((plan.window, plan.moved_layers, plan.limited_by), (32_768, 12, LimitedBy::Memory));
     assert!(plan.to_string().contains("moved    12 of 48 layers, with 4.25 GiB of weights"), "{plan}");
     assert!(
-        plan.remedies.contains(&"--ctx 5632 would give a window of 5632, with 42 of 48 layers on GPU".into()),
+        plan.remedies.contains(&"--ctx 4288 would give a window of 4288, with 42 of 48 layers on GPU".into()),
         "{plan}"
     );
+    assert_eq!([case.with("--ctx 4288").outcome(), case.with("--ctx 4320").outcome()], [(4288, 42), (4320, 41)]);
     assert_eq!(case.with("--min-ctx 8192").plan().window, 32_768);
     assert_eq!(case.with("--min-ctx 50001").plan().window, 50_001);
 }

@@ -34,6 +34,6 @@ async fn context(State(service): State<Arc<Service>>) -> Response {
 
 async fn metrics(State(service): State<Arc<Service>>) -> impl IntoResponse {
     let model = &service.model;
-    let text = model.metrics.render(&model.plan, &model.engine.load(), service.admitted());
+    let text = model.metrics.render(&model.plan, &model.engine.stats(), service.admitted());
     ([(CONTENT_TYPE, "text/plain; version=0.0.4")], text)
 }

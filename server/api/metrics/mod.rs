@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError};
 
 use self::timings::PhaseTiming;
 pub(super) use self::timings::Timings;
-use crate::engine::Load;
+use crate::engine::EngineStats;
 use crate::plan::Plan;
 
 #[derive(Default)]
@@ -32,8 +32,8 @@ impl Metrics {
     }
 
     /// `admitted` requests are running or waiting.
-    pub(super) fn render(&self, plan: &Plan, load: &Load, admitted: usize) -> String {
-        render(self.count(|all| *all), plan, load, admitted)
+    pub(super) fn render(&self, plan: &Plan, engine: &EngineStats, admitted: usize) -> String {
+        render(self.count(|all| *all), plan, engine, admitted)
     }
 }
 
@@ -47,8 +47,8 @@ impl Totals {
     }
 }
 
-fn render(totals: Totals, plan: &Plan, load: &Load, admitted: usize) -> String {
-    let (Totals { prompt, reply, .. }, pages, running) = (totals, load.pages, load.running.len());
+fn render(totals: Totals, plan: &Plan, engine: &EngineStats, admitted: usize) -> String {
+    let (Totals { prompt, reply, .. }, pages, running) = (totals, engine.pages, engine.running.len());
     let queued = admitted.saturating_sub(running);
     let ratio = |part: f64, whole: f64| part / whole.max(1.0);
     #[rustfmt::skip]
@@ -60,12 +60,12 @@ fn render(totals: Totals, plan: &Plan, load: &Load, admitted: usize) -> String {
         ("llamacpp:tokens_predicted_seconds_total", reply.time.as_secs_f64(), "Time spent on those replies."),
         ("llamacpp:predicted_tokens_seconds", reply.per_second(), "Mean speed of a reply since the start."),
         ("llamacpp:requests_processing", running as f64, "Replies that the engine is working on."),
-        ("llamacpp:requests_deferred", load.waiting as f64, "Replies that wait for a slot or for pages."),
+        ("llamacpp:requests_deferred", engine.waiting as f64, "Replies that wait for a slot or for pages."),
         ("llamacpp:n_tokens_max", totals.longest as f64, "The longest prompt and reply so far."),
-        ("llamacpp:n_decode_total", load.steps as f64, "Forward passes."),
-        ("llamacpp:n_busy_slots_per_decode", ratio(load.jobs_stepped as f64, load.steps as f64), "Replies in a pass."),
+        ("llamacpp:n_decode_total", engine.steps as f64, "Forward passes."),
+        ("llamacpp:n_busy_slots_per_decode", ratio(engine.jobs_stepped as f64, engine.steps as f64), "Replies in a pass."),
         ("llamacpp:kv_cache_usage_ratio", ratio(pages.in_use as f64, pages.total as f64), "Share of pages in use."),
-        ("llamacpp:kv_cache_tokens", load.running.iter().sum::<usize>() as f64, "Tokens that running replies hold."),
+        ("llamacpp:kv_cache_tokens", engine.running.iter().sum::<usize>() as f64, "Tokens that running replies hold."),
         ("candor:window_tokens", plan.window as f64, "The served window."),
         ("candor:trained_window_tokens", plan.trained as f64, "The window that the model was trained for."),
         ("candor:truncations_total", totals.truncations as f64, "Chats that had messages dropped."),
@@ -73,8 +73,8 @@ fn render(totals: Totals, plan: &Plan, load: &Load, admitted: usize) -> String {
         ("candor:num_ctx_not_granted_total", totals.windows_not_granted as f64, "Requests for a larger window."),
         ("candor:replies_total", totals.replies as f64, "Finished replies."),
         ("candor:cached_prompt_tokens_total", totals.cached as f64, "Their prompt tokens that came from the cache."),
-        ("candor:prefilled_tokens_total", load.prefilled as f64, "Tokens computed in chunks, counted as they run."),
-        ("candor:decoded_tokens_total", load.decoded as f64, "Tokens computed one by one, counted as they run."),
+        ("candor:prefilled_tokens_total", engine.prefilled as f64, "Tokens computed in prefill, counted as they run."),
+        ("candor:decoded_tokens_total", engine.decoded as f64, "Tokens computed in decode, counted as they run."),
         ("candor:cache_pages", pages.total as f64, "Pages in the cache."),
         ("candor:cache_pages_in_use", pages.in_use as f64, "Pages that running replies hold."),
         ("candor:cache_pages_cached", pages.cached as f64, "Pages kept only for later prompts."),

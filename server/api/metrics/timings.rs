@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Serialize, Serializer};
 use serde_json::json;
 
-use crate::engine::Stats;
+use crate::engine::JobStats;
 
 #[derive(Clone, Copy)]
 pub(in crate::api) struct Timings {
@@ -46,7 +46,7 @@ impl PhaseTiming {
 }
 
 impl Timings {
-    pub(in crate::api) fn new(prompt_tokens: usize, stats: &Stats) -> Timings {
+    pub(in crate::api) fn new(prompt_tokens: usize, stats: &JobStats) -> Timings {
         let (computed, generated) = (prompt_tokens - stats.cached_tokens, stats.completion_tokens);
         // Scripts divide by a reply's time, even when it has one token.
         let time = stats.generation_time.max(Duration::from_micros(1));
@@ -104,7 +104,8 @@ impl Serialize for Timings {
 #[test]
 fn rates_count_only_the_tokens_that_took_the_time() {
     let (prompt_time, generation_time) = (Duration::from_millis(500), Duration::from_secs(2));
-    let stats = Stats { cached_tokens: 60, completion_tokens: 11, prompt_time, generation_time, reasoning_tokens: 0 };
+    let stats =
+        JobStats { cached_tokens: 60, completion_tokens: 11, prompt_time, generation_time, reasoning_tokens: 0 };
     let timings = json!(Timings::new(100, &stats));
     assert_eq!([&timings["prompt_n"], &timings["predicted_n"]], [40, 11]);
     assert_eq!([&timings["prompt_per_second"], &timings["predicted_per_second"]], [80.0, 5.0]);

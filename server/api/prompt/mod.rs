@@ -10,11 +10,11 @@ use candor_models::tokenizer::{AtLeast, Tokenizer};
 
 pub(super) use self::report::{Report, Warning};
 use super::error::{ApiError, Overflow, WindowLimit};
-use super::request::{Input, OnOverflow, Options, RawPrompt, known};
+use super::request::{OnOverflow, Options, RawPrompt, RequestInput, known};
 use super::served::ServedModel;
 use crate::chat::{Conversation, Role, Room, trim};
 use crate::engine::Constraint;
-use crate::output::Expected;
+use crate::output::OutputFormat;
 
 /// An overflow is counted exactly up to this many windows, and at least this many tokens.
 const COUNTED_WINDOWS: usize = 4;
@@ -30,7 +30,7 @@ pub(super) struct Prompt {
     pub(super) tokens: Vec<Token>,
     /// The text to begin each reply with, if the request asks for an echo.
     pub(super) echo: Option<String>,
-    pub(super) expected: Arc<Expected>,
+    pub(super) format: Arc<OutputFormat>,
     /// The control tokens that the parser must see in the replies.
     pub(super) markers: Arc<[Token]>,
     pub(super) constraint: Option<Constraint>,
@@ -46,7 +46,11 @@ struct Window<'a> {
 
 type Counted = Result<Vec<Token>, AtLeast>;
 
-pub(super) fn prepare(model: &ServedModel, input: Input, options: &Options) -> Result<(Vec<Prompt>, Report), ApiError> {
+pub(super) fn prepare(
+    model: &ServedModel,
+    input: RequestInput,
+    options: &Options,
+) -> Result<(Vec<Prompt>, Report), ApiError> {
     let plan = &model.plan;
     let window = match options.window {
         Some(size) if size < plan.window => Window { model, size, limit: WindowLimit::Request },
@@ -54,8 +58,8 @@ pub(super) fn prepare(model: &ServedModel, input: Input, options: &Options) -> R
     };
     let not_granted = window_not_granted(model, options);
     let (prompts, mut report) = match input {
-        Input::Chat(conversation) => chat(window, conversation, options),
-        Input::Raw(prompts) => raw(window, prompts, options),
+        RequestInput::Chat(conversation) => chat(window, conversation, options),
+        RequestInput::Raw(prompts) => raw(window, prompts, options),
     }?;
     not_granted.into_iter().for_each(|asked| report.warn(Warning::WindowNotGranted(asked)));
     Ok((prompts, report))
@@ -135,26 +139,26 @@ fn chat(window: Window, mut chat: Conversation, options: &Options) -> Result<(Ve
     model.metrics.count(|totals| totals.truncations += u64::from(truncation.is_some()));
     let mut report = Report::new(window.size, tokens.len(), truncation);
     warnings.into_iter().flatten().for_each(|warning| report.warn(warning));
-    let expected = renderer.into_expected(start, options.demands.clone());
-    if expected.misses_calls() {
+    let format = renderer.into_output_format(start, options.output.clone());
+    if format.misses_calls() {
         report.warn(Warning::ToolCallsNotParsed);
     }
-    let (markers, constraint) = (Arc::clone(&model.structure.markers), constraint(model, &expected, options)?);
-    Ok((vec![Prompt { tokens, echo: None, expected, markers, constraint }], report))
+    let (markers, constraint) = (Arc::clone(&model.structure.markers), constraint(model, &format, options)?);
+    Ok((vec![Prompt { tokens, echo: None, format, markers, constraint }], report))
 }
 
-fn constraint(model: &ServedModel, expected: &Expected, options: &Options) -> Result<Option<Constraint>, ApiError> {
-    let constraint = model.structure.constraint(expected)?;
+fn constraint(model: &ServedModel, format: &OutputFormat, options: &Options) -> Result<Option<Constraint>, ApiError> {
+    let constraint = model.structure.constraint(format)?;
     if constraint.is_some() && (options.ignore_eos || options.min_tokens > 0) {
         let problem = "decides where the reply ends, so it cannot go with `ignore_eos` or `min_tokens`";
-        return Err(ApiError::field(expected.demanding_field(), problem));
+        return Err(ApiError::field(format.demanding_field(), problem));
     }
     Ok(constraint)
 }
 
 fn raw(window: Window, prompts: Vec<RawPrompt>, options: &Options) -> Result<(Vec<Prompt>, Report), ApiError> {
-    let (model, expected) = (window.model, Expected::raw(options.demands.clone()));
-    let constraint = constraint(window.model, &expected, options)?;
+    let (model, format) = (window.model, OutputFormat::raw(options.output.clone()));
+    let constraint = constraint(window.model, &format, options)?;
     let mut unknown = BTreeSet::new();
     let prepare = |prompt| {
         let (counted, text) = match prompt {
@@ -168,7 +172,7 @@ fn raw(window: Window, prompts: Vec<RawPrompt>, options: &Options) -> Result<(Ve
         Ok(Prompt {
             tokens,
             echo,
-            expected: Arc::clone(&expected),
+            format: Arc::clone(&format),
             markers: Arc::default(),
             constraint: constraint.clone(),
         })

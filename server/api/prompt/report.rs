@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::chat::Truncation;
-use crate::output::Flaw;
+use crate::output::ParseWarning;
 
 const NAMED_CHARACTERS: usize = 8;
 const DROPPED_HEADER: HeaderName = HeaderName::from_static("x-context-dropped-messages");
@@ -46,7 +46,7 @@ pub(in crate::api) enum Warning {
         replaced: bool,
     },
     ToolCallsNotParsed,
-    Reply(Flaw),
+    Reply(ParseWarning),
     /// What the request asked about reasoning, and the template has no way to say.
     ReasoningNotSet(&'static str),
     /// The budget that the reasoning went past.
@@ -122,10 +122,10 @@ impl Report {
                 "the chat template writes tool calls in a syntax that is not known, so any call comes back as text"
                     .into(),
             ),
-            Warning::Reply(Flaw::MalformedCall) => {
+            Warning::Reply(ParseWarning::MalformedCall) => {
                 ("tool_call_malformed", "a tool call was malformed or cut off, so it is given as text".into())
             }
-            Warning::Reply(Flaw::ExtraCalls) => (
+            Warning::Reply(ParseWarning::ExtraCalls) => (
                 "tool_calls_dropped",
                 "the model made several tool calls where the request or the chat template allows one, so only the \
                  first is given"

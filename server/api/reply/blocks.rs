@@ -8,10 +8,10 @@ use tokio::time::timeout;
 
 use super::{Part, Reply, off_thread, wire};
 use crate::api::error::ApiError;
-use crate::engine::Finish;
-use crate::output::{Call, Said};
+use crate::engine::FinishReason;
+use crate::output::{Call, Delta};
 
-pub(in crate::api) enum Block {
+pub(in crate::api) enum ContentBlock {
     Reasoning(String),
     Text(String),
     Call(Call),
@@ -20,55 +20,55 @@ pub(in crate::api) enum Block {
 /// A reply with one choice, as far as it has come.
 pub(in crate::api) struct Transcript {
     pub(in crate::api) reply: Reply,
-    pub(in crate::api) blocks: Vec<Block>,
-    pub(in crate::api) finish: Option<Finish>,
+    pub(in crate::api) blocks: Vec<ContentBlock>,
+    pub(in crate::api) finish: Option<FinishReason>,
 }
 
 /// The events of a dialect. Each is an object with a `type`.
-pub(in crate::api) trait Teller: Send + 'static {
+pub(in crate::api) trait BlockWriter: Send + 'static {
     /// Whether events have a `sequence_number`.
     const NUMBERED: bool;
 
     fn begun(&self, transcript: &Transcript) -> Vec<Value>;
     /// Comments would not do, because agents give up on a stream that has had no event for some minutes.
     fn waiting(&self, transcript: &Transcript) -> Value;
-    fn opened(&self, index: usize, block: &Block) -> Vec<Value>;
-    fn grew(&self, index: usize, block: &Block, by: &str) -> Value;
-    fn closed(&self, index: usize, block: &Block, is_cut_off: bool) -> Vec<Value>;
+    fn opened(&self, index: usize, block: &ContentBlock) -> Vec<Value>;
+    fn grew(&self, index: usize, block: &ContentBlock, by: &str) -> Value;
+    fn closed(&self, index: usize, block: &ContentBlock, is_cut_off: bool) -> Vec<Value>;
     fn finished(&self, transcript: &Transcript) -> Vec<Value>;
     fn failed(&self, error: ApiError) -> Vec<Value>;
     /// The body of a reply that is not streamed.
     fn whole(&self, transcript: &Transcript) -> Value;
 }
 
-pub(in crate::api) async fn tell<T: Teller>(teller: T, reply: Reply) -> Result<Response, ApiError> {
+pub(in crate::api) async fn respond<T: BlockWriter>(writer: T, reply: Reply) -> Result<Response, ApiError> {
     let headers = reply.report.headers();
     let mut transcript = Transcript { reply, blocks: Vec::new(), finish: None };
     if transcript.reply.options.stream {
-        let begun = teller.begun(&transcript);
-        let rest = stream::unfold(Some((teller, transcript)), async |state| {
-            let (teller, mut transcript) = state?;
+        let begun = writer.begun(&transcript);
+        let rest = stream::unfold(Some((writer, transcript)), async |state| {
+            let (writer, mut transcript) = state?;
             let events = match timeout(wire::KEEP_ALIVE, transcript.reply.next()).await {
-                Ok(Ok(part)) => transcript.add(part?, &teller),
-                Ok(Err(error)) => return Some((teller.failed(error), None)),
-                Err(_) => vec![teller.waiting(&transcript)],
+                Ok(Ok(part)) => transcript.add(part?, &writer),
+                Ok(Err(error)) => return Some((writer.failed(error), None)),
+                Err(_) => vec![writer.waiting(&transcript)],
             };
-            Some((events, Some((teller, transcript))))
+            Some((events, Some((writer, transcript))))
         });
         let events = stream::iter(begun).chain(rest.flat_map(stream::iter));
         return Ok((headers, wire::sse(events.enumerate().map(event::<T>))).into_response());
     }
     let parts = transcript.reply.whole().await?;
     let body = off_thread(move || {
-        parts.into_iter().for_each(|part| _ = transcript.add(part, &teller));
-        let json = wire::encode(teller.whole(&transcript));
+        parts.into_iter().for_each(|part| _ = transcript.add(part, &writer));
+        let json = wire::encode(writer.whole(&transcript));
         Ok(transcript.reply.into_body(json))
     });
     Ok((headers, wire::JSON, body.await?).into_response())
 }
 
 /// An event as it is sent, given its position in the stream.
-pub(in crate::api) fn event<T: Teller>((number, mut data): (usize, Value)) -> Event {
+pub(in crate::api) fn event<T: BlockWriter>((number, mut data): (usize, Value)) -> Event {
     if T::NUMBERED {
         data["sequence_number"] = number.into();
     }
@@ -77,55 +77,57 @@ pub(in crate::api) fn event<T: Teller>((number, mut data): (usize, Value)) -> Ev
 
 impl Transcript {
     pub(in crate::api) fn has_calls(&self) -> bool {
-        self.blocks.iter().any(|block| matches!(block, Block::Call(_)))
+        self.blocks.iter().any(|block| matches!(block, ContentBlock::Call(_)))
     }
 
     /// Whether a limit ended the reply, and so its last block, unless that is a call.
     pub(in crate::api) fn is_cut_off(&self) -> bool {
-        self.finish.as_ref().is_some_and(Finish::is_cut_off)
+        self.finish.as_ref().is_some_and(FinishReason::is_cut_off)
     }
 
     /// Takes in a part, and gives the events that tell of it.
-    fn add(&mut self, Part { said, finish, .. }: Part, teller: &impl Teller) -> Vec<Value> {
-        let Said { reasoning, text, calls } = said;
+    fn add(&mut self, Part { delta, finish, .. }: Part, writer: &impl BlockWriter) -> Vec<Value> {
+        let Delta { reasoning, text, calls } = delta;
         let mut events = Vec::new();
-        for (empty, addition) in [(Block::Reasoning(String::new()), reasoning), (Block::Text(String::new()), text)] {
+        for (empty, addition) in
+            [(ContentBlock::Reasoning(String::new()), reasoning), (ContentBlock::Text(String::new()), text)]
+        {
             if addition.is_empty() {
                 continue;
             }
             if self.blocks.last().map(std::mem::discriminant) != Some(std::mem::discriminant(&empty)) {
-                self.open(empty, teller, &mut events);
+                self.open(empty, writer, &mut events);
             }
             let index = self.blocks.len() - 1;
-            if let Block::Reasoning(text) | Block::Text(text) = &mut self.blocks[index] {
+            if let ContentBlock::Reasoning(text) | ContentBlock::Text(text) = &mut self.blocks[index] {
                 *text += &addition;
             }
-            events.push(teller.grew(index, &self.blocks[index], &addition));
+            events.push(writer.grew(index, &self.blocks[index], &addition));
         }
         for call in calls {
             let (index, arguments) = (self.blocks.len(), call.arguments.clone());
-            self.open(Block::Call(call), teller, &mut events);
-            events.push(teller.grew(index, &self.blocks[index], arguments.get()));
-            events.extend(teller.closed(index, &self.blocks[index], false));
+            self.open(ContentBlock::Call(call), writer, &mut events);
+            events.push(writer.grew(index, &self.blocks[index], arguments.get()));
+            events.extend(writer.closed(index, &self.blocks[index], false));
         }
         self.finish = finish;
         if self.finish.is_some() {
-            self.close(teller, &mut events);
-            events.extend(teller.finished(self));
+            self.close(writer, &mut events);
+            events.extend(writer.finished(self));
         }
         events
     }
 
-    fn open(&mut self, block: Block, teller: &impl Teller, events: &mut Vec<Value>) {
-        self.close(teller, events);
-        events.extend(teller.opened(self.blocks.len(), &block));
+    fn open(&mut self, block: ContentBlock, writer: &impl BlockWriter, events: &mut Vec<Value>) {
+        self.close(writer, events);
+        events.extend(writer.opened(self.blocks.len(), &block));
         self.blocks.push(block);
     }
 
     /// A call comes whole, so it is closed already.
-    fn close(&self, teller: &impl Teller, events: &mut Vec<Value>) {
-        if let Some(block @ (Block::Reasoning(_) | Block::Text(_))) = self.blocks.last() {
-            events.extend(teller.closed(self.blocks.len() - 1, block, self.is_cut_off()));
+    fn close(&self, writer: &impl BlockWriter, events: &mut Vec<Value>) {
+        if let Some(block @ (ContentBlock::Reasoning(_) | ContentBlock::Text(_))) = self.blocks.last() {
+            events.extend(writer.closed(self.blocks.len() - 1, block, self.is_cut_off()));
         }
     }
 }

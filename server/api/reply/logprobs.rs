@@ -9,7 +9,7 @@ use candor_models::tokenizer::Tokenizer;
 use serde::{Serialize, Serializer};
 
 use super::TokenScore;
-use crate::engine::Scored;
+use crate::engine::Logprobs;
 
 /// Writes an iterator as a list.
 pub(in crate::api) struct List<I>(pub(in crate::api) I);
@@ -51,7 +51,7 @@ pub(in crate::api) fn columns<'a>(scores: &'a [TokenScore], tokenizer: &'a Token
 /// The likeliest tokens and the actual one, as a map from names.
 struct Alternatives<'a> {
     token: Token,
-    scored: &'a Scored,
+    scored: &'a Logprobs,
     tokenizer: &'a Tokenizer,
 }
 
@@ -105,7 +105,7 @@ pub(in crate::api) fn list<'a>(scores: &'a [TokenScore], tokenizer: &'a Tokenize
         bytes: tokenizer.piece(token),
     };
     let row = move |score: &'a TokenScore| {
-        let Scored { logprob, top } = score.scored.as_ref()?;
+        let Logprobs { logprob, top } = score.scored.as_ref()?;
         Some(Row { entry: entry((score.token, *logprob)), top_logprobs: List(top.iter().copied().map(entry)) })
     };
     List(scores.iter().filter_map(row))

@@ -20,8 +20,8 @@ use super::metrics::Timings;
 use super::prompt::{Prompt, Report, Warning};
 use super::request::Options;
 use super::served::ServedModel;
-use crate::engine::{CacheScope, Event, Finish, Job, Scored, Stats};
-use crate::output::{Said, Utf8Decoder};
+use crate::engine::{CacheScope, Event, FinishReason, Job, JobStats, Logprobs};
+use crate::output::{Delta, Utf8Decoder};
 
 /// A request that the engine is working on. Dropping it cancels that work.
 pub(super) struct Reply {
@@ -62,7 +62,7 @@ pub(super) struct Usage {
 pub(super) struct Part {
     pub(super) choice: usize,
     pub(super) opens_choice: bool,
-    pub(super) said: Said,
+    pub(super) delta: Delta,
     /// How many tool calls the choice's earlier parts had.
     pub(super) earlier_calls: usize,
     /// Empty unless the request asks for log-probabilities.
@@ -71,7 +71,7 @@ pub(super) struct Part {
     pub(super) prompt_ids: Vec<Token>,
     pub(super) token_ids: Vec<Token>,
     /// Both are in a choice's last part.
-    pub(super) finish: Option<Finish>,
+    pub(super) finish: Option<FinishReason>,
     pub(super) timings: Option<Timings>,
 }
 
@@ -87,7 +87,7 @@ pub(super) struct TokenScore {
     /// Where the token begins in the choice's whole text, in code points.
     pub(super) offset: usize,
     /// `None` for the first token of a prompt, which nothing predicts.
-    pub(super) scored: Option<Scored>,
+    pub(super) scored: Option<Logprobs>,
 }
 
 struct ChoiceState {
@@ -144,18 +144,18 @@ impl Reply {
             let choice = &mut self.choices[index];
             match event {
                 Event::PromptScores(scores) => choice.score_prompt(scores),
-                Event::Token { token, said, scored } => {
-                    choice.add(token, said, scored, &self.model.tokenizer);
+                Event::Token { token, delta, scored } => {
+                    choice.add(token, delta, scored, &self.model.tokenizer);
                     let part = &mut choice.part;
                     // An id waits for the next text, because llama-benchy counts only the ids that come with some.
                     part.token_ids.extend(self.options.token_ids.then_some(token));
-                    if self.options.stream && (part.opens_choice || !part.said.is_empty() || !part.scores.is_empty()) {
+                    if self.options.stream && (part.opens_choice || !part.delta.is_empty() || !part.scores.is_empty()) {
                         return Ok(Some(choice.take()));
                     }
                 }
-                Event::Done { said, flaws, finish, stats } => {
-                    choice.part.said.append(said);
-                    flaws.into_iter().for_each(|flaw| self.report.warn(Warning::Reply(flaw)));
+                Event::Done { delta, warnings, finish, stats } => {
+                    choice.part.delta.append(delta);
+                    warnings.into_iter().for_each(|warning| self.report.warn(Warning::Reply(warning)));
                     return Ok(Some(self.finish(index, finish, &stats)));
                 }
                 Event::Failed(cause) => return Err(ApiError::Internal(cause)),
@@ -187,10 +187,10 @@ impl Reply {
         Ok(parts)
     }
 
-    fn finish(&mut self, index: usize, finish: Finish, stats: &Stats) -> Part {
+    fn finish(&mut self, index: usize, finish: FinishReason, stats: &JobStats) -> Part {
         let choice = &mut self.choices[index];
         let timings = Timings::new(choice.prompt_tokens, stats);
-        timings.log(self.report.is_truncated() || finish == Finish::Window);
+        timings.log(self.report.is_truncated() || finish == FinishReason::Window);
         self.model.metrics.count(|totals| totals.add(&timings));
         if index == 0 {
             self.timings = Some(timings);
@@ -199,7 +199,7 @@ impl Reply {
         if index.is_multiple_of(self.options.samples) {
             self.usage.cached_tokens += stats.cached_tokens;
         }
-        if matches!(finish, Finish::Window) {
+        if matches!(finish, FinishReason::Window) {
             self.report.warn(Warning::WindowReached);
         }
         self.usage.reasoning_tokens += stats.reasoning_tokens;
@@ -230,7 +230,7 @@ fn job(prompt: &Prompt, options: &Options, sample: usize, window: usize, scope: 
         sampling,
         constraint: prompt.constraint.clone(),
         spelled: Arc::clone(&prompt.markers),
-        expected: Arc::clone(&prompt.expected),
+        format: Arc::clone(&prompt.format),
         stop: options.stop.clone(),
         ignore_eos: options.ignore_eos,
         logprobs: options.logprobs,
@@ -258,7 +258,7 @@ impl ChoiceState {
             part: Part {
                 choice: index,
                 opens_choice: true,
-                said: Said { text, ..Said::default() },
+                delta: Delta { text, ..Delta::default() },
                 scores,
                 prompt_ids,
                 ..Part::default()
@@ -266,15 +266,15 @@ impl ChoiceState {
         }
     }
 
-    fn score_prompt(&mut self, scores: Vec<Scored>) {
+    fn score_prompt(&mut self, scores: Vec<Logprobs>) {
         for (entry, scored) in self.part.scores.iter_mut().skip(self.scored_prompt).zip(scores) {
             entry.scored = Some(scored);
             self.scored_prompt += 1;
         }
     }
 
-    fn add(&mut self, token: Token, said: Said, scored: Option<Scored>, tokenizer: &Tokenizer) {
-        self.part.said.append(said);
+    fn add(&mut self, token: Token, delta: Delta, scored: Option<Logprobs>, tokenizer: &Tokenizer) {
+        self.part.delta.append(delta);
         if scored.is_some() {
             self.part.scores.push(TokenScore { token, offset: self.offset, scored });
             // The event's text lags while it may be a stop string, so offsets follow the token's own bytes.
@@ -283,7 +283,7 @@ impl ChoiceState {
     }
 
     fn take(&mut self) -> Part {
-        let earlier_calls = self.part.earlier_calls + self.part.said.calls.len();
+        let earlier_calls = self.part.earlier_calls + self.part.delta.calls.len();
         let next = Part { choice: self.part.choice, earlier_calls, ..Part::default() };
         mem::replace(&mut self.part, next)
     }

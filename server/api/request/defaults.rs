@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use super::Options;
 use crate::chat::{Conversation, Message, Role};
 use crate::engine::Sampling;
-use crate::output::Demands;
+use crate::output::OutputOptions;
 
 type Variables = Map<String, Value>;
 
@@ -56,7 +56,10 @@ impl Defaults {
             max_tokens: args.max_tokens.or(stored.num_predict).and_then(|tokens| tokens.try_into().ok()),
             min_tokens: 0,
             sampling,
-            demands: Demands { inline_reasoning: args.reasoning_format == ReasoningFormat::None, ..Demands::default() },
+            output: OutputOptions {
+                inline_reasoning: args.reasoning_format == ReasoningFormat::None,
+                ..OutputOptions::default()
+            },
             reasoning_budget: None,
             stop: if args.stop.is_empty() { stored.stop.clone() } else { args.stop },
             ignore_eos: args.ignore_eos,

@@ -17,7 +17,7 @@ use candor_models::Token;
 use super::error::ApiError;
 use crate::chat::Conversation;
 use crate::engine::Sampling;
-use crate::output::Demands;
+use crate::output::OutputOptions;
 
 const MAX_SAMPLES: usize = 128;
 const MAX_CHOICES: usize = 2048;
@@ -26,11 +26,11 @@ const MAX_STOPS: usize = 256;
 const MAX_STOP_BYTES: usize = 4096;
 
 pub(super) struct Request {
-    pub(super) input: Input,
+    pub(super) input: RequestInput,
     pub(super) options: Options,
 }
 
-pub(super) enum Input {
+pub(super) enum RequestInput {
     Chat(Conversation),
     /// Prompts that no template touches, each with replies of its own.
     Raw(Vec<RawPrompt>),
@@ -49,7 +49,7 @@ pub(super) struct Options {
     pub(super) max_tokens: Option<usize>,
     pub(super) min_tokens: usize,
     pub(super) sampling: Sampling,
-    pub(super) demands: Demands,
+    pub(super) output: OutputOptions,
     /// The tokens of reasoning that the client hopes for at most.
     pub(super) reasoning_budget: Option<usize>,
     pub(super) stop: Vec<String>,
@@ -85,8 +85,8 @@ impl Request {
         let Options { samples, min_tokens, max_tokens, sampling, stop, logprobs, .. } = &self.options;
         within("n", *samples, 1..=MAX_SAMPLES)?;
         match &self.input {
-            Input::Chat(chat) => check("messages", !chat.messages.is_empty(), "must have at least one message")?,
-            Input::Raw(prompts) => {
+            RequestInput::Chat(chat) => check("messages", !chat.messages.is_empty(), "must have at least one message")?,
+            RequestInput::Raw(prompts) => {
                 check("prompt", !prompts.is_empty(), "must not be empty")?;
                 let most = MAX_CHOICES / samples;
                 check("prompt", prompts.len() <= most, format_args!("may hold {most} prompts when n is {samples}"))?;
@@ -101,7 +101,7 @@ impl Request {
         within("frequency_penalty", sampling.frequency_penalty, Sampling::PENALTY)?;
         known("logit_bias", sampling.logit_bias.iter().map(|&(token, _)| token), vocabulary)?;
         check("logit_bias", sampling.logit_bias.iter().all(|&(_, bias)| bias < f32::INFINITY), "must be finite")?;
-        let field = if matches!(self.input, Input::Chat(_)) { "top_logprobs" } else { "logprobs" };
+        let field = if matches!(self.input, RequestInput::Chat(_)) { "top_logprobs" } else { "logprobs" };
         within(field, logprobs.unwrap_or(0), 0..=MAX_ALTERNATIVES)?;
         let few_stops = stop.len() <= MAX_STOPS && stop.iter().all(|stop| stop.len() <= MAX_STOP_BYTES);
         check("stop", few_stops, format_args!("may have {MAX_STOPS} strings of {MAX_STOP_BYTES} bytes each"))

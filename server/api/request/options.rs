@@ -11,7 +11,7 @@ use super::fields::Fields;
 use super::{OnOverflow, Options, tools};
 use crate::api::error::ApiError;
 use crate::engine::Sampling;
-use crate::output::Demands;
+use crate::output::OutputOptions;
 
 /// Fields that change the result on other servers and are not implemented here, with the values at which they do not.
 const UNSUPPORTED: &[(&str, &[&str])] = &[
@@ -85,7 +85,7 @@ pub(in crate::api) fn read(fields: &Fields, defaults: &Options) -> Result<Option
         max_tokens: max_tokens.or(defaults.max_tokens),
         min_tokens: fields.get("min_tokens")?.unwrap_or(0),
         sampling: sampling(fields, &defaults.sampling)?,
-        demands: demands(fields, &defaults.demands)?,
+        output: output(fields, &defaults.output)?,
         stop: match fields.get("stop")? {
             Some(WireStop::One(stop)) => vec![stop],
             Some(WireStop::Many(stops)) => stops,
@@ -105,7 +105,7 @@ pub(in crate::api) fn read(fields: &Fields, defaults: &Options) -> Result<Option
     })
 }
 
-fn demands(fields: &Fields, defaults: &Demands) -> Result<Demands, ApiError> {
+fn output(fields: &Fields, defaults: &OutputOptions) -> Result<OutputOptions, ApiError> {
     let format = fields.get("response_format")?.map(|format| tools::schema("response_format", format));
     let bare = fields.get("json_schema")?.map(|schema| tools::bare_schema("json_schema", schema));
     let schema = match (format.transpose()?.flatten(), bare.transpose()?.flatten()) {
@@ -113,7 +113,11 @@ fn demands(fields: &Fields, defaults: &Demands) -> Result<Demands, ApiError> {
         (format, bare) => format.or(bare),
     };
     let inline = fields.get("reasoning_format")?.map(|format: ReasoningFormat| format == ReasoningFormat::None);
-    Ok(Demands { schema, inline_reasoning: inline.unwrap_or(defaults.inline_reasoning), ..Demands::default() })
+    Ok(OutputOptions {
+        schema,
+        inline_reasoning: inline.unwrap_or(defaults.inline_reasoning),
+        ..OutputOptions::default()
+    })
 }
 
 fn sampling(fields: &Fields, defaults: &Sampling) -> Result<Sampling, ApiError> {

@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::fields::{Fields, shorten};
 use crate::api::error::ApiError;
-use crate::output::{Demands, Schema, ToolChoice};
+use crate::output::{OutputOptions, Schema, ToolChoice};
 
 /// A request's `tool_choice`.
 pub(in crate::api) struct ToolSelection {
@@ -42,9 +42,9 @@ pub(in crate::api) fn choice(fields: &Fields) -> Result<ToolSelection, ApiError>
 }
 
 impl ToolSelection {
-    pub(in crate::api) fn demand(&self, fields: &Fields, demands: &mut Demands) -> Result<(), ApiError> {
-        demands.tool_choice = self.choice.clone();
-        demands.single_call = fields.get("parallel_tool_calls")? == Some(false);
+    pub(in crate::api) fn demand(&self, fields: &Fields, output: &mut OutputOptions) -> Result<(), ApiError> {
+        output.tool_choice = self.choice.clone();
+        output.single_call = fields.get("parallel_tool_calls")? == Some(false);
         Ok(())
     }
 

@@ -8,15 +8,15 @@ use candor_models::tokenizer::Tokenizer;
 
 use crate::api::error::ApiError;
 use crate::chat::Templates;
-use crate::engine::{Compiler, Constraint};
-use crate::output::Expected;
+use crate::engine::{Constraint, GrammarCompiler};
+use crate::output::OutputFormat;
 
 pub(in crate::api) struct Structure {
     pub(in crate::api) markers: Arc<[Token]>,
     tokenizer: Arc<Tokenizer>,
     vocabulary: usize,
     /// It indexes the whole vocabulary, so it is built by the first request that needs it.
-    compiler: OnceLock<Result<Compiler, String>>,
+    compiler: OnceLock<Result<GrammarCompiler, String>>,
 }
 
 impl Structure {
@@ -24,13 +24,13 @@ impl Structure {
         Structure { markers: templates.markers(&tokenizer).into(), tokenizer, vocabulary, compiler: OnceLock::new() }
     }
 
-    pub(in crate::api) fn constraint(&self, expected: &Expected) -> Result<Option<Constraint>, ApiError> {
-        let refuse = |cause: &str| ApiError::field(expected.demanding_field(), format!("cannot be enforced: {cause}"));
-        let Some(grammar) = expected.grammar().map_err(|cause| refuse(&cause.0))? else { return Ok(None) };
+    pub(in crate::api) fn constraint(&self, format: &OutputFormat) -> Result<Option<Constraint>, ApiError> {
+        let refuse = |cause: &str| ApiError::field(format.demanding_field(), format!("cannot be enforced: {cause}"));
+        let Some(grammar) = format.grammar().map_err(|cause| refuse(&cause.0))? else { return Ok(None) };
         let tokenizer = &self.tokenizer;
         let printed =
             |token| if self.markers.contains(&token) { tokenizer.spelling(token) } else { tokenizer.piece(token) };
-        let build = || Compiler::new((0..self.vocabulary as Token).map(printed), tokenizer.end_tokens());
+        let build = || GrammarCompiler::new((0..self.vocabulary as Token).map(printed), tokenizer.end_tokens());
         let compiler = self.compiler.get_or_init(build).as_ref().map_err(|cause| refuse(cause))?;
         compiler.compile(grammar).map(Some).map_err(|cause| refuse(&cause))
     }

@@ -111,9 +111,9 @@ impl Allowance {
         let stops: usize = options.stop.iter().map(|stop| stop.len() * (1 + size_of::<usize>())).sum();
         let per_choice = CHOICE_BYTES + stops + size_of_val(&options.sampling.logit_bias[..]);
         let (mut certain, mut possible) = (0, 0usize);
-        for Prompt { tokens, expected, constraint, .. } in prompts {
+        for Prompt { tokens, format, constraint, .. } in prompts {
             let length = tokens.len();
-            possible = possible.saturating_add(expected.bytes() + constraint.as_ref().map_or(0, |_| CONSTRAINT_BYTES));
+            possible = possible.saturating_add(format.bytes() + constraint.as_ref().map_or(0, |_| CONSTRAINT_BYTES));
             certain += options.samples * (per_choice + length * per_token(options.echo, ECHOED_SCORE_BYTES));
             let generated = options.max_tokens.unwrap_or(window).min(window - length);
             let bytes = generated.saturating_mul(options.samples * per_token(true, GENERATED_SCORE_BYTES));

@@ -15,7 +15,7 @@ use super::window;
 
 const PREFIX: &str = "LLAMA_ARG_";
 
-type Variables = BTreeMap<String, String>;
+type EnvVars = BTreeMap<String, String>;
 
 #[derive(Default)]
 pub(super) struct Translation {
@@ -25,10 +25,10 @@ pub(super) struct Translation {
     /// What follows the command. A gap is a flag that was taken back, or the place of a half.
     words: Vec<Option<String>>,
     /// What was given for each [`table::Half`].
-    halves: [Option<Given>; 4],
+    halves: [Option<HalfValue>; 4],
 }
 
-struct Given {
+struct HalfValue {
     /// The flag or the variable.
     name: String,
     value: String,
@@ -44,12 +44,12 @@ struct Flag {
 }
 
 /// A word of the command line, or a flag with the name and the value that it was given under.
-enum Item {
+enum Argument {
     Other(String),
     Setting(Flag, String, Option<String>),
 }
 
-pub(super) fn translate(mut args: Vec<OsString>, variables: &Variables) -> Result<Translation, String> {
+pub(super) fn translate(mut args: Vec<OsString>, variables: &EnvVars) -> Result<Translation, String> {
     if implies_serve(&args, variables) {
         args.insert(1, "serve".into());
     }
@@ -62,7 +62,7 @@ pub(super) fn translate(mut args: Vec<OsString>, variables: &Variables) -> Resul
     let mut translation = Translation { args, ..Translation::default() };
     // Variables go first, because of two flags that set the same thing the later one counts.
     for flag in flags() {
-        let overridden = items.iter().any(|item| matches!(item, Item::Setting(given, ..) if given.row == flag.row));
+        let overridden = items.iter().any(|item| matches!(item, Argument::Setting(given, ..) if given.row == flag.row));
         if let Some((name, value)) = flag.setting_in(variables).filter(|_| !overridden) {
             translation.apply(flag, name, value)?;
         }
@@ -75,8 +75,8 @@ pub(super) fn translate(mut args: Vec<OsString>, variables: &Variables) -> Resul
     }
     for item in items {
         match item {
-            Item::Other(word) => translation.words.push(Some(word)),
-            Item::Setting(flag, name, value) => translation.apply(flag, name, value)?,
+            Argument::Other(word) => translation.words.push(Some(word)),
+            Argument::Setting(flag, name, value) => translation.apply(flag, name, value)?,
         }
     }
     translation.join_halves()?;
@@ -84,7 +84,7 @@ pub(super) fn translate(mut args: Vec<OsString>, variables: &Variables) -> Resul
     Ok(translation)
 }
 
-fn implies_serve(args: &[OsString], variables: &Variables) -> bool {
+fn implies_serve(args: &[OsString], variables: &EnvVars) -> bool {
     let Some((program, rest)) = args.split_first() else { return false };
     let linked = Path::new(program).file_stem().is_some_and(|name| name == "llama-server");
     match rest.first().map(|word| word.to_string_lossy()).as_deref() {
@@ -95,7 +95,7 @@ fn implies_serve(args: &[OsString], variables: &Variables) -> bool {
     }
 }
 
-fn read(words: Vec<String>) -> Result<Vec<Item>, String> {
+fn read(words: Vec<String>) -> Result<Vec<Argument>, String> {
     let (mut words, mut items) = (words.into_iter().peekable(), Vec::new());
     while let Some(word) = words.next() {
         let (name, attached) = word.split_once('=').map_or((&*word, None), |(name, value)| (name, Some(value)));
@@ -105,7 +105,7 @@ fn read(words: Vec<String>) -> Result<Vec<Item>, String> {
             if name != "-h" && name.strip_prefix('-').is_some_and(|rest| rest.starts_with(char::is_alphabetic)) {
                 return Err(format!("{name} is not a flag that candor knows. `candor serve --help` lists its own"));
             }
-            items.push(Item::Other(if name.starts_with("--") {
+            items.push(Argument::Other(if name.starts_with("--") {
                 word.replacen(&word[..name.len()], &name, 1)
             } else {
                 word
@@ -118,7 +118,7 @@ fn read(words: Vec<String>) -> Result<Vec<Item>, String> {
             None if flag.has("VALUE") => Some(words.next().ok_or_else(|| format!("{name} needs a value"))?),
             None => words.next_if(|next| flag.has("[on]") && (next == "auto" || switch(next).is_some())),
         };
-        items.push(Item::Setting(flag, name, value));
+        items.push(Argument::Setting(flag, name, value));
     }
     Ok(items)
 }
@@ -160,7 +160,7 @@ impl Flag {
     }
 
     /// The variable that sets this flag, and the flag's value.
-    fn setting_in(self, variables: &Variables) -> Option<(String, Option<String>)> {
+    fn setting_in(self, variables: &EnvVars) -> Option<(String, Option<String>)> {
         let get = |name: Option<String>| variables.get_key_value(&name?).filter(|(_, value)| !value.is_empty());
         if self.takes_value() {
             return get(self.variable()).map(|(name, value)| (name.clone(), Some(value.clone())));
@@ -187,7 +187,7 @@ impl Translation {
                 )
             }
             Treatment::Gathered(half) => {
-                self.halves[half as usize] = value.map(|value| Given { name, value, place: self.words.len() });
+                self.halves[half as usize] = value.map(|value| HalfValue { name, value, place: self.words.len() });
                 self.words.push(None);
                 return Ok(());
             }
@@ -230,7 +230,7 @@ impl Translation {
         Ok(())
     }
 
-    fn add_joined(&mut self, origin: &Given, arg: String) {
+    fn add_joined(&mut self, origin: &HalfValue, arg: String) {
         if !origin.name.starts_with('-') {
             self.notes.push(format!("{} is taken as {arg}", origin.name));
         }

@@ -5,7 +5,7 @@ use super::*;
 #[test]
 fn a_grammar_allows_what_models_write_and_no_other_arguments() {
     for (signs, thought, calls) in replies() {
-        let strict = Expected::new(Syntax::detect(&signs), Start::Turn, tools(true), Demands::default());
+        let strict = OutputFormat::new(Syntax::detect(&signs), Start::Turn, tools(true), OutputOptions::default());
         let prose = if signs.contains("channel") { "<|channel|>final<|message|>No <tool" } else { "No <tool" };
         for (expected, allows_prose) in [(expect(&signs, required()), false), (strict, true)] {
             for thought in ["", thought] {
@@ -19,10 +19,10 @@ fn a_grammar_allows_what_models_write_and_no_other_arguments() {
                 }
             }
         }
-        let single = expect(&signs, Demands { single_call: true, ..required() });
+        let single = expect(&signs, OutputOptions { single_call: true, ..required() });
         assert_eq!(allows(&single, &calls), !calls.contains("now"));
         assert!(!allows(
-            &expect(&signs, Demands { tool_choice: ToolChoice::Named("now".into()), ..required() }),
+            &expect(&signs, OutputOptions { tool_choice: ToolChoice::Named("now".into()), ..required() }),
             &calls
         ));
     }
@@ -36,8 +36,8 @@ fn whatever_a_grammar_allows_parses_as_a_valid_call() {
         let replies = Vec::from_iter((0..12).filter_map(|_| babble(&expected, &mut rng)));
         assert!(replies.len() > 3, "{signs}");
         for reply in replies {
-            let Parsed { text, calls, flaws, .. } = parse(&expected, [&*reply]);
-            assert!(text.is_empty() && flaws.is_empty() && !calls.is_empty(), "{reply:?}");
+            let Parsed { text, calls, warnings, .. } = parse(&expected, [&*reply]);
+            assert!(text.is_empty() && warnings.is_empty() && !calls.is_empty(), "{reply:?}");
             for (name, arguments) in calls {
                 let is_write = name == "write"
                     && arguments["text"].as_str().is_some_and(|text| text.chars().count() <= 90)
@@ -57,7 +57,7 @@ fn a_forced_call_may_be_spelled_as_its_template_spells_past_ones() {
                   <parameter=note>\nNone\n</parameter>\n</function>\n</tool_call>";
     let with_id = r#"[TOOL_CALLS][{"name": "set", "arguments": {"on": false, "note": null}, "id": "a00000001"}]"#;
     for (signs, reply) in [("<tool_call><parameter=", tagged), ("[TOOL_CALLS]", with_id)] {
-        let expected = Expected::new(Syntax::detect(signs), Start::Turn, tools.clone(), required());
+        let expected = OutputFormat::new(Syntax::detect(signs), Start::Turn, tools.clone(), required());
         assert!(allows(&expected, reply), "{reply}");
         assert_eq!(parsed(&expected, reply).calls, [("set".to_owned(), json!({"on": false, "note": null}))]);
     }
@@ -65,9 +65,9 @@ fn a_forced_call_may_be_spelled_as_its_template_spells_past_ones() {
 
 #[test]
 fn a_schema_binds_the_text_after_the_reasoning() {
-    let demands = || Demands {
+    let output = || OutputOptions {
         schema: Some(Schema { field: "", value: json!({"type": "array", "maxItems": 1}) }),
-        ..Demands::default()
+        ..OutputOptions::default()
     };
     let spaced = format!("[{}1]", " ".repeat(41));
     let cases = [
@@ -79,10 +79,10 @@ fn a_schema_binds_the_text_after_the_reasoning() {
         ("", Start::Turn, "[]", &spaced),
     ];
     for (signs, start, good, bad) in cases {
-        let expected = Expected::new(Syntax::detect(signs), start, Vec::new(), demands());
+        let expected = OutputFormat::new(Syntax::detect(signs), start, Vec::new(), output());
         assert!(allows(&expected, good) && !allows(&expected, bad), "{good}");
     }
-    let with_tools = expect("<tool_call>", demands());
+    let with_tools = expect("<tool_call>", output());
     assert!(
         allows(&with_tools, "[]") && allows(&with_tools, r#"<tool_call>{"name": "now", "arguments": {}}</tool_call>"#)
     );
@@ -102,7 +102,7 @@ fn what_cannot_be_enforced_is_named() {
     let refusal = |signs, property: Value| {
         let tools =
             vec![json!({"function": {"name": "f", "parameters": {"properties": {"a": property}, "required": ["a"]}}})];
-        compile(&Expected::new(Syntax::detect(signs), Start::Turn, tools, required())).unwrap_err()
+        compile(&OutputFormat::new(Syntax::detect(signs), Start::Turn, tools, required())).unwrap_err()
     };
     assert!(refusal("<tool_call>", json!({"type": "array", "uniqueItems": true})).contains("uniqueItems"));
     assert!(refusal("<tool_call>", json!({"type": "integer", "minimum": 2, "maximum": 1})).contains("Unsatisfiable"));
@@ -121,7 +121,7 @@ fn a_forced_calls_arguments_come_in_any_order_and_once() {
         ("<arg_key>", "<tool_call>fALL</tool_call>", "<arg_key>KEY</arg_key><arg_value>1</arg_value>", ""),
     ];
     for (signs, call, argument, between) in syntaxes {
-        let expected = Expected::new(Syntax::detect(signs), Start::Turn, tools.clone(), required());
+        let expected = OutputFormat::new(Syntax::detect(signs), Start::Turn, tools.clone(), required());
         let reply = |keys: &str| {
             call.replace("ALL", &Vec::from_iter(keys.split(' ').map(|key| argument.replace("KEY", key))).join(between))
         };

@@ -2,8 +2,8 @@
 
 use super::*;
 
-fn holding(schema: Value) -> Arc<Expected> {
-    Expected::raw(Demands { schema: Some(Schema { field: "", value: schema }), ..Demands::default() })
+fn holding(schema: Value) -> Arc<OutputFormat> {
+    OutputFormat::raw(OutputOptions { schema: Some(Schema { field: "", value: schema }), ..OutputOptions::default() })
 }
 
 #[track_caller]

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::parser::Parser;
 use super::*;
-use crate::engine::{Compiler, Constraint};
+use crate::engine::{Constraint, GrammarCompiler};
 
 /// A syntax's name, a sign of it, and a reply that calls `write` and then, if the model can, `now`.
 const REPLIES: [(&str, &str, &str); 13] = [
@@ -88,12 +88,12 @@ fn tools(strict: bool) -> Vec<Value> {
     vec![json!({"function": write}), json!({"function": {"name": "now"}})]
 }
 
-fn expect(signs: &str, demands: Demands) -> Arc<Expected> {
-    Expected::new(Syntax::detect(signs), Start::Turn, tools(false), demands)
+fn expect(signs: &str, output: OutputOptions) -> Arc<OutputFormat> {
+    OutputFormat::new(Syntax::detect(signs), Start::Turn, tools(false), output)
 }
 
-fn required() -> Demands {
-    Demands { tool_choice: ToolChoice::Required, ..Demands::default() }
+fn required() -> OutputOptions {
+    OutputOptions { tool_choice: ToolChoice::Required, ..OutputOptions::default() }
 }
 
 /// Each syntax's signs, with reasoning; some reasoning; and its calls.
@@ -114,16 +114,16 @@ struct Parsed {
     reasoning: String,
     text: String,
     calls: Vec<(String, Value)>,
-    flaws: Vec<Flaw>,
+    warnings: Vec<ParseWarning>,
 }
 
-fn parse<'a>(expected: &Arc<Expected>, pieces: impl IntoIterator<Item = &'a str>) -> Parsed {
-    let (mut parser, mut said) = (Parser::new(Arc::clone(expected)), Said::default());
-    pieces.into_iter().for_each(|piece| parser.push(piece, &mut said));
-    parser.finish(&mut said);
-    let flaws = parser.flaws().to_vec();
-    let calls = said.calls.into_iter().map(|call| (call.name, serde_json::from_str(call.arguments.get()).unwrap()));
-    Parsed { reasoning: said.reasoning, text: said.text, calls: calls.collect(), flaws }
+fn parse<'a>(expected: &Arc<OutputFormat>, pieces: impl IntoIterator<Item = &'a str>) -> Parsed {
+    let (mut parser, mut delta) = (Parser::new(Arc::clone(expected)), Delta::default());
+    pieces.into_iter().for_each(|piece| parser.push(piece, &mut delta));
+    parser.finish(&mut delta);
+    let warnings = parser.warnings().to_vec();
+    let calls = delta.calls.into_iter().map(|call| (call.name, serde_json::from_str(call.arguments.get()).unwrap()));
+    Parsed { reasoning: delta.reasoning, text: delta.text, calls: calls.collect(), warnings }
 }
 
 fn saying(reasoning: &str, text: &str) -> Parsed {
@@ -132,20 +132,20 @@ fn saying(reasoning: &str, text: &str) -> Parsed {
 
 /// The result for a whole reply, which must be the same for one that comes a character at a time.
 #[track_caller]
-fn parsed(expected: &Arc<Expected>, reply: &str) -> Parsed {
+fn parsed(expected: &Arc<OutputFormat>, reply: &str) -> Parsed {
     let whole = parse(expected, [reply]);
     assert_eq!(parse(expected, reply.split_inclusive(|_| true)), whole, "{reply}");
     whole
 }
 
 /// One token for each byte, and an end token.
-fn compile(expected: &Expected) -> Result<Constraint, String> {
+fn compile(expected: &OutputFormat) -> Result<Constraint, String> {
     let bytes: Vec<u8> = (0..=u8::MAX).collect();
     let grammar = expected.grammar().map_err(|cause| cause.0)?.unwrap();
-    Compiler::new(bytes.chunks(1).chain([&[][..]]), &[END])?.compile(grammar)
+    GrammarCompiler::new(bytes.chunks(1).chain([&[][..]]), &[END])?.compile(grammar)
 }
 
-fn allows(expected: &Expected, reply: &str) -> bool {
+fn allows(expected: &OutputFormat, reply: &str) -> bool {
     let mut constraint = compile(expected).unwrap();
     reply.bytes().map(Token::from).chain([END]).all(|token| {
         let wanted = |logits: &mut [f32]| logits[token as usize].is_finite().then_some(token);
@@ -154,7 +154,7 @@ fn allows(expected: &Expected, reply: &str) -> bool {
 }
 
 /// What a model with no opinions writes under a grammar.
-fn babble(expected: &Expected, rng: &mut StdRng) -> Option<String> {
+fn babble(expected: &OutputFormat, rng: &mut StdRng) -> Option<String> {
     let (mut constraint, mut bytes) = (compile(expected).unwrap(), Vec::new());
     while bytes.len() < 3000 {
         let draw = |logits: &mut [f32]| {

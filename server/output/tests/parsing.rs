@@ -7,9 +7,9 @@ fn every_syntax_gives_its_calls() {
     for (signs, thought, calls) in replies() {
         let both = [("write".to_owned(), arguments()), ("now".to_owned(), json!({}))];
         let expected = Parsed { calls: both[..1 + usize::from(calls.contains("now"))].into(), ..Parsed::default() };
-        assert_eq!(parsed(&expect(&signs, Demands::default()), &calls), expected);
+        assert_eq!(parsed(&expect(&signs, OutputOptions::default()), &calls), expected);
         let expected = Parsed { reasoning: "Use <tool_call>.".into(), ..expected };
-        assert_eq!(parsed(&expect(&signs, Demands::default()), &format!("{thought}{calls}")), expected);
+        assert_eq!(parsed(&expect(&signs, OutputOptions::default()), &format!("{thought}{calls}")), expected);
     }
     assert!(syntax::CALLS.iter().all(|calls| REPLIES.iter().any(|(name, ..)| *name == calls.name)));
 }
@@ -17,14 +17,14 @@ fn every_syntax_gives_its_calls() {
 #[test]
 fn a_call_that_is_cut_off_comes_back_as_text() {
     for (signs, _, calls) in replies() {
-        let expected = expect(&signs, Demands::default());
+        let expected = expect(&signs, OutputOptions::default());
         for (end, _) in calls.char_indices().filter(|&(end, _)| end > calls.find("write").unwrap() + 6) {
-            let Parsed { text, calls: found, flaws, .. } = parsed(&expected, &calls[..end]);
+            let Parsed { text, calls: found, warnings, .. } = parsed(&expected, &calls[..end]);
             if let Some(first) = found.first() {
                 assert_eq!(first.1, arguments());
             } else {
                 let call = calls[..end].trim_start().trim_start_matches("<|channel|>commentary");
-                assert_eq!((text.trim_start(), &flaws[..]), (call.trim_start(), &[Flaw::MalformedCall][..]));
+                assert_eq!((text.trim_start(), &warnings[..]), (call.trim_start(), &[ParseWarning::MalformedCall][..]));
             }
         }
     }
@@ -42,10 +42,13 @@ fn any_split_of_any_reply_parses_alike() {
             let reply: String = (0..rng.random_range(0..7)).map(|_| *parts.choose(&mut rng).unwrap()).collect();
             let start =
                 *[Start::Turn, Start::Turn, Start::Reasoning, Start::Answer, Start::Text].choose(&mut rng).unwrap();
-            let demands =
-                Demands { single_call: rng.random(), inline_reasoning: rng.random_bool(0.1), ..Demands::default() };
+            let output = OutputOptions {
+                single_call: rng.random(),
+                inline_reasoning: rng.random_bool(0.1),
+                ..OutputOptions::default()
+            };
             let expected =
-                Expected::new(syntax, start, if rng.random_bool(0.8) { tools(false) } else { vec![] }, demands);
+                OutputFormat::new(syntax, start, if rng.random_bool(0.8) { tools(false) } else { vec![] }, output);
             let pieces = reply.split_inclusive(|_| rng.random_bool(0.2));
             assert_eq!(parse(&expected, pieces), parsed(&expected, &reply), "{reply:?}");
         }
@@ -68,29 +71,32 @@ fn only_whitespace_beside_markers_is_dropped() {
         (Start::Answer, "\nb", saying("", "b")),
         (Start::Text, " <think>b", saying("", " <think>b")),
     ];
-    for (start, reply, said) in cases {
-        let expected = Expected::new(Syntax::detect("<think><tool_call>"), start, tools(false), Demands::default());
-        assert_eq!(parsed(&expected, reply), said);
+    for (start, reply, delta) in cases {
+        let expected =
+            OutputFormat::new(Syntax::detect("<think><tool_call>"), start, tools(false), OutputOptions::default());
+        assert_eq!(parsed(&expected, reply), delta);
     }
-    let around = parsed(&expect("<tool_call>", Demands::default()), "a\n<tool_call>{\"name\": \"now\"}</tool_call>b\n");
+    let around =
+        parsed(&expect("<tool_call>", OutputOptions::default()), "a\n<tool_call>{\"name\": \"now\"}</tool_call>b\n");
     assert_eq!((&*around.text, around.calls.len()), ("a\nb", 1));
-    assert_eq!(parsed(&expect("[THINK]", Demands::default()), "[THINK]a[/THINK]b"), saying("a", "b"));
+    assert_eq!(parsed(&expect("[THINK]", OutputOptions::default()), "[THINK]a[/THINK]b"), saying("a", "b"));
 }
 
 #[test]
 fn text_and_calls_are_given_as_soon_as_they_are_certain() {
-    let (mut parser, mut said) = (Parser::new(expect("<think><tool_call>", Demands::default())), Said::default());
+    let (mut parser, mut delta) =
+        (Parser::new(expect("<think><tool_call>", OutputOptions::default())), Delta::default());
     let pieces = ["<think>a", "b</", "think>c <", "d<tool_call>{\"name\": \"now\"}", "</tool_call>"];
     let seen = pieces.map(|piece| {
-        parser.push(piece, &mut said);
-        format!("{}|{}|{}", said.reasoning, said.text, said.calls.len())
+        parser.push(piece, &mut delta);
+        format!("{}|{}|{}", delta.reasoning, delta.text, delta.calls.len())
     });
     assert_eq!(seen, ["a||0", "ab||0", "ab|c|0", "ab|c <d|0", "ab|c <d|1"]);
 }
 
 #[test]
 fn harmony_sorts_messages_by_their_channel() {
-    let expected = expect("<|channel|>", Demands::default());
+    let expected = expect("<|channel|>", OutputOptions::default());
     let thought = "<|channel|>analysis<|message|>a<|end|><|start|>assistant";
     for (rest, text) in [
         ("<|channel|>final<|message|>final to=b", "final to=b"),
@@ -118,11 +124,12 @@ fn what_is_not_a_call_is_text() {
         (LLAMA, "<|python_tag|>print(1)", true),
     ];
     for (signs, reply, warns) in cases {
-        let flaws = Vec::from_iter(warns.then_some(Flaw::MalformedCall));
-        assert_eq!(parsed(&expect(signs, Demands::default()), reply), Parsed { flaws, ..saying("", reply) });
+        let warnings = Vec::from_iter(warns.then_some(ParseWarning::MalformedCall));
+        assert_eq!(parsed(&expect(signs, OutputOptions::default()), reply), Parsed { warnings, ..saying("", reply) });
     }
     let reply = "<tool_call>{\"name\": \"now\"}</tool_call>";
-    let without_tools = Expected::new(Syntax::detect("<tool_call>"), Start::Turn, Vec::new(), Demands::default());
+    let without_tools =
+        OutputFormat::new(Syntax::detect("<tool_call>"), Start::Turn, Vec::new(), OutputOptions::default());
     assert_eq!(parsed(&without_tools, reply), saying("", reply));
 }
 
@@ -141,6 +148,6 @@ fn the_slips_that_models_make_are_understood() {
     ];
     for (signs, reply, arguments) in cases {
         let calls = vec![("f".to_owned(), arguments)];
-        assert_eq!(parsed(&expect(signs, Demands::default()), &reply), Parsed { calls, ..Parsed::default() });
+        assert_eq!(parsed(&expect(signs, OutputOptions::default()), &reply), Parsed { calls, ..Parsed::default() });
     }
 }

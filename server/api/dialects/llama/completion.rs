@@ -15,9 +15,9 @@ use crate::api::prompt::Report;
 use crate::api::reply::wire::{self, event};
 use crate::api::reply::{Part, Reply, logprobs, off_thread};
 use crate::api::request::fields::Fields;
-use crate::api::request::{Input, Options, Request, options, raw};
+use crate::api::request::{Options, Request, RequestInput, options, raw};
 use crate::api::service::{Service, Upload};
-use crate::engine::Finish;
+use crate::engine::FinishReason;
 
 const UNSUPPORTED: &[(&str, &[&str])] = &[("image_data", &["[]"]), ("system_prompt", &[r#""""#])];
 
@@ -69,23 +69,23 @@ fn read(fields: &Fields, defaults: &Options) -> Result<Request, ApiError> {
         token_ids: options.stream || fields.get("return_tokens")?.unwrap_or(false),
         ..options
     };
-    Ok(Request { input: Input::Raw(raw::prompts(fields)?), options })
+    Ok(Request { input: RequestInput::Raw(raw::prompts(fields)?), options })
 }
 
 fn piece<'a>(part: &'a Part, reply: &'a Reply) -> impl Serialize + 'a {
     let model = &reply.model;
     let ending = part.finish.as_ref().zip(part.timings).map(|(finish, timings)| {
         let (stop_type, stopping_word) = match finish {
-            Finish::EndToken => ("eos", ""),
-            Finish::StopString(word) => ("word", word.as_str()),
-            Finish::MaxTokens | Finish::Window => ("limit", ""),
+            FinishReason::EndToken => ("eos", ""),
+            FinishReason::StopString(word) => ("word", word.as_str()),
+            FinishReason::MaxTokens | FinishReason::Window => ("limit", ""),
         };
         json!({
             "model": model.name,
             "tokens_predicted": timings.reply.tokens,
             "tokens_evaluated": timings.prompt_tokens(),
             "tokens_cached": timings.cached,
-            "truncated": *finish == Finish::Window,
+            "truncated": *finish == FinishReason::Window,
             "stop_type": stop_type,
             "stopping_word": stopping_word,
             "generation_settings": settings(&reply.options, model.plan.window),
@@ -94,7 +94,7 @@ fn piece<'a>(part: &'a Part, reply: &'a Reply) -> impl Serialize + 'a {
     });
     CompletionChunk {
         index: part.choice,
-        content: &part.said.text,
+        content: &part.delta.text,
         tokens: &part.token_ids,
         stop: ending.is_some(),
         completion_probabilities: (!part.scores.is_empty())

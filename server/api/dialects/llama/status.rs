@@ -34,7 +34,7 @@ pub(super) async fn slots(State(service): State<Arc<Service>>, query: RawQuery) 
     if !service.shows_slots {
         return Err(ApiError::NotServed("/slots".into(), "the server was started with --no-slots"));
     }
-    let (model, running) = (&service.model, service.model.engine.load().running);
+    let (model, running) = (&service.model, service.model.engine.stats().running);
     if running.len() == model.plan.limits.sequences && query.0.is_some_and(|query| query.contains("fail_on_no_slot=1"))
     {
         return Err(ApiError::NoSlot);

@@ -13,10 +13,10 @@ use serde_json::{Value, json};
 use crate::api::error::{ApiError, ErrorFormat};
 use crate::api::prompt;
 use crate::api::reply::Usage;
-use crate::api::reply::blocks::{self, Block, Teller, Transcript};
+use crate::api::reply::blocks::{self, BlockWriter, ContentBlock, Transcript};
 use crate::api::reply::wire::merged;
 use crate::api::service::{Service, Upload};
-use crate::engine::Finish;
+use crate::engine::FinishReason;
 
 pub(super) fn routes() -> Router<Arc<Service>> {
     Router::new().route("/v1/messages", post(create)).route("/v1/messages/count_tokens", post(count_tokens))
@@ -25,7 +25,7 @@ pub(super) fn routes() -> Router<Arc<Service>> {
 async fn create(State(service): State<Arc<Service>>, upload: Upload) -> Result<Response, ApiError> {
     let reply = service.start(upload, read::request).await?;
     let message = MessagesWriter { id: format!("msg_{:032x}", rand::random::<u128>()) };
-    blocks::tell(message, reply).await
+    blocks::respond(message, reply).await
 }
 
 /// The count is that of the whole chat, whether or not it fits.
@@ -43,7 +43,7 @@ struct MessagesWriter {
     id: String,
 }
 
-impl Teller for MessagesWriter {
+impl BlockWriter for MessagesWriter {
     const NUMBERED: bool = false;
 
     fn begun(&self, transcript: &Transcript) -> Vec<Value> {
@@ -54,26 +54,26 @@ impl Teller for MessagesWriter {
         json!({"type": "ping"})
     }
 
-    fn opened(&self, index: usize, block: &Block) -> Vec<Value> {
+    fn opened(&self, index: usize, block: &ContentBlock) -> Vec<Value> {
         let mut content = content(block);
         content.get_mut("input").into_iter().for_each(|input| *input = json!({}));
         vec![json!({"type": "content_block_start", "index": index, "content_block": content})]
     }
 
-    fn grew(&self, index: usize, block: &Block, by: &str) -> Value {
+    fn grew(&self, index: usize, block: &ContentBlock, by: &str) -> Value {
         let delta = match block {
-            Block::Reasoning(_) => json!({"type": "thinking_delta", "thinking": by}),
-            Block::Text(_) => json!({"type": "text_delta", "text": by}),
-            Block::Call(_) => json!({"type": "input_json_delta", "partial_json": by}),
+            ContentBlock::Reasoning(_) => json!({"type": "thinking_delta", "thinking": by}),
+            ContentBlock::Text(_) => json!({"type": "text_delta", "text": by}),
+            ContentBlock::Call(_) => json!({"type": "input_json_delta", "partial_json": by}),
         };
         json!({"type": "content_block_delta", "index": index, "delta": delta})
     }
 
-    fn closed(&self, index: usize, block: &Block, _: bool) -> Vec<Value> {
+    fn closed(&self, index: usize, block: &ContentBlock, _: bool) -> Vec<Value> {
         let delta = json!({"type": "signature_delta", "signature": SIGNATURE});
         let signed = json!({"type": "content_block_delta", "index": index, "delta": delta});
         let stop = json!({"type": "content_block_stop", "index": index});
-        if matches!(block, Block::Reasoning(_)) { vec![signed, stop] } else { vec![stop] }
+        if matches!(block, ContentBlock::Reasoning(_)) { vec![signed, stop] } else { vec![stop] }
     }
 
     fn finished(&self, transcript: &Transcript) -> Vec<Value> {
@@ -101,22 +101,24 @@ impl Teller for MessagesWriter {
 /// Nothing checks it, but some clients do not send reasoning back unless it has one.
 const SIGNATURE: &str = "unsigned";
 
-fn content(block: &Block) -> Value {
+fn content(block: &ContentBlock) -> Value {
     match block {
-        Block::Reasoning(text) => json!({"type": "thinking", "thinking": text, "signature": SIGNATURE}),
-        Block::Text(text) => json!({"type": "text", "text": text}),
-        Block::Call(call) => json!({"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}),
+        ContentBlock::Reasoning(text) => json!({"type": "thinking", "thinking": text, "signature": SIGNATURE}),
+        ContentBlock::Text(text) => json!({"type": "text", "text": text}),
+        ContentBlock::Call(call) => {
+            json!({"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments})
+        }
     }
 }
 
 fn stop(transcript: &Transcript) -> Value {
     let (reason, sequence) = match &transcript.finish {
         None => (None, None),
-        Some(Finish::MaxTokens) => (Some("max_tokens"), None),
-        Some(Finish::Window) => (Some("model_context_window_exceeded"), None),
+        Some(FinishReason::MaxTokens) => (Some("max_tokens"), None),
+        Some(FinishReason::Window) => (Some("model_context_window_exceeded"), None),
         Some(_) if transcript.has_calls() => (Some("tool_use"), None),
-        Some(Finish::StopString(sequence)) => (Some("stop_sequence"), Some(sequence)),
-        Some(Finish::EndToken) => (Some("end_turn"), None),
+        Some(FinishReason::StopString(sequence)) => (Some("stop_sequence"), Some(sequence)),
+        Some(FinishReason::EndToken) => (Some("end_turn"), None),
     };
     json!({"stop_reason": reason, "stop_sequence": sequence})
 }

@@ -6,9 +6,9 @@ use serde_json::{Value, json};
 use crate::api::error::ApiError;
 use crate::api::request::chat::{text_of, variables, with_status};
 use crate::api::request::fields::{Fields, tagged};
-use crate::api::request::{Input, Options, Request, options, tools};
+use crate::api::request::{Options, Request, RequestInput, options, tools};
 use crate::chat::{Conversation, Ending, Message, Role, Thinking, ToolCall};
-use crate::output::{Demands, ToolChoice};
+use crate::output::{OutputOptions, ToolChoice};
 
 const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("mcp_servers", &["[]"]),
@@ -98,15 +98,15 @@ pub(super) fn request(fields: &Fields, defaults: &Options) -> Result<Request, Ap
         Some(format) => Some(("output_config.format", format)),
         None => fields.get("output_format")?.map(|format| ("output_format", format)),
     };
-    let demands = Demands {
+    let output = OutputOptions {
         single_call: choice.as_ref().is_some_and(|choice| choice.disable_parallel_tool_use == Some(true)),
         tool_choice: match choice.map(|choice| choice.kind) {
             Some(ChoiceKind::Any) => ToolChoice::Required,
             Some(ChoiceKind::Tool { name }) => ToolChoice::Named(name),
             _ => ToolChoice::Auto,
         },
-        schema: format.map_or(Ok(options.demands.schema), |(field, format)| tools::schema(field, format))?,
-        ..options.demands
+        schema: format.map_or(Ok(options.output.schema), |(field, format)| tools::schema(field, format))?,
+        ..options.output
     };
     let options = Options {
         stop: fields.get("stop_sequences")?.unwrap_or(options.stop),
@@ -114,10 +114,10 @@ pub(super) fn request(fields: &Fields, defaults: &Options) -> Result<Request, Ap
             Some(WireThinking::Enabled { budget_tokens }) => budget_tokens,
             _ => None,
         },
-        demands,
+        output,
         ..options
     };
-    Ok(Request { input: Input::Chat(conversation(fields)?), options })
+    Ok(Request { input: RequestInput::Chat(conversation(fields)?), options })
 }
 
 pub(super) fn conversation(fields: &Fields) -> Result<Conversation, ApiError> {

@@ -23,7 +23,7 @@ use crate::api::reply::{Part, Reply, logprobs, off_thread};
 use crate::api::request::Request;
 use crate::api::served::ServedModel;
 use crate::api::service::{Service, Upload};
-use crate::output::{Call, Said};
+use crate::output::{Call, Delta};
 
 /// Clients turn features on by Ollama's version, so this is the one whose API is followed here.
 const API_VERSION: &str = "0.32.0";
@@ -138,22 +138,22 @@ impl OllamaWriter {
 
 /// The fields that every line has.
 fn opening(model: &ServedModel, route: Endpoint, part: &Part) -> Value {
-    let Said { reasoning, text, calls } = &part.said;
-    let mut said = match route {
+    let Delta { reasoning, text, calls } = &part.delta;
+    let mut delta = match route {
         Endpoint::Chat => json!({"role": "assistant", "content": text}),
         Endpoint::Generate => json!({"response": text}),
     };
     if !reasoning.is_empty() {
-        said["thinking"] = json!(reasoning);
+        delta["thinking"] = json!(reasoning);
     }
     if !calls.is_empty() {
         let call = |(index, Call { id, name, arguments }): (usize, &Call)| {
             let function = json!({"index": index, "name": name, "arguments": arguments});
             json!({"id": id, "function": function})
         };
-        said["tool_calls"] = (part.earlier_calls..).zip(calls).map(call).collect();
+        delta["tool_calls"] = (part.earlier_calls..).zip(calls).map(call).collect();
     }
-    let said = if matches!(route, Endpoint::Chat) { json!({"message": said}) } else { said };
+    let delta = if matches!(route, Endpoint::Chat) { json!({"message": delta}) } else { delta };
     let now = jiff::Timestamp::now().to_string();
-    merged(json!({"model": model.name, "created_at": now, "done": part.finish.is_some()}), said)
+    merged(json!({"model": model.name, "created_at": now, "done": part.finish.is_some()}), delta)
 }

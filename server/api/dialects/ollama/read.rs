@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::api::error::ApiError;
 use crate::api::request::chat::{Content, alternatives, conversation};
 use crate::api::request::fields::Fields;
-use crate::api::request::{self, Input, OnOverflow, Options, RawPrompt, tools};
+use crate::api::request::{self, OnOverflow, Options, RawPrompt, RequestInput, tools};
 use crate::chat::{Conversation, Message, Role, Thinking};
 
 const UNSUPPORTED: &[(&str, &[&str])] = &[
@@ -24,7 +24,7 @@ enum Think {
     Level(String),
 }
 
-pub(super) fn chat(fields: &Fields, defaults: &Options) -> Result<(Option<Input>, Options), ApiError> {
+pub(super) fn chat(fields: &Fields, defaults: &Options) -> Result<(Option<RequestInput>, Options), ApiError> {
     let (chat, options) = (conversation(fields, Content::Optional)?, options(fields, defaults)?);
     if chat.messages.is_empty() {
         return Ok((None, options));
@@ -32,7 +32,7 @@ pub(super) fn chat(fields: &Fields, defaults: &Options) -> Result<(Option<Input>
     Ok((Some(with_thinking(fields, chat)?), options))
 }
 
-pub(super) fn generate(fields: &Fields, defaults: &Options) -> Result<(Option<Input>, Options), ApiError> {
+pub(super) fn generate(fields: &Fields, defaults: &Options) -> Result<(Option<RequestInput>, Options), ApiError> {
     let options = options(fields, defaults)?;
     let text = |name| fields.get::<String>(name).map(|text| text.filter(|text| !text.is_empty()));
     let Some(prompt) = text("prompt")? else { return Ok((None, options)) };
@@ -41,7 +41,7 @@ pub(super) fn generate(fields: &Fields, defaults: &Options) -> Result<(Option<In
         if system.is_some() || !history.is_empty() {
             return Err(ApiError::field("raw", "takes the prompt alone. Leave out `system` and `context`"));
         }
-        return Ok((Some(Input::Raw(vec![RawPrompt::Text(prompt)])), options));
+        return Ok((Some(RequestInput::Raw(vec![RawPrompt::Text(prompt)])), options));
     }
     let message =
         |(role, content): (Role, Option<String>)| Some(Message { role, content: content?, ..Message::default() });
@@ -52,7 +52,7 @@ pub(super) fn generate(fields: &Fields, defaults: &Options) -> Result<(Option<In
     Ok((Some(with_thinking(fields, chat)?), Options { history, token_ids: true, ..options }))
 }
 
-fn with_thinking(fields: &Fields, mut chat: Conversation) -> Result<Input, ApiError> {
+fn with_thinking(fields: &Fields, mut chat: Conversation) -> Result<RequestInput, ApiError> {
     match fields.get("think")? {
         Some(Think::Switch(on)) => chat.thinking = Thinking { enabled: Some(on), effort: None, binding: None },
         Some(Think::Level(level)) => {
@@ -60,7 +60,7 @@ fn with_thinking(fields: &Fields, mut chat: Conversation) -> Result<Input, ApiEr
         }
         None => {}
     }
-    Ok(Input::Chat(chat))
+    Ok(RequestInput::Chat(chat))
 }
 
 fn options(fields: &Fields, defaults: &Options) -> Result<Options, ApiError> {
@@ -68,13 +68,11 @@ fn options(fields: &Fields, defaults: &Options) -> Result<Options, ApiError> {
     let policy = |truncate| if truncate { OnOverflow::Truncate } else { OnOverflow::Error };
     let mut nested = nested(&fields.object("options")?, defaults).map_err(|error| error.inside("options"))?;
     match fields.get::<Value>("format")?.filter(|format| format != "") {
-        Some(word) if word == "json" => {
-            nested.demands.schema = tools::bare_schema("format", json!({"type": "object"}))?
-        }
-        Some(schema) => nested.demands.schema = tools::bare_schema("format", schema)?,
+        Some(word) if word == "json" => nested.output.schema = tools::bare_schema("format", json!({"type": "object"}))?,
+        Some(schema) => nested.output.schema = tools::bare_schema("format", schema)?,
         None => {}
     }
-    tools::choice(fields)?.demand(fields, &mut nested.demands)?;
+    tools::choice(fields)?.demand(fields, &mut nested.output)?;
     Ok(Options {
         logprobs: alternatives(fields)?,
         on_overflow: fields.get("truncate")?.map(policy),

@@ -10,7 +10,7 @@ use crate::api::error::ApiError;
 use crate::api::reply::{Part, logprobs};
 use crate::api::request::chat::{Content, alternatives, conversation};
 use crate::api::request::fields::Fields;
-use crate::api::request::{Input, Options, Request, tools};
+use crate::api::request::{Options, Request, RequestInput, tools};
 use crate::chat::Role;
 
 pub(super) struct Chat;
@@ -19,7 +19,7 @@ pub(super) struct Chat;
 struct ChatChoice<'a, L> {
     index: usize,
     #[serde(flatten)]
-    said: ChatBody<'a>,
+    delta: ChatBody<'a>,
     logprobs: Option<L>,
     finish_reason: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -55,13 +55,13 @@ impl Route for Chat {
 
     fn read(fields: &Fields, options: Options) -> Result<Request, ApiError> {
         let mut options = Options { logprobs: alternatives(fields)?, ..options };
-        tools::choice(fields)?.demand(fields, &mut options.demands)?;
-        Ok(Request { input: Input::Chat(conversation(fields, Content::Required)?), options })
+        tools::choice(fields)?.demand(fields, &mut options.output)?;
+        Ok(Request { input: RequestInput::Chat(conversation(fields, Content::Required)?), options })
     }
 
     fn choice<'a>(part: &'a Part, options: &Options, tokenizer: &'a Tokenizer) -> impl Serialize + 'a {
-        let said = &part.said;
-        let calls = (part.earlier_calls..).zip(&said.calls).map(|(index, call)| {
+        let delta = &part.delta;
+        let calls = (part.earlier_calls..).zip(&delta.calls).map(|(index, call)| {
             let function = json!({"name": call.name, "arguments": call.arguments.get()});
             let mut call = json!({"id": call.id, "type": "function", "function": function});
             if options.stream {
@@ -69,17 +69,17 @@ impl Route for Chat {
             }
             call
         });
-        let content = (!said.text.is_empty() || said.calls.is_empty()).then_some(&*said.text);
-        let has_called = part.earlier_calls + said.calls.len() > 0;
+        let content = (!delta.text.is_empty() || delta.calls.is_empty()).then_some(&*delta.text);
+        let has_called = part.earlier_calls + delta.calls.len() > 0;
         let text = AssistantMessage {
             role: part.opens_choice.then_some(Role::Assistant),
-            content: (part.opens_choice || !said.text.is_empty()).then_some(content),
-            reasoning_content: &said.reasoning,
+            content: (part.opens_choice || !delta.text.is_empty()).then_some(content),
+            reasoning_content: &delta.reasoning,
             tool_calls: calls.collect(),
         };
         ChatChoice {
             index: part.choice,
-            said: if options.stream { ChatBody::Delta(text) } else { ChatBody::Message(text) },
+            delta: if options.stream { ChatBody::Delta(text) } else { ChatBody::Message(text) },
             logprobs: (!part.scores.is_empty()).then(|| logprobs::rows(&part.scores, tokenizer)),
             finish_reason: part
                 .finish_reason()

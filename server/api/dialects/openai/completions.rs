@@ -9,7 +9,7 @@ use crate::api::error::ApiError;
 use crate::api::reply::{Part, logprobs};
 use crate::api::request::fields::Fields;
 use crate::api::request::raw::prompts;
-use crate::api::request::{Input, Options, Request};
+use crate::api::request::{Options, Request, RequestInput};
 
 const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("suffix", &[r#""""#]),
@@ -44,13 +44,13 @@ impl Route for Completions {
         fields.refuse_unless_neutral(UNSUPPORTED)?;
         let logprobs = if fields.raw("logprobs") == Some("false") { None } else { fields.get("logprobs")? };
         let options = Options { logprobs, echo: fields.get("echo")?.unwrap_or(false), ..options };
-        Ok(Request { input: Input::Raw(prompts(fields)?), options })
+        Ok(Request { input: RequestInput::Raw(prompts(fields)?), options })
     }
 
     fn choice<'a>(part: &'a Part, options: &Options, tokenizer: &'a Tokenizer) -> impl Serialize + 'a {
         CompletionChoice {
             index: part.choice,
-            text: &part.said.text,
+            text: &part.delta.text,
             logprobs: (!part.scores.is_empty()).then(|| logprobs::columns(&part.scores, tokenizer)),
             finish_reason: part.finish_reason(),
             prompt_token_ids: &part.prompt_ids,

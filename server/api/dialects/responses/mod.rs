@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use self::read::ResponseEcho;
 use crate::api::error::{ApiError, ErrorFormat};
-use crate::api::reply::blocks::{self, Block, Teller, Transcript};
+use crate::api::reply::blocks::{self, BlockWriter, ContentBlock, Transcript};
 use crate::api::reply::wire::{self, merged};
 use crate::api::service::{Service, Upload};
 
@@ -28,7 +28,7 @@ async fn create(State(service): State<Arc<Service>>, upload: Upload) -> Result<R
     let (id, created) = (format!("{:032x}", rand::random::<u128>()), jiff::Timestamp::now().as_second());
     let writer = ResponsesWriter { id, created, model: service.model.name.clone(), echo };
     match service.submit(request, admission).await {
-        Ok(reply) => blocks::tell(writer, reply).await,
+        Ok(reply) => blocks::respond(writer, reply).await,
         // Codex compacts its chat when a stream fails this way, and takes a 400 for a bad request.
         Err(error @ ApiError::Overflow(_)) if streamed => {
             let created = json!({"type": "response.created", "response": writer.response("in_progress")});
@@ -64,22 +64,22 @@ impl ResponsesWriter {
         merged(response, self.echo.echoed.clone())
     }
 
-    fn item_id(&self, index: usize, block: &Block) -> String {
+    fn item_id(&self, index: usize, block: &ContentBlock) -> String {
         let prefix = match block {
-            Block::Reasoning(_) => "rs",
-            Block::Text(_) => "msg",
-            Block::Call(_) => "fc",
+            ContentBlock::Reasoning(_) => "rs",
+            ContentBlock::Text(_) => "msg",
+            ContentBlock::Call(_) => "fc",
         };
         format!("{prefix}_{}_{index}", self.id)
     }
 
-    fn item(&self, index: usize, block: &Block, status: &str) -> Value {
+    fn item(&self, index: usize, block: &ContentBlock, status: &str) -> Value {
         let done = status != "in_progress";
         let content = Vec::from_iter(part(block).filter(|_| done));
         let item = match block {
-            Block::Reasoning(_) => json!({"type": "reasoning", "summary": [], "content": content}),
-            Block::Text(_) => json!({"type": "message", "role": "assistant", "content": content}),
-            Block::Call(call) => {
+            ContentBlock::Reasoning(_) => json!({"type": "reasoning", "summary": [], "content": content}),
+            ContentBlock::Text(_) => json!({"type": "message", "role": "assistant", "content": content}),
+            ContentBlock::Call(call) => {
                 let arguments = if done { call.arguments.get() } else { "" };
                 let item = json!({"type": "function_call", "call_id": call.id, "arguments": arguments});
                 merged(item, self.echo.naming(&call.name))
@@ -89,21 +89,23 @@ impl ResponsesWriter {
     }
 
     /// An event about the inside of an item.
-    fn within(&self, index: usize, block: &Block, r#type: &str, fields: Value) -> Value {
+    fn within(&self, index: usize, block: &ContentBlock, r#type: &str, fields: Value) -> Value {
         let mut event =
             json!({"type": format!("response.{type}"), "item_id": self.item_id(index, block), "output_index": index});
-        if !matches!(block, Block::Call(_)) {
+        if !matches!(block, ContentBlock::Call(_)) {
             event["content_index"] = 0.into();
         }
         merged(event, fields)
     }
 }
 
-fn part(block: &Block) -> Option<Value> {
+fn part(block: &ContentBlock) -> Option<Value> {
     match block {
-        Block::Reasoning(text) => Some(json!({"type": "reasoning_text", "text": text})),
-        Block::Text(text) => Some(json!({"type": "output_text", "text": text, "annotations": [], "logprobs": []})),
-        Block::Call(_) => None,
+        ContentBlock::Reasoning(text) => Some(json!({"type": "reasoning_text", "text": text})),
+        ContentBlock::Text(text) => {
+            Some(json!({"type": "output_text", "text": text, "annotations": [], "logprobs": []}))
+        }
+        ContentBlock::Call(_) => None,
     }
 }
 
@@ -112,7 +114,7 @@ fn lifecycle(r#type: &str, response: Value, transcript: &Transcript) -> Value {
     merged(json!({"type": format!("response.{type}"), "response": response}), &transcript.reply.report)
 }
 
-impl Teller for ResponsesWriter {
+impl BlockWriter for ResponsesWriter {
     const NUMBERED: bool = true;
 
     fn begun(&self, transcript: &Transcript) -> Vec<Value> {
@@ -124,28 +126,28 @@ impl Teller for ResponsesWriter {
         json!({"type": "response.in_progress", "response": self.response("in_progress")})
     }
 
-    fn opened(&self, index: usize, block: &Block) -> Vec<Value> {
+    fn opened(&self, index: usize, block: &ContentBlock) -> Vec<Value> {
         let item = self.item(index, block, "in_progress");
         let mut events = vec![json!({"type": "response.output_item.added", "output_index": index, "item": item})];
         events.extend(part(block).map(|part| self.within(index, block, "content_part.added", json!({"part": part}))));
         events
     }
 
-    fn grew(&self, index: usize, block: &Block, by: &str) -> Value {
+    fn grew(&self, index: usize, block: &ContentBlock, by: &str) -> Value {
         let (r#type, fields) = match block {
-            Block::Reasoning(_) => ("reasoning_text.delta", json!({"delta": by})),
-            Block::Text(_) => ("output_text.delta", json!({"delta": by, "logprobs": []})),
-            Block::Call(_) => ("function_call_arguments.delta", json!({"delta": by})),
+            ContentBlock::Reasoning(_) => ("reasoning_text.delta", json!({"delta": by})),
+            ContentBlock::Text(_) => ("output_text.delta", json!({"delta": by, "logprobs": []})),
+            ContentBlock::Call(_) => ("function_call_arguments.delta", json!({"delta": by})),
         };
         self.within(index, block, r#type, fields)
     }
 
-    fn closed(&self, index: usize, block: &Block, is_cut_off: bool) -> Vec<Value> {
+    fn closed(&self, index: usize, block: &ContentBlock, is_cut_off: bool) -> Vec<Value> {
         let item = self.item(index, block, status(is_cut_off));
         let (r#type, fields) = match block {
-            Block::Reasoning(text) => ("reasoning_text.done", json!({"text": text})),
-            Block::Text(text) => ("output_text.done", json!({"text": text, "logprobs": []})),
-            Block::Call(_) => {
+            ContentBlock::Reasoning(text) => ("reasoning_text.done", json!({"text": text})),
+            ContentBlock::Text(text) => ("output_text.done", json!({"text": text, "logprobs": []})),
+            ContentBlock::Call(_) => {
                 ("function_call_arguments.done", json!({"name": item["name"], "arguments": item["arguments"]}))
             }
         };
@@ -175,7 +177,7 @@ impl Teller for ResponsesWriter {
     fn whole(&self, transcript: &Transcript) -> Value {
         let (usage, status) = (transcript.reply.usage, status(transcript.is_cut_off()));
         let output = transcript.blocks.iter().enumerate().map(|(index, block)| {
-            let is_open_ended = index + 1 == transcript.blocks.len() && !matches!(block, Block::Call(_));
+            let is_open_ended = index + 1 == transcript.blocks.len() && !matches!(block, ContentBlock::Call(_));
             self.item(index, block, if is_open_ended { status } else { "completed" })
         });
         let outcome = json!({

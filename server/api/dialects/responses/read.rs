@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 use crate::api::error::ApiError;
 use crate::api::request::chat::{arguments, text_of, variables, with_status};
 use crate::api::request::fields::{Fields, tagged};
-use crate::api::request::{Input, Options, Request, options, tools};
+use crate::api::request::{Options, Request, RequestInput, options, tools};
 use crate::chat::{Conversation, Message, Role, Thinking, ToolCall};
 
 const UNSUPPORTED: &[(&str, &[&str])] = &[
@@ -70,10 +70,10 @@ pub(super) fn request(fields: &Fields, defaults: &Options) -> Result<(Request, R
     let text = fields.object("text")?;
     text.refuse_unless_neutral(&[("verbosity", &[r#""medium""#])]).map_err(|error| error.inside("text"))?;
     if let Some(format) = text.get("format")? {
-        options.demands.schema = tools::schema("text.format", format)?;
+        options.output.schema = tools::schema("text.format", format)?;
     }
     let choice = tools::choice(fields)?;
-    choice.demand(fields, &mut options.demands)?;
+    choice.demand(fields, &mut options.output)?;
 
     let mut echo = ResponseEcho { echoed: Map::new(), namespaced: HashMap::new() };
     let usual = [("tools", json!([])), ("tool_choice", json!("auto")), ("parallel_tool_calls", json!(true))];
@@ -97,7 +97,7 @@ pub(super) fn request(fields: &Fields, defaults: &Options) -> Result<(Request, R
     if let Some(content) = fields.get::<String>("instructions")?.filter(|text| !text.is_empty()) {
         chat.messages.insert(0, Message { role: Role::System, content, ..Message::default() });
     }
-    Ok((Request { input: Input::Chat(chat), options }, echo))
+    Ok((Request { input: RequestInput::Chat(chat), options }, echo))
 }
 
 fn input(fields: &Fields, chat: &mut Conversation) -> Result<(), ApiError> {

@@ -14,19 +14,19 @@ const CACHED_WINDOWS: usize = 3;
 
 /// The sizes of the page pools.
 #[derive(Clone, Debug)]
-pub(crate) struct Layout {
+pub(crate) struct PoolSizes {
     /// How many pages' worth of tokens the cache knows at most. A group that keeps every token has as many.
     pub pages: usize,
-    pub groups: Vec<Group>,
+    pub groups: Vec<PoolSize>,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Group {
+pub(crate) struct PoolSize {
     pub policy: PagePolicy,
     pub pages: usize,
 }
 
-impl Layout {
+impl PoolSizes {
     /// Pools in which any sequence of up to `pages` pages runs.
     pub(crate) fn new(pages: usize, groups: impl Iterator<Item = PagePolicy>, limits: Limits) -> Self {
         let size = |PagePolicy { window, stride, .. }| {
@@ -34,7 +34,7 @@ impl Layout {
             let windows = sliding_pages(window).saturating_mul(limits.sequences + CACHED_WINDOWS);
             pages.min(windows.saturating_add(limits.batch_tokens.div_ceil(PAGE_TOKENS)))
         };
-        Self { pages, groups: groups.map(|policy| Group { policy, pages: size(policy) }).collect() }
+        Self { pages, groups: groups.map(|policy| PoolSize { policy, pages: size(policy) }).collect() }
     }
 }
 
@@ -43,7 +43,7 @@ fn sliding_pages(window: usize) -> usize {
     window.saturating_add(REWIND).div_ceil(PAGE_TOKENS) + 1
 }
 
-impl Group {
+impl PoolSize {
     /// The first page that the token at `position` attends to.
     pub(super) fn first_visible(self, position: usize) -> usize {
         self.policy.window.map_or(0, |window| (position + 1).saturating_sub(window) / PAGE_TOKENS)
@@ -56,7 +56,17 @@ impl Group {
 
     /// The pages that a sequence must be able to hold in order to reach a length of `tokens`.
     pub(super) fn demand(self, tokens: usize) -> usize {
-        (tokens.div_ceil(PAGE_TOKENS) / self.policy.stride).min(self.policy.window.map_or(usize::MAX, sliding_pages))
+        self.pages_among(tokens.div_ceil(PAGE_TOKENS)).min(self.policy.window.map_or(usize::MAX, sliding_pages))
+    }
+
+    /// How many of this many entries of a block table need a page.
+    pub(super) fn pages_among(self, entries: usize) -> usize {
+        entries / self.policy.stride
+    }
+
+    /// The longest block table that needs no more than `pages`.
+    pub(super) fn entries_for(self, pages: usize) -> usize {
+        (pages + 1) * self.policy.stride - 1
     }
 
     /// Whether entry `index` of a page table needs a page.
