@@ -55,12 +55,12 @@ impl<S: Simd, U: Unpack, const T: usize> Direct<S, U, T> {
     /// Called for each 32 columns: many fetches at once would queue up and stall the arithmetic.
     #[inline(always)]
     fn fetch(&mut self) {
-        let step = const { S::LANES * U::FORMAT.bytes_for(256) / 8 / STREAMS };
-        count!(line in step.div_ceil(LINE) => {
-            count!(stream in STREAMS => {
+        let step = S::LANES * U::FORMAT.bytes_for(256) / 8 / STREAMS;
+        for line in 0..step.div_ceil(LINE) {
+            for stream in 0..STREAMS {
                 self.s.prefetch(self.ahead.wrapping_add(stream * self.spread + line * LINE));
-            });
-        });
+            }
+        }
         self.ahead = self.ahead.wrapping_add(step);
     }
 }
