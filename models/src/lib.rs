@@ -11,6 +11,7 @@ mod explain;
 pub mod gguf;
 mod keys;
 mod model;
+mod reader;
 mod rope;
 pub mod source;
 mod spec;

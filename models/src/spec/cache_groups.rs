@@ -43,7 +43,7 @@ pub(crate) fn cache_groups(policies: &[PagePolicy], caches: &[KvCache], kv: KvTy
 }
 
 /// Gives each cache its group, and returns the groups. Those that keep everything come first.
-pub(super) fn assign_groups(layers: &mut [Layer]) -> Vec<PagePolicy> {
+pub(crate) fn assign_groups(layers: &mut [Layer]) -> Vec<PagePolicy> {
     let caches: Vec<_> = layers.iter_mut().flat_map(|layer| layer.self_attn.caches_mut()).collect();
     let rewinds = caches.iter().all(|cache| cache.compressor.is_none());
     let policy = |cache: &KvCache| PagePolicy { window: cache.window, stride: cache.stride(), rewinds };

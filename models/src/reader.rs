@@ -1,0 +1,122 @@
+//! Reads a file into a [`Spec`]: its architecture describes each layer, and every tensor must find a place.
+
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use candor_kernels::RmsNorm;
+
+use crate::arch;
+use crate::error::{ModelError, Result, refuse};
+use crate::gguf::Gguf;
+use crate::keys::Keys;
+use crate::rope::{Positions, RopeOverrides};
+use crate::spec::{ANY, Block, HyperConnection, Spec, Tensors, assign_groups};
+
+impl Spec {
+    pub fn read(file: &Gguf, rope: &RopeOverrides) -> Result<Spec> {
+        Spec::read_unnamed(file, rope)
+            .map_err(|error| ModelError::Refused(format!("{}: {error}", file.path().display())))
+    }
+
+    fn read_unnamed(file: &Gguf, flags: &RopeOverrides) -> Result<Spec> {
+        let keys = Keys::new(file.metadata())?;
+        let architecture = arch::find(keys.architecture)?;
+        if keys.flag("attention.causal")? == Some(false) {
+            refuse!(
+                "{} is false: this is an embedding model, and candor only generates text",
+                keys.key("attention.causal")
+            );
+        }
+        let mut tensors = Tensors::new(file.tensors());
+        let divisors = tensors.optional_vector("rope_freqs.weight", 1, ANY)?;
+        let mut positions = Positions::read(keys, architecture.rope, flags, divisors)?;
+
+        let width = keys.required_count("embedding_length")?;
+        let (blocks, mut predictors) =
+            (keys.required_count("block_count")?, keys.count("nextn_predict_layers")?.unwrap_or(0));
+        // Some files count prediction layers that they leave out of both their tensors and `block_count`.
+        let predicts = file.tensors().iter().any(|tensor| tensor.name.contains(".nextn."));
+        if predictors < blocks && !predicts && tensors.has(&format!("blk.{}.attn_norm.weight", blocks - 1)) {
+            predictors = 0;
+        }
+        let count = blocks.saturating_sub(predictors);
+        if count == 0 {
+            let key = keys.key("nextn_predict_layers");
+            refuse!("{key} is {predictors}, which leaves no layer to run; use the main model's file");
+        }
+        let name = "attention.layer_norm_rms_epsilon";
+        let epsilon = keys.required(name, keys.number(name)?.or(architecture.epsilon))? as f32;
+
+        let embedding = tensors.matrix("token_embd.weight", [1, ANY, width])?;
+        let (mut layers, mut cache_count) = (Vec::new(), 0);
+        for index in 0..count {
+            let sliding_window = architecture.sliding_window(keys, index)?;
+            let (tensors, positions, cache_count) = (&mut tensors, &mut positions, &mut cache_count);
+            let vocab = embedding.rows();
+            let mut block = Block {
+                index,
+                layers: count,
+                width,
+                vocab,
+                epsilon,
+                sliding_window,
+                keys,
+                tensors,
+                positions,
+                cache_count,
+            };
+            layers.push((architecture.layer)(&mut block)?);
+        }
+        let read_hc = || HyperConnection::read(keys, &mut tensors, "output_hc", width, epsilon, true);
+        let output_hc = architecture.hyper_connections.then(read_hc).transpose()?;
+        let output_norm = RmsNorm { weight: tensors.vector("output_norm.weight", 1, width)?, epsilon };
+        let output = match tensors.has("output.weight") {
+            true => tensors.linear("output", [1, embedding.rows(), width])?,
+            false => embedding.clone().into(),
+        };
+
+        let logit_cap =
+            keys.positive("final_logit_softcapping")?.filter(|_| (architecture.trusts_logit_cap)(keys, count));
+        let (trained_context, scaled_context) = (positions.trained_context(), positions.scaled_context());
+        let (rope, mut warnings) = positions.into_reports()?;
+        let groups = assign_groups(&mut layers);
+        let slides = groups.iter().any(|group| group.window.is_some());
+        let listed = keys.has("attention.sliding_window_pattern");
+        if keys.count("attention.sliding_window")?.is_some_and(|window| window < scaled_context) && !slides && !listed {
+            let key = keys.key("attention.sliding_window");
+            warnings
+                .push(format!("{key} is set, but the file does not say which layers slide; all see the whole window"));
+        }
+        skip_known_unused(&mut tensors, count..count + predictors);
+        tensors.check_all_read(architecture.name)?;
+        Ok(Spec {
+            architecture: architecture.name,
+            trained_context,
+            scaled_context,
+            rope,
+            warnings,
+            weights_bytes: tensors.bytes + tensors.made_bytes,
+            made_bytes: tensors.made_bytes,
+            groups,
+            embedding,
+            embedding_scale: if architecture.scales_embedding { (width as f32).sqrt() } else { 1.0 },
+            layers,
+            output_hc,
+            output_norm,
+            output,
+            logit_cap: logit_cap.map(|cap| cap as f32),
+            layer_needs: OnceLock::new(),
+        })
+    }
+}
+
+fn skip_known_unused(tensors: &mut Tensors, prediction_layers: Range<usize>) {
+    let layer_of = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse::<usize>().ok();
+    let predictors = tensors.skip(|name| layer_of(name).is_some_and(|layer| prediction_layers.contains(&layer)));
+    let towers = tensors.skip(|name| ["v.", "mm.", "a."].iter().any(|prefix| name.starts_with(prefix)));
+    for (count, what) in [(predictors, "multi-token prediction"), (towers, "images or audio")] {
+        if count > 0 {
+            tracing::info!("skipping {count} tensors for {what}, which text generation does not use");
+        }
+    }
+}
