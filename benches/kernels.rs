@@ -24,7 +24,7 @@ const X: Buffer = Buffer(0);
 const OUT: Buffer = Buffer(1);
 
 #[derive(Parser)]
-struct Args {
+struct KernelArgs {
     #[arg(long, default_value_t = Tier::best())]
     tier: Tier,
     #[arg(long, default_value_t = default_threads())]
@@ -45,12 +45,12 @@ struct Args {
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 struct KernelBench {
-    args: Args,
+    args: KernelArgs,
     read_limit: f64,
 }
 
 fn main() -> Result<()> {
-    let args = Args::parse();
+    let args = KernelArgs::parse();
     let read_limit =
         roofline::read_rate(args.tier, args.threads, &mapped(&[1; 4096])?).ok_or("cannot start the threads")?;
     println!("{}, {} threads; a mapped file is read at {:.1} GB/s", args.tier, args.threads, read_limit / 1e9);

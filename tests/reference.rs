@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::harness::{CHAT_MODEL, Server, fixture};
 
 #[derive(Deserialize)]
-pub struct Case {
+pub struct ReferenceCase {
     pub model: String,
     flags: Vec<String>,
     tolerance: f64,
@@ -33,11 +33,11 @@ fn read<T: serde::de::DeserializeOwned>(name: &str) -> T {
 }
 
 /// The text is read by itself, as serde cannot flatten numbers of arbitrary precision.
-fn read_case(name: &str) -> Case {
-    Case { text: read(name), ..read(name) }
+fn read_case(name: &str) -> ReferenceCase {
+    ReferenceCase { text: read(name), ..read(name) }
 }
 
-pub fn cases() -> Vec<Case> {
+pub fn cases() -> Vec<ReferenceCase> {
     let names = fs::read_dir(fixture("")).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
     let mut names: Vec<_> = names.filter(|name| name.ends_with(".json") && name != REAL).collect();
     names.sort();
@@ -57,7 +57,7 @@ fn score(server: &Server, text: &ScoredText, more: usize) -> (f64, Vec<Value>) {
     (errors(&prompt[1..], &text.prompt_logprobs).iter().sum::<f64>() / (prompt.len() - 1) as f64, rest.to_vec())
 }
 
-impl Case {
+impl ReferenceCase {
     pub fn flags(&self) -> Vec<&str> {
         ["--ctx", "4096"].into_iter().chain(self.flags.iter().map(String::as_str)).collect()
     }
@@ -76,12 +76,12 @@ impl Case {
 
 /// Checks prefill and decode with one pass over the prompt.
 #[cfg(target_os = "linux")]
-pub fn agree(case: &Case, server: &Server, how: &str) {
+pub fn agree(case: &ReferenceCase, server: &Server, how: &str) {
     let (prefill, decoded) = score(server, &case.text, case.greedy_logprobs.len());
     case.judge(prefill, &decoded, how);
 }
 
-fn check(case: &Case, more: &[&str]) {
+fn check(case: &ReferenceCase, more: &[&str]) {
     let server = Server::start(&fixture(&case.model), &[&case.flags(), more].concat());
     let fields = json!({"max_tokens": case.greedy_logprobs.len(), "logprobs": 1});
     let reply = server.complete(case.text.prompt.clone(), fields).ok();

@@ -55,8 +55,8 @@ pub trait Backend: Send {
     /// Caches `rope(key_norm(keys))` and `values`. A latent cache does not read `values`.
     fn store_kv(&mut self, cache: &KvCache, keys: Buffer, values: Buffer);
 
-    /// Paged attention: `softmax(scale · rope(query_norm(queries)) · Kᵀ) · V`, times `softplus(gate)`, which has a value
-    /// for each head or for each output. `out` differs from both.
+    /// Paged attention: `softmax(scale · rope(query_norm(queries)) · Kᵀ) · V`, times `softplus(gate)`, which has a
+    /// value for each head or for each output. `out` differs from both.
     fn attend(
         &mut self,
         chunks: &[Chunk],

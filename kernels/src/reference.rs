@@ -146,18 +146,18 @@ fn apply(linear: &Linear, part: usize, inputs: &[Vec<f32>]) -> PlainRows {
     outputs
 }
 
-fn apply_gated(network: &GatedMlp, part: usize, inputs: &[Vec<f32>]) -> PlainRows {
+fn apply_mlp(mlp: &GatedMlp, part: usize, inputs: &[Vec<f32>]) -> PlainRows {
     let sigmoid = |x: f32| 1.0 / (1.0 + (-x).exp());
-    let combine = |(&g, &u): (&f32, &f32)| match network.activation {
+    let combine = |(&g, &u): (&f32, &f32)| match mlp.activation {
         Activation::Silu => u * g * sigmoid(g),
         Activation::Gelu => u * g * 0.5 * (1.0 + (0.797_884_6 * (g + 0.044_715 * g.powi(3))).tanh()),
         Activation::ClampedSilu => (u.clamp(-7.0, 7.0) + 1.0) * g.min(7.0) * sigmoid(1.702 * g.min(7.0)),
         Activation::BoundedSilu(limit) => u.clamp(-limit, limit) * g.min(limit) * sigmoid(g.min(limit)),
     };
-    let (gates, ups) = (apply(&network.gate, part, inputs), apply(&network.up, part, inputs));
+    let (gates, ups) = (apply(&mlp.gate, part, inputs), apply(&mlp.up, part, inputs));
     let hidden: PlainRows =
         gates.iter().zip(&ups).map(|(gate, up)| gate.iter().zip(up).map(combine).collect()).collect();
-    apply(&network.down, part, &hidden)
+    apply(&mlp.down, part, &hidden)
 }
 
 impl Backend for Reference {
@@ -336,13 +336,13 @@ impl Backend for Reference {
     fn feed_forward(&mut self, x: Input, dense: Option<&GatedMlp>, experts: Option<&GatedMlp>, out: Output) {
         let inputs = self.input(x);
         let mut outputs = match dense {
-            Some(dense) => apply_gated(dense, 0, &inputs),
+            Some(dense) => apply_mlp(dense, 0, &inputs),
             None => inputs.iter().map(|input| vec![0.0; input.len()]).collect(),
         };
         if let Some(experts) = experts {
             for (row, picks) in self.picks.chunks(self.picks.len() / inputs.len()).enumerate() {
                 for ExpertPick { expert, weight } in picks {
-                    add(&mut outputs[row], *weight, &apply_gated(experts, *expert as usize, &inputs[row..=row])[0]);
+                    add(&mut outputs[row], *weight, &apply_mlp(experts, *expert as usize, &inputs[row..=row])[0]);
                 }
             }
         }

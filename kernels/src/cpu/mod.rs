@@ -31,7 +31,7 @@ macro_rules! unrolled {
 }
 
 /// `for $index in 0..$count`, for the innermost code. That is inlined thousands of times before it is simplified, and
-/// with iterators in place of this it takes several times as long to compile.
+/// iterators there are much slower to compile.
 macro_rules! count {
     ($index:ident in $count:expr => $body:block) => {{
         let mut $index = 0;

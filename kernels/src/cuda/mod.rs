@@ -1,8 +1,8 @@
 //! The CUDA back end. The driver, NVRTC and cuBLAS are loaded at run time, so building needs no toolkit.
 //!
 //! [`gpus`] finds the cards. A [`Gpu`] holds what its models share: a context, and the kernels that it has compiled.
-//! [`GpuWeights`] are one model's weights on it, and a [`backend`] is made over those. The back end turns each operation
-//! into launches of the kernels in `kernels/`, and its `queue` replays a decode step's launches as a graph.
+//! [`GpuWeights`] are one model's weights on it, and a [`backend`] is made over those. The back end turns each
+//! operation into launches of the kernels in `kernels/`, and its `queue` replays a decode step's launches as a graph.
 
 mod attention;
 mod backend;

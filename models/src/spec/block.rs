@@ -67,7 +67,7 @@ impl Block<'_, '_> {
         CacheId(*self.cache_count - 1)
     }
 
-    /// A new cache of the layer's tokens, with no norm. It has the sliding layers' RoPE if the layer sees `only_window`.
+    /// A new cache of the layer's tokens, with no norm. It has the sliding layers' RoPE for `only_window`.
     pub(super) fn cache(&mut self, kv_heads: usize, dim: usize, only_window: bool) -> Result<KvCache> {
         let window = self.sliding_window.filter(|window| *window < self.positions.scaled_context());
         let rope = self.positions.rope(self.index, only_window, dim)?;

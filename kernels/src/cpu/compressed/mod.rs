@@ -1,4 +1,4 @@
-//! DeepSeek-V4's compressed attention: the indexer's pick of each token's entries, and attending to those and to its window.
+//! DeepSeek-V4's compressed attention: the indexer's top-k of a token's entries, and attending to those and its window.
 //!
 //! Tokens see different entries, so the heads of one token are what share them. A lane works on a head, and an entry's
 //! values are broadcast: entries are read as they lie, and the softmax never sums across lanes.

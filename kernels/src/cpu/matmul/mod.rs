@@ -25,7 +25,7 @@ impl MatmulTile<'_> {
         macro_rules! by_format {
             ($($float:ident)*; $($packed:ident)*) => {
                 match self.format {
-                    $(Format::$float => floats::multiply::<S::Floats, { Format::$float as u32 }>(s.floats(), self, out),)*
+                    $(Format::$float => floats::multiply::<_, { Format::$float as u32 }>(s.floats(), self, out),)*
                     $(Format::$packed => quantized::multiply::<S, unpack::$packed>(s, self, out, panel),)*
                 }
             };

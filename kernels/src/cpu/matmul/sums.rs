@@ -196,7 +196,8 @@ impl<S: Simd, C: CodeKind, const R: usize, const T: usize> Sums<S, C, R, T> {
                     count!(t in T => {
                         let total = Self::get(self.totals, t, r);
                         let total = if const { S::WIDE_BYTE_SUMS } {
-                            s.float_to_bits(s.mul_add(s.int_to_float(sums[t][r]), s.bits_to_float(scale), s.bits_to_float(total)))
+                            let sum = s.int_to_float(sums[t][r]);
+                            s.float_to_bits(s.mul_add(sum, s.bits_to_float(scale), s.bits_to_float(total)))
                         } else {
                             s.dot_words(Some(total), sums[t][r], scale)
                         };

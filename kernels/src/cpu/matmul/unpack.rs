@@ -37,11 +37,17 @@ codes! {
     FiveBits like FourBits, FiveBits { const CHAIN: usize = 4; }
     CentredFourBits like CentredFourBits, FourBits { const CHAIN: usize = 8; const CENTRED: bool = true; }
     CentredFiveBits like CentredFourBits, FiveBits { const CHAIN: usize = 4; const CENTRED: bool = true; }
-    SignedBytes like CentredFourBits, SignedBytes { const CHAIN: usize = 8; const SIGNED: bool = true; const CENTRED: bool = true; }
+    SignedBytes like CentredFourBits, SignedBytes {
+        const CHAIN: usize = 8; const SIGNED: bool = true; const CENTRED: bool = true;
+    }
     LongFourBits like LongFourBits, LongFourBits { const CHAIN: usize = 8; const LONG: bool = true; }
     LongFiveBits like LongFourBits, LongFiveBits { const CHAIN: usize = 4; const LONG: bool = true; }
-    SmallHalves like SmallHalves, SmallHalves { const CHAIN: usize = 4; const LONG: bool = true; const HALVES: bool = true; }
-    SixBitHalves like SmallHalves, SixBitHalves { const CHAIN: usize = 2; const LONG: bool = true; const HALVES: bool = true; }
+    SmallHalves like SmallHalves, SmallHalves {
+        const CHAIN: usize = 4; const LONG: bool = true; const HALVES: bool = true;
+    }
+    SixBitHalves like SmallHalves, SixBitHalves {
+        const CHAIN: usize = 2; const LONG: bool = true; const HALVES: bool = true;
+    }
 }
 
 /// Takes weights in order, 32 at a time. `codes(j)` has the codes of weights `4j..4j + 4`, one to a byte.

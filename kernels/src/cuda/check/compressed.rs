@@ -19,8 +19,8 @@ const INDEX_DIM: usize = 96;
 pub(super) fn all() -> Vec<CheckCase> {
     let layers = [(64, None), (160, Some((4, true))), (64, Some((128, false))), (32, Some((16, false)))];
     let mut cases = Vec::new();
-    for (dim, pooling) in layers {
-        cases.extend([KvType::F16, KvType::Q8_0].map(|kv| case(dim, pooling, kv)));
+    for (dim, compression) in layers {
+        cases.extend([KvType::F16, KvType::Q8_0].map(|kv| case(dim, compression, kv)));
     }
     cases.extend([(4, false), (3, false), (4, true)].map(|(hc_mult, last)| hyper_connection(hc_mult, last)));
     cases
@@ -32,9 +32,9 @@ fn latent(id: usize, dim: usize) -> KvCache {
     KvCache { latent: true, key_norm: Some(norm(dim)), ..KvCache::plain(CacheId(id), 1, dim, rope) }
 }
 
-/// `pooling` is a ratio, and whether runs overlap and an indexer picks among them.
-pub(super) fn case(dim: usize, pooling: Option<(usize, bool)>, kv: KvType) -> CheckCase {
-    let compressed = pooling.map(|(ratio, indexed)| {
+/// `compression` is a ratio, and whether runs overlap and an indexer picks among them.
+pub(super) fn case(dim: usize, compression: Option<(usize, bool)>, kv: KvType) -> CheckCase {
+    let compressed = compression.map(|(ratio, indexed)| {
         let entries = |cache: KvCache| {
             let bias = SynthRng(3).values(ratio * cache.key_dim * (1 + usize::from(indexed))).into();
             KvCache {
@@ -50,7 +50,7 @@ pub(super) fn case(dim: usize, pooling: Option<(usize, bool)>, kv: KvType) -> Ch
     let (query_norm, sinks) = (Some(norm(dim)), Some(SynthRng(1).values(HEADS).into()));
     let attention = Attention { query_norm, sinks, ..Attention::plain(HEADS, dim) };
     let window = KvCache { window: Some(20), ..latent(0, dim) };
-    let name = format!("entries {dim} wide, pooled by {pooling:?}, {kv}");
+    let name = format!("entries {dim} wide, compressed by {compression:?}, {kv}");
     let mut case = CheckCase::new(name, LONG, if kv == KvType::F16 { 0.02 } else { 0.2 }, move |backend| {
         let (mut rng, mut results, mut starts) = (SynthRng(2), Vec::new(), [0, 0]);
         let tables =
@@ -64,7 +64,7 @@ pub(super) fn case(dim: usize, pooling: Option<(usize, bool)>, kv: KvType) -> Ch
             backend.store_kv(&window, Y, Y);
             for (index, cache) in compressed.iter().flat_map(CompressedKv::caches).enumerate() {
                 let width = cache.compressor_width();
-                let values = match pooling {
+                let values = match compression {
                     Some((ratio, _)) if index == 1 => unit_keys(&chunks, ratio),
                     _ => rng.values(rows * width),
                 };

@@ -123,7 +123,8 @@ struct FlashAttention {
     }
 };
 
-KERNEL(THREADS) attend(BatchView batch, CacheParams cache, const u16* all_queries, int window, AttentionOutputs result, SplitKv parts) {
+KERNEL(THREADS)
+attend(BatchView batch, CacheParams cache, const u16* all_queries, int window, AttentionOutputs result, SplitKv parts) {
     u16* const queries = (u16*)shared_memory();
     u16* const pages = queries + QUERIES * QUERY_STRIDE;
 

@@ -11,7 +11,7 @@ constexpr int PAGE_TOKENS = 32;
 struct CacheParams {
     u8* pages;
     int kv_heads, head_bytes;
-    // The tokens in an entry, which is 1 unless they are compressed, and the entries that a page of the block table stands for.
+    // The tokens in an entry, which is 1 unless they are compressed, and the entries in a page of the block table.
     int ratio, per_page;
 
     DEVICE u8* head(u32 page, int head) const { return pages + ((i64)page * kv_heads + head) * head_bytes; }

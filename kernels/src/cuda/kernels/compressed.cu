@@ -4,7 +4,7 @@
 #include "heads.cuh"
 
 // A softmax so far, in powers of two, with its weighted sum of values.
-struct PooledSoftmax {
+struct CompressorState {
     float peak = -1e30f, total = 0.0f, sum = 0.0f;
 
     DEVICE void take_in(float gate, float value) {
@@ -18,7 +18,7 @@ struct CompressorParams {
     const float* gates;
     const float* bias;
     // For each page of the window's group, `width` softmaxes.
-    PooledSoftmax* states;
+    CompressorState* states;
     int dim, width;
 };
 
@@ -29,9 +29,10 @@ KERNEL(128) compress(BatchView batch, CompressorParams p, int ratio, float* out)
     if (col >= p.dim) return;
     const Chunk chunk = batch.chunks[blockIdx.x];
     const bool overlaps = p.width > p.dim;
-    PooledSoftmax own, next;
+    CompressorState own, next;
     if (chunk.start > 0) {
-        const PooledSoftmax* const state = p.states + (i64)batch.page(blockIdx.x, (chunk.start - 1) / PAGE_TOKENS) * p.width;
+        const CompressorState* const state =
+            p.states + (i64)batch.page(blockIdx.x, (chunk.start - 1) / PAGE_TOKENS) * p.width;
         own = state[own_col];
         if (overlaps) next = state[col];
     }
@@ -40,12 +41,12 @@ KERNEL(128) compress(BatchView batch, CompressorParams p, int ratio, float* out)
         const i64 row = chunk.first_row + done;
         const float *const values = p.values + row * p.width, *const gates = p.gates + row * p.width;
         const float* const bias = p.bias + place * p.width;
-        if (place == 0) own = next, next = PooledSoftmax();
+        if (place == 0) own = next, next = CompressorState();
         own.take_in(LOG2_E * (gates[own_col] + bias[own_col]), values[own_col]);
         if (overlaps) next.take_in(LOG2_E * (gates[col] + bias[col]), values[col]);
         if (place == ratio - 1) out[row * p.dim + col] = own.sum / own.total;
         if ((position + 1) % PAGE_TOKENS == 0 || done == chunk.count - 1) {
-            PooledSoftmax* const state = p.states + (i64)batch.page(blockIdx.x, position / PAGE_TOKENS) * p.width;
+            CompressorState* const state = p.states + (i64)batch.page(blockIdx.x, position / PAGE_TOKENS) * p.width;
             state[own_col] = own;
             if (overlaps) state[col] = next;
         }
@@ -206,7 +207,8 @@ struct TopK {
 // A block has one head of one token. In turn, a thread scores an entry and then sums some dimensions of all entries.
 // Shared memory holds an Entry and two floats for each thread, and a float for each dimension.
 KERNEL(128)
-attend_compressed(CacheView tokens, CacheView compressed, TopK top_k, const u16* query, const float* sinks, RopeParams rope, float* out) {
+attend_compressed(CacheView tokens, CacheView compressed, TopK top_k, const u16* query, const float* sinks,
+                  RopeParams rope, float* out) {
     const Row row = tokens.batch.rows[blockIdx.x];
     const int dim = tokens.dim, recent = min(row.position + 1, top_k.window), threads = blockDim.x;
     const int seen = recent + (top_k.top ? min((row.position + 1) / compressed.cache.ratio, top_k.top) : 0);
@@ -221,7 +223,8 @@ attend_compressed(CacheView tokens, CacheView compressed, TopK top_k, const u16*
         float score = 0.0f, values[8];
         if ((int)threadIdx.x < count) {
             const int index = nth >= 0 && top_k.ranks ? (u32)top_k.ranks[(i64)blockIdx.x * top_k.top + nth] : nth;
-            const Entry entry = nth < 0 ? tokens.entry(row.chunk, row.position + 1 + nth) : compressed.entry(row.chunk, index);
+            const Entry entry =
+                nth < 0 ? tokens.entry(row.chunk, row.position + 1 + nth) : compressed.entry(row.chunk, index);
             for (int at = 0; at < dim; at += 8) entry.get_eight(values, at), score += dot_eight(values, query + own + at);
             entries[threadIdx.x] = entry, scores[threadIdx.x] = score;
         }

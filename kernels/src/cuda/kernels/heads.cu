@@ -14,7 +14,9 @@ DEVICE Place place(int heads, int width) {
 
 // What is stored is finite, so a token that is masked out can never spoil a sum. Only a token that ends an entry
 // stores it, and the entry is rotated as its first token.
-KERNEL(128) store_kv(BatchView batch, int rows, HeadsParams keys, HeadsParams values, RopeParams rope, CacheParams cache, int width, int q8) {
+KERNEL(128)
+store_kv(BatchView batch, int rows, HeadsParams keys, HeadsParams values, RopeParams rope, CacheParams cache, int width,
+         int q8) {
     const Place p = place(keys.count, width);
     if (p.row >= rows) return;
     const Row row = batch.rows[p.row];
@@ -40,7 +42,8 @@ KERNEL(128) store_kv(BatchView batch, int rows, HeadsParams keys, HeadsParams va
 
 // Writes halves, scaled so that their products with keys are logits in base 2.
 KERNEL(128)
-prepare_queries(BatchView batch, int rows, HeadsParams queries, RopeParams rope, float scale, float beta, int length, u16* out) {
+prepare_queries(BatchView batch, int rows, HeadsParams queries, RopeParams rope, float scale, float beta, int length,
+                u16* out) {
     const int width = divide_up(queries.dim, 32) * 32;
     const Place p = place(queries.count, width);
     if (p.row >= rows) return;
