@@ -2,14 +2,19 @@
 //!
 //! `cli` reads the flags, `device` measures the hardware, and `plan` turns that into a window. A request then flows one
 //! way: `api` validates it, `chat` renders it and fits it to the window, `engine` generates tokens, and `output` reads
-//! them as reasoning, text and tool calls.
+//! them as reasoning, text and tool calls. All along, the `allowance` counts its memory.
 
+mod allowance;
 mod api;
 mod chat;
 mod cli;
 mod device;
 mod engine;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
+mod log_sink;
 mod output;
 mod plan;
+mod signals;
 
 pub use cli::run;

@@ -140,6 +140,12 @@ impl Drop for Server {
     }
 }
 
+/// A server whose replies can go on for hours.
+pub fn tireless(flags: &[&str]) -> (Server, TempFile) {
+    let model = rewrite(BYTE_MODEL, |file| file.set("llama.context_length", 1u32 << 19));
+    (Server::start(&model, flags), model)
+}
+
 fn greedy(name: &str, input: Value, fields: Value) -> Value {
     let mut body = json!({name: input, "max_tokens": 1, "temperature": 0});
     body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());

@@ -18,6 +18,7 @@ mod hub;
 mod in_process;
 mod inspect;
 mod llama_server;
+mod load;
 mod ollama;
 mod openai;
 mod operating;

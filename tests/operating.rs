@@ -9,7 +9,7 @@ use reqwest::Method;
 use reqwest::blocking::{Client, Response};
 use serde_json::{Value, json};
 
-use crate::harness::{BYTE_MODEL, Reply, Server, TempFile, candor, command, refusal, rewrite, user};
+use crate::harness::{BYTE_MODEL, Reply, Server, TempFile, candor, command, refusal, rewrite, tireless, user};
 
 fn ask(server: &Server, method: Method, path: &str, headers: &[(&str, &str)]) -> Reply {
     let request = server.client.request(method, format!("{}{path}", server.url));
@@ -96,18 +96,12 @@ fn every_route_gives_503_while_the_model_loads() {
     let client = Client::builder().no_proxy().build().unwrap();
     let replies = ["/health", "/v1/models"].map(|path| Reply::to(client.get(url.clone().unwrap() + path)));
     signal(process.id());
-    assert!(!process.wait().unwrap().success());
+    assert!(process.wait().unwrap().success());
     replies.iter().for_each(|reply| assert_eq!(reply.error(503)["message"], "Loading model"));
 }
 
 fn signal(process: u32) {
     assert!(Command::new("sh").args(["-c", &format!("kill -TERM {process}")]).status().unwrap().success());
-}
-
-/// A server whose replies can go on for hours.
-fn tireless(flags: &[&str]) -> (Server, TempFile) {
-    let model = rewrite(BYTE_MODEL, |file| file.set("llama.context_length", 1u32 << 19));
-    (Server::start(&model, flags), model)
 }
 
 /// A stream that the server has accepted.

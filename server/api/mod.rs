@@ -2,6 +2,7 @@
 //!
 //! | Stage | Does |
 //! |---|---|
+//! | `connection` | Accepts connections, within their memory, and hands their requests to a router. |
 //! | `access` | Decides who gets in. Like `error`, it works before a model has loaded. |
 //! | `request` | Reads a body into the one `Request`, with the fields that dialects share. |
 //! | `served` | Holds the model, its templates and its `metrics`. |
@@ -9,9 +10,10 @@
 //! | `reply` | Merges the engine's events into one stream of parts, and carries them to the client. |
 //! | `service` | Takes a request through those stages, within the queue and the memory for requests. |
 //! | `dialects` | Each API's routes and shapes. They hold no policy, so the promises are kept in one place. |
-//! | `server` | Listens, and stops on a signal. |
+//! | `server` | Puts all that together, and stops on a signal or a fault. |
 
 mod access;
+mod connection;
 mod dialects;
 mod error;
 mod metrics;

@@ -7,6 +7,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value, escape_formatter};
 
 use super::python::{float_repr, tojson};
+use crate::allowance::work;
 
 /// The source of an error that the template raised on purpose.
 #[derive(Debug, thiserror::Error)]
@@ -20,9 +21,13 @@ pub(super) fn environment() -> Environment<'static> {
     env.set_debug(false);
     env.set_auto_escape_callback(|_| AutoEscape::None);
     env.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    env.set_formatter(|out, state, value| match float_repr(value) {
-        Some(text) => Ok(out.write_str(&text)?),
-        None => escape_formatter(out, state, value),
+    env.set_formatter(|out, state, value| {
+        // Writing is the one thing that every template keeps doing, so this is where one can be stopped.
+        work::check().map_err(|interrupted| invalid(interrupted).with_source(interrupted))?;
+        match float_repr(value) {
+            Some(text) => Ok(out.write_str(&text)?),
+            None => escape_formatter(out, state, value),
+        }
     });
     env.add_filter("string", |value: &Value| float_repr(value).unwrap_or_else(|| value.to_string()));
     env.add_filter("tojson", tojson);

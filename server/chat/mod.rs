@@ -1,7 +1,8 @@
 //! From a conversation to the text of a prompt.
 //!
 //! Every dialect reads its request into a [`Conversation`]. [`Templates`] binds that to a `template` in a `renderer`,
-//! which renders any subset of the messages, and [`trim()`] chooses the subset when all of them are too long. `probe`
+//! which renders any subset of the messages, and [`trim()`] chooses the subset when all of them are too long, with
+//! a [`Survey`] of their lengths if rendering them all is slow. `probe`
 //! finds out what a template needs, and `rearrange` moves what it has no place for. `jinja` and `python` make it render
 //! as it does in transformers.
 
@@ -12,11 +13,14 @@ mod probe;
 mod python;
 mod rearrange;
 mod renderer;
+mod survey;
 mod template;
 mod templates;
 mod trim;
 
 pub(crate) use conversation::{Conversation, Ending, Message, Role, Thinking, ToolCall};
+pub(crate) use renderer::Renderer;
+pub(crate) use survey::Survey;
 pub(crate) use template::TemplateError;
 pub(crate) use templates::Templates;
 pub(crate) use trim::{Room, Truncation, trim};

@@ -6,18 +6,22 @@ use std::error::Error as _;
 use std::sync::Arc;
 
 use candor_models::tokenizer::Tokenizer;
-use minijinja::{Environment, ErrorKind, Value};
+use minijinja::{ErrorKind, Value};
 use serde_json::{Value as Json, json};
 
 use super::conversation::{Conversation, Ending, Message, Role, Thinking, ToolCall};
 use super::template::{NAME, Template, TemplateError};
+use super::trim::CutPoints;
 use super::{jinja, python};
+use crate::allowance::work::{self, Interrupted};
 use crate::output::{OutputFormat, OutputOptions, Start};
 
 /// A rendering's work is bounded in proportion to its input, far above what published templates need.
 const BASE_FUEL: u64 = 2_000_000;
 const FUEL_PER_ITEM: u64 = 20_000;
 const FUEL_PER_BYTE: u64 = 4;
+/// Enough for a template that looks at each message once or twice, and not at all the others each time.
+const LINEAR_FUEL_PER_ITEM: u64 = 400;
 /// Stands in for a message's text, to see whether and where the template writes it.
 const PROBE: &str = "candorprobe";
 
@@ -85,7 +89,6 @@ impl Converter<'_> {
 
 /// Its methods take the positions, among [`Self::messages`], of those to leave out, in order.
 pub(crate) struct Renderer<'a> {
-    env: Environment<'static>,
     converter: Converter<'a>,
     conversation: Conversation,
     /// The variables other than `messages`. A later one replaces an earlier one of its name.
@@ -110,11 +113,7 @@ impl<'a> Renderer<'a> {
         context.push(("tools", if tools.is_empty() { Value::from(()) } else { definitions.collect() }));
         let context = context.into_iter().map(|(name, value)| (Value::from(name), value)).collect();
         let values = messages.iter().map(|message| converter.message(message)).collect();
-
-        let mut env = template.env.clone();
-        let items = (messages.len() + tools.len()) as u64;
-        env.set_fuel(Some(BASE_FUEL + FUEL_PER_ITEM * items + FUEL_PER_BYTE * converter.bytes));
-        Renderer { env, converter, conversation, context, values }
+        Renderer { converter, conversation, context, values }
     }
 
     /// Refuses a conversation with a field that the template has no place for.
@@ -123,13 +122,16 @@ impl<'a> Renderer<'a> {
         if let Some(field) = thinking.binding.filter(|_| template.switch.is_none() && self.unheeded().is_some()) {
             return Err(TemplateError::NoPlaceFor(field));
         }
-        if !tools.is_empty() {
-            let messages = self.shown(&[]);
-            if self.run(messages.clone(), Some(("tools", ().into()))).ok() == Some(self.run(messages, None)?) {
-                return Err(TemplateError::NoPlaceFor("tools"));
-            }
+        let shows_tools = |dropped: &[usize]| {
+            let messages = self.shown(dropped);
+            let without = self.run(messages.clone(), Some(("tools", ().into())), FUEL_PER_ITEM);
+            self.run(messages, None, FUEL_PER_ITEM).map(|with| without.ok() != Some(with))
+        };
+        // The shortest form of the chat nearly always settles it.
+        if tools.is_empty() || shows_tools(CutPoints::new(self.messages()).most()).is_ok_and(|shows| shows) {
+            return Ok(());
         }
-        Ok(())
+        if shows_tools(&[])? { Ok(()) } else { Err(TemplateError::NoPlaceFor("tools")) }
     }
 
     /// What the request asks about reasoning that the template cannot pass on.
@@ -159,7 +161,19 @@ impl<'a> Renderer<'a> {
 
     /// The prompt, to be tokenized with control tokens parsed.
     pub(crate) fn render(&self, dropped: &[usize]) -> Result<String, TemplateError> {
-        let mut text = self.run(self.shown(dropped), None)?;
+        self.render_with(dropped, FUEL_PER_ITEM)
+    }
+
+    /// The whole prompt, unless the template's work grows faster than the chat and the chat is long.
+    pub(crate) fn render_if_quick(&self) -> Result<Option<String>, TemplateError> {
+        match self.render_with(&[], LINEAR_FUEL_PER_ITEM) {
+            Err(TemplateError::Runaway) => Ok(None),
+            rendered => rendered.map(Some),
+        }
+    }
+
+    fn render_with(&self, dropped: &[usize], fuel_per_item: u64) -> Result<String, TemplateError> {
+        let mut text = self.run(self.shown(dropped), None, fuel_per_item)?;
         if self.conversation.ending == Ending::Continued {
             let cause = || TemplateError::Failed("it leaves out the message that is to be continued".into());
             text.truncate(text.rfind(PROBE).ok_or_else(cause)?);
@@ -220,7 +234,7 @@ impl<'a> Renderer<'a> {
             message
         });
         // A template that inspects the text may refuse the stand-ins, which shows nothing about the real messages.
-        let Ok(text) = self.run(self.convert(stand_ins), None) else { return Vec::new() };
+        let Ok(text) = self.run(self.convert(stand_ins), None, FUEL_PER_ITEM) else { return Vec::new() };
         let seen: HashSet<usize> = text.split(PROBE).filter_map(|rest| rest.split_once('_')?.0.parse().ok()).collect();
         let mut skipped: Vec<_> = (0..owners.len()).filter(|n| !seen.contains(n)).map(|n| owners[n]).collect();
         skipped.dedup();
@@ -243,13 +257,20 @@ impl<'a> Renderer<'a> {
     }
 
     fn kept(&self, dropped: &[usize]) -> impl Iterator<Item = usize> {
-        (0..self.messages().len()).filter(|index| dropped.binary_search(index).is_err())
+        let mut dropped = dropped.iter().peekable();
+        (0..self.messages().len()).filter(move |index| dropped.next_if_eq(&index).is_none())
     }
 
-    fn run(&self, messages: Value, other: Option<(&str, Value)>) -> Result<String, TemplateError> {
+    fn run(&self, messages: Value, other: Option<(&str, Value)>, fuel_per_item: u64) -> Result<String, TemplateError> {
+        work::check()?;
+        let (mut env, items) = (self.converter.template.env.clone(), self.values.len() + self.conversation.tools.len());
+        env.set_fuel(Some(BASE_FUEL + fuel_per_item * items as u64 + FUEL_PER_BYTE * self.converter.bytes));
         let last = other.into_iter().chain([("messages", messages)]).map(|(name, value)| (Value::from(name), value));
         let context = Value::from_pairs(self.context.iter().cloned().chain(last));
-        self.env.get_template(NAME).and_then(|template| template.render(context)).map_err(|error| {
+        env.get_template(NAME).and_then(|template| template.render(context)).map_err(|error| {
+            if let Some(&interrupted) = error.source().and_then(|source| source.downcast_ref::<Interrupted>()) {
+                return interrupted.into();
+            }
             let plain = |text: &str| self.converter.guard.map_or(text.into(), |guard| guard.unescape(text).into());
             match error.kind() {
                 ErrorKind::OutOfFuel => TemplateError::Runaway,

@@ -7,6 +7,7 @@ use minijinja::Environment;
 
 use super::conversation::{Conversation, Role};
 use super::rearrange::Gaps;
+use crate::allowance::work::Interrupted;
 use crate::output::Syntax;
 
 pub(super) const NAME: &str = "template";
@@ -29,6 +30,8 @@ pub(crate) enum TemplateError {
     Runaway,
     #[error("the chat template failed on these messages: {0}")]
     Failed(String),
+    #[error(transparent)]
+    Interrupted(#[from] Interrupted),
 }
 
 /// Says the same thing in a way that more templates take.

@@ -52,7 +52,7 @@ pub(crate) fn trim<E>(
 ) -> Result<Option<Truncation>, E> {
     let cuts = CutPoints::new(messages);
     let Some(last) = cuts.at.len().checked_sub(1) else { return Ok(None) };
-    let shortest = count(&cuts.dropped(last), room.window)?;
+    let shortest = count(cuts.dropped(last), room.window)?;
     if shortest >= room.window {
         return Ok(None);
     }
@@ -64,7 +64,7 @@ pub(crate) fn trim<E>(
         let mut low = 0;
         while low < cut {
             let middle = low.midpoint(cut);
-            match count(&cuts.dropped(middle), room.window)? {
+            match count(cuts.dropped(middle), room.window)? {
                 length if room.holds(length) => (cut, tokens) = (middle, length),
                 _ => low = middle + 1,
             }
@@ -75,28 +75,28 @@ pub(crate) fn trim<E>(
         let mut high = last;
         while cut < high {
             let middle = cut.midpoint(high) + 1;
-            match count(&cuts.dropped(middle), room.window)? {
+            match count(cuts.dropped(middle), room.window)? {
                 length if length >= floor && room.holds(length) => (cut, tokens) = (middle, length),
                 _ => high = middle - 1,
             }
         }
     }
     Ok((tokens < original).then(|| Truncation {
-        dropped_messages: cuts.dropped(cut),
+        dropped_messages: cuts.dropped(cut).to_vec(),
         dropped_tokens: original - tokens,
         original_prompt_tokens: original,
     }))
 }
 
-struct CutPoints {
+pub(super) struct CutPoints {
     /// The messages that may go, oldest first.
     droppable: Vec<usize>,
     /// For each allowed cut, how many of those it drops. Increasing, and never zero.
-    at: Vec<usize>,
+    pub(super) at: Vec<usize>,
 }
 
 impl CutPoints {
-    fn new(messages: &[Message]) -> CutPoints {
+    pub(super) fn new(messages: &[Message]) -> CutPoints {
         let last_user = messages.iter().rposition(|message| message.role == Role::User);
         let last_results = last_results(messages);
         let mut cuts = CutPoints { droppable: Vec::new(), at: Vec::new() };
@@ -116,8 +116,13 @@ impl CutPoints {
         cuts
     }
 
-    fn dropped(&self, cut: usize) -> Vec<usize> {
-        self.droppable[..self.at[cut]].to_vec()
+    fn dropped(&self, cut: usize) -> &[usize] {
+        &self.droppable[..self.at[cut]]
+    }
+
+    /// What the last cut drops.
+    pub(super) fn most(&self) -> &[usize] {
+        &self.droppable[..self.at.last().copied().unwrap_or(0)]
     }
 }
 

@@ -77,6 +77,7 @@ impl<'a> Hardware<'a> {
             scaled: spec.scaled_context(),
             logits: spec.vocab(),
             vocabulary_bytes: Tokenizer::resident_bytes(gguf.metadata()),
+            bytes_in_memory: gguf.bytes_in_memory(),
             rope: spec.rope().to_vec(),
         };
         let (threads, tier) = (args.threads.unwrap_or_else(default_threads), args.cpu_tier.unwrap_or_else(Tier::best));

@@ -23,6 +23,9 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
+use crate::allowance::heap;
+use crate::signals;
+
 const EXAMPLES: &str = "\
 Examples:
   candor serve --model hf:HuggingFaceTB/SmolLM2-135M-Instruct
@@ -60,17 +63,16 @@ enum Command {
 
 /// Runs the command that the process's arguments name. A refusal is one message on standard error.
 pub fn run() -> ExitCode {
-    let mut collected = false;
-    let Err(error) = start(&mut collected) else { return ExitCode::SUCCESS };
-    if collected {
-        tracing::error!("{error}");
-    } else {
-        eprintln!("error: {error}");
+    let mut log = None;
+    let Err(error) = start(&mut log) else { return ExitCode::SUCCESS };
+    match log {
+        Some(log) => log.refuse(&*error),
+        None => eprintln!("error: {error}"),
     }
     ExitCode::FAILURE
 }
 
-fn start(collected: &mut bool) -> Result<(), Box<dyn Error>> {
+fn start(started_log: &mut Option<log::Log>) -> Result<(), Box<dyn Error>> {
     let variables = env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
     let translation = llama::translate(env::args_os().collect(), &variables.collect())?;
     let command = Cli::parse_from(&translation.args).command;
@@ -79,8 +81,12 @@ fn start(collected: &mut bool) -> Result<(), Box<dyn Error>> {
         Command::Plan(plan) => (&plan.serve.log, None),
         _ => (&log::LogArgs::default(), None),
     };
+    match listener {
+        Some(_) => heap::share_between_threads(),
+        None => signals::obey_as_first_process()?,
+    }
     // The log file is a running server's until this one has shown, by taking the port, that there is none.
-    *collected = log.start(matches!(listener, Some(Ok(_))))?;
+    *started_log = Some(log.start(matches!(listener, Some(Ok(_))))?);
     translation.notes.iter().for_each(|note| tracing::info!("{note}"));
     match command {
         Command::Serve(args) => serve::run(args, listener.expect("a server binds")?),
@@ -96,6 +102,14 @@ fn start(collected: &mut bool) -> Result<(), Box<dyn Error>> {
             Ok(io::stdout().write_all(&script)?)
         }
     }
+}
+
+#[cfg(any(test, fuzzing))]
+pub(crate) fn serve_without_a_log(flags: &[&str], listener: std::net::TcpListener) -> Result<(), Box<dyn Error>> {
+    let Command::Serve(args) = Cli::try_parse_from([&["candor", "serve"], flags].concat())?.command else {
+        unreachable!()
+    };
+    serve::run(args, listener)
 }
 
 #[test]

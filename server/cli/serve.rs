@@ -35,6 +35,7 @@ pub(super) fn run(args: ServeArgs, listener: TcpListener) -> Result<(), Box<dyn 
 
 fn load(args: &ModelArgs, sampling: &SamplingArgs) -> Result<LoadedModel, Box<dyn Error>> {
     let file = args.open()?;
+    let files = file.gguf.watch();
     let (hardware, plan) = Hardware::measure(args, &file)?;
     log_decision(&plan);
     let stages = hardware.open(&plan, plan.pool_sizes.groups.iter().map(|group| group.pages).collect())?;
@@ -44,9 +45,10 @@ fn load(args: &ModelArgs, sampling: &SamplingArgs) -> Result<LoadedModel, Box<dy
 
     let embeddings = spec.vocab();
     let (tokenizer, model) = (Arc::new(Tokenizer::new(&metadata)?), Model::new(spec, stages)?);
-    let engine = Engine::start(model, tokenizer.clone(), &plan.pool_sizes, plan.limits)?;
+    files.check()?;
+    let engine = Engine::start(model, files.clone(), tokenizer.clone(), &plan.pool_sizes, plan.limits)?;
     let vocabulary = tokenizer.len().min(embeddings);
-    Ok(LoadedModel { name, path, plan, engine, tokenizer, vocabulary, metadata, weights, sampling, stored })
+    Ok(LoadedModel { name, path, files, plan, engine, tokenizer, vocabulary, metadata, weights, sampling, stored })
 }
 
 /// The plan, and then the same in the lines that llama-server's scripts look for.

@@ -3,11 +3,19 @@
 //! Page cache counts as free: the kernel reclaims it, and where it holds the model file the plan charges for those
 //! bytes as weights. (sysinfo's cgroup figures count it as used, which is why the files are read here.)
 
+use std::collections::VecDeque;
 use std::fs;
-use std::path::Path;
+use std::path::{Component, Path, PathBuf};
 
 use procfs_core::process::{MountInfo, MountInfos};
 use procfs_core::{FromRead, ProcessCGroups};
+
+/// How many cgroups are looked through for this process.
+const MAX_SEARCHED: usize = 20_000;
+
+/// The process is in a memory cgroup that its mounts do not show.
+#[derive(Debug, PartialEq)]
+pub(super) struct HiddenCgroup;
 
 /// The names that one version of cgroups uses.
 struct Controller {
@@ -43,8 +51,13 @@ impl Controller {
 }
 
 /// The least headroom of this process's memory cgroup and its parents, in the file system under `root`.
-pub(super) fn headroom(root: &Path) -> Option<u64> {
-    let ProcessCGroups(cgroups) = ProcessCGroups::from_file(root.join("proc/self/cgroup")).ok()?;
+pub(super) fn headroom(root: &Path) -> Result<Option<u64>, HiddenCgroup> {
+    let (Ok(ProcessCGroups(cgroups)), Ok(mounts)) = (
+        ProcessCGroups::from_file(root.join("proc/self/cgroup")),
+        MountInfos::from_file(root.join("proc/self/mountinfo")),
+    ) else {
+        return Ok(None);
+    };
     let in_mount = |mount: MountInfo| {
         let (controller, cgroup) = match mount.fs_type.as_str() {
             "cgroup2" => (V2, cgroups.iter().find(|cgroup| cgroup.hierarchy == 0)?),
@@ -53,12 +66,36 @@ pub(super) fn headroom(root: &Path) -> Option<u64> {
             }
             _ => return None,
         };
-        // A container's mount may show only its own part of the hierarchy.
-        let levels = Path::new(&cgroup.pathname).strip_prefix(&mount.root).ok()?.ancestors();
         let mount_point = root.join(mount.mount_point.strip_prefix("/").ok()?);
-        levels.filter_map(|level| controller.headroom(&mount_point.join(level))).min()
+        // A container's mount may show only its own part of the hierarchy.
+        let named = Path::new(&cgroup.pathname).strip_prefix(&mount.root).ok();
+        let named = named.filter(|path| path.components().all(|part| part != Component::ParentDir));
+        let folder = named.map(|path| mount_point.join(path)).or_else(|| search(&mount_point));
+        Some(folder.ok_or(HiddenCgroup).map(|folder| {
+            let levels = folder.ancestors().take_while(|level| level.starts_with(&mount_point));
+            levels.filter_map(|level| controller.headroom(level)).min()
+        }))
     };
-    MountInfos::from_file(root.join("proc/self/mountinfo")).ok()?.into_iter().filter_map(in_mount).min()
+    let readings: Vec<_> = mounts.into_iter().filter_map(in_mount).collect();
+    match readings.iter().flatten().flatten().min() {
+        None if readings.contains(&Err(HiddenCgroup)) => Err(HiddenCgroup),
+        least => Ok(least.copied()),
+    }
+}
+
+/// The cgroup that lists this process. A mount that is older than the cgroup namespace has a root such as `/../..`,
+/// which does not say what the folders between are called.
+fn search(mount_point: &Path) -> Option<PathBuf> {
+    let (process, mut pending) = (std::process::id().to_string(), VecDeque::from([mount_point.to_owned()]));
+    for _ in 0..MAX_SEARCHED {
+        let folder = pending.pop_front()?;
+        if fs::read_to_string(folder.join("cgroup.procs")).is_ok_and(|listed| listed.lines().any(|id| id == process)) {
+            return Some(folder);
+        }
+        let entries = fs::read_dir(&folder).into_iter().flatten().flatten();
+        pending.extend(entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|dir| dir.path()));
+    }
+    None
 }
 
 #[cfg(test)]
@@ -68,8 +105,12 @@ mod tests {
     const MIB: u64 = 1 << 20;
     const V2_MOUNT: &str = "30 23 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n";
 
-    /// The headroom in MiB, from files under /sys/fs/cgroup whose numbers are given in MiB.
     fn headroom(memberships: &str, mounts: &str, files: &[(&str, &str)]) -> Option<u64> {
+        reading(memberships, mounts, files).unwrap()
+    }
+
+    /// The headroom in MiB, from files under /sys/fs/cgroup whose numbers are given in MiB. `self` is this process.
+    fn reading(memberships: &str, mounts: &str, files: &[(&str, &str)]) -> Result<Option<u64>, HiddenCgroup> {
         let root = tempfile::tempdir().unwrap();
         let write = |name: &str, text: &str| {
             let path = root.path().join(name);
@@ -80,9 +121,19 @@ mod tests {
         write("proc/self/mountinfo", mounts);
         for (name, text) in files {
             let word = |word: &str| word.parse::<u64>().map_or(format!("{word} "), |mib| format!("{}\n", mib * MIB));
-            write(&format!("sys/fs/cgroup/{name}"), &text.split(' ').map(word).collect::<String>());
+            let text = text.split(' ').map(word).collect::<String>();
+            write(&format!("sys/fs/cgroup/{name}"), &text.replace("self ", &std::process::id().to_string()));
         }
-        super::headroom(root.path()).map(|bytes| bytes / MIB)
+        Ok(super::headroom(root.path())?.map(|bytes| bytes / MIB))
+    }
+
+    #[test]
+    fn a_mount_that_is_older_than_the_namespace_is_searched() {
+        let mount = V2_MOUNT.replace("0:26 / ", "0:26 /../.. ");
+        let files = [("a/b/memory.max", "100"), ("c/memory.max", "700"), ("c/d/cgroup.procs", "9 self")];
+        assert_eq!(headroom("0::/\n", &mount, &files), Some(700));
+        assert_eq!(reading("0::/\n", &mount, &files[..2]), Err(HiddenCgroup));
+        assert_eq!(reading("0::/../c\n", V2_MOUNT, &files[..2]), Err(HiddenCgroup));
     }
 
     #[test]

@@ -32,7 +32,13 @@ impl<'a> CpuDevice<'a> {
                 .ok_or(format!("cannot measure the available memory ({cause}); state it with --assume-host-memory"))?,
         };
         let system = Memory { bytes, measured_by: MeasuredBy::System };
-        Ok(Self { spec, threads, tier, memory: system.capped(cgroup::headroom(Path::new("/")), MeasuredBy::Cgroup) })
+        let headroom = cgroup::headroom(Path::new("/")).unwrap_or_else(|cgroup::HiddenCgroup| {
+            tracing::warn!(
+                "this process's cgroup is not mounted here. If it limits memory, say so with --memory-limit"
+            );
+            None
+        });
+        Ok(Self { spec, threads, tier, memory: system.capped(headroom, MeasuredBy::Cgroup) })
     }
 }
 

@@ -255,7 +255,7 @@ impl KvCacheManager {
         }
     }
 
-    /// Adds the lease's page that follows `path`.
+    /// Adds the sequence's page that follows `path`.
     fn insert(&mut self, owned: &SequencePages, path: &[NodeId], block: &[Token]) -> NodeId {
         while self.tree.len() > self.max_nodes && self.tree.evict_leaf(&mut self.pools) {}
         self.tree.insert(tip(path), (owned.scope, block), &owned.pages_at(path.len()), &mut self.pools)
@@ -270,7 +270,7 @@ impl KvCacheManager {
         }
     }
 
-    /// Asserts that no page is lost or counted twice, and that no lease holds more than its window.
+    /// Asserts that no page is lost or counted twice, and that no sequence holds more than its window.
     #[cfg(test)]
     pub fn audit(&self, sequences: &[&SequencePages]) {
         for (index, (group, pool)) in self.groups.iter().zip(&self.pools).enumerate() {

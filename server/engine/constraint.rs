@@ -1,17 +1,20 @@
 //! Holds a reply to a grammar, with llguidance.
 
-use std::fmt;
 use std::sync::Arc;
+use std::{fmt, panic, thread};
 
 use candor_models::Token;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, InferenceCapabilities, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
-use crate::output::Grammar;
+use crate::allowance::{heap, work};
+use crate::output::{GRAMMAR_STACK_BYTES, Grammar, GrammarError, LEVEL_STACK_BYTES};
 
-/// A state takes a kilobyte or two. A string with a `maxLength` needs a few for each character written.
-const MAX_LEXER_STATES: usize = 50_000;
+/// The most that compiling takes at once: for any grammar, and for each byte of its text.
+const COMPILING_BYTES: (usize, usize) = (1 << 20, 200);
+/// What the parser may consider at one place, and for one mask. They allow for the widest schema that is accepted.
+const MAX_ITEMS: (usize, usize) = (40_000, 500_000);
 /// The longest token that llguidance can index.
 const MAX_TOKEN_BYTES: usize = 1024;
 
@@ -35,19 +38,52 @@ impl GrammarCompiler {
         // Slices would copy the index several times over to speed up masks, which few tokens need here.
         let mut factory = ParserFactory::new(&vocabulary, InferenceCapabilities::default(), &[]).map_err(first_line)?;
         let limits = factory.quiet().limits_mut();
-        (limits.max_lexer_states, limits.verbose_errors) = (MAX_LEXER_STATES, false);
+        (limits.max_items_in_row, limits.step_max_items) = MAX_ITEMS;
+        // The states are counted in their request's memory.
+        (limits.max_lexer_states, limits.verbose_errors) = (i32::MAX as usize, false);
         Ok(GrammarCompiler(factory))
     }
 
-    pub(crate) fn compile(&self, Grammar { whole, direct, ordered }: Grammar) -> Result<Constraint, String> {
-        let matcher = |lark| {
+    pub(crate) fn compile(
+        &self,
+        Grammar { whole, direct, ordered, depth }: Grammar,
+    ) -> Result<Constraint, GrammarError> {
+        let matcher = |lark| self.matcher(lark, depth);
+        let (whole, direct) = (matcher(whole)?, direct.map(matcher).transpose()?);
+        // The order is only a preference, so a reply can do without it.
+        Ok(Constraint { matcher: whole, direct, ordered: ordered.and_then(|ordered| matcher(ordered).ok()) })
+    }
+
+    fn matcher(&self, lark: String, depth: usize) -> Result<Matcher, GrammarError> {
+        work::reserve(COMPILING_BYTES.0 + COMPILING_BYTES.1 * lark.len() + LEVEL_STACK_BYTES * depth)?;
+        let len = lark.len();
+        let compile = || {
             let mut matcher = Matcher::new(self.0.create_parser(TopLevelGrammar::from_lark(lark)));
             // Some faults only show in the first mask, and now they can still be the request's error.
             matcher.compute_mask_or_eos().map(|_| matcher).map_err(first_line)
         };
-        let (whole, direct) = (matcher(whole)?, direct.map(matcher).transpose()?);
-        // The order is only a preference, so a reply can do without it.
-        Ok(Constraint { matcher: whole, direct, ordered: ordered.and_then(|ordered| matcher(ordered).ok()) })
+        let (matcher, bytes) = thread::scope(|scope| {
+            let thread = thread::Builder::new().stack_size(GRAMMAR_STACK_BYTES);
+            let thread = thread.spawn_scoped(scope, || {
+                let t = std::time::Instant::now();
+                #[cfg(test)]
+                let (r, peak) = heap::peak(|| heap::growth(compile));
+                #[cfg(not(test))]
+                let (r, peak) = (heap::growth(compile), 0);
+                eprintln!(
+                    "  CAL text {len} depth {depth} peak {peak} ({}/B) kept {} {:?} {:?}",
+                    peak / len,
+                    r.1,
+                    t.elapsed(),
+                    r.0.as_ref().err()
+                );
+                r
+            });
+            thread.map(|thread| thread.join().unwrap_or_else(|panic| panic::resume_unwind(panic)))
+        })
+        .map_err(|error| GrammarError::Unenforceable(format!("no thread can be started to compile it: {error}")))?;
+        heap::add(bytes);
+        matcher.map_err(GrammarError::Unenforceable)
     }
 }
 

@@ -5,17 +5,36 @@ use std::time::Instant;
 
 use candor_models::Token;
 use candor_models::tokenizer::Tokenizer;
-use tokio::sync::mpsc::UnboundedSender;
 
 use super::constraint::Constraint;
 use super::job::{Event, FinishReason, Job, JobStats, Logprobs};
 use super::logits;
+use super::outbox::{self, Events, Outbox};
 use super::sampler::Sampler;
 use super::scheduler::Sequence;
+use crate::allowance::{Holding, heap};
 use crate::output::{Delta, Detokenizer};
 
 /// The tokens that a reply which is not streamed sends at a time.
 const UNSTREAMED_BATCH: usize = 128;
+
+/// What a reply keeps for a token, and for each byte of its text: in the parser, in the reply's parts, and as JSON.
+const TOKEN_BYTES: (usize, usize) = (24, 10);
+/// A whole reply keeps this for a token's score, and for the token and each alternative, as numbers and as JSON.
+const SCORE_BYTES: usize = 96;
+const SCORED_TOKEN_BYTES: (usize, usize) = (64, 6);
+/// An event that has not been read, with its strings and its place in the channel.
+const EVENT_BYTES: usize = size_of::<Event>() + 64;
+
+fn text_bytes((fixed, per_byte): (usize, usize), length: usize) -> usize {
+    fixed + per_byte * length
+}
+
+/// The least that a reply which is not streamed keeps for a token with so many alternatives.
+pub(crate) fn least_token_bytes(logprobs: Option<usize>) -> usize {
+    let scores = logprobs.map(|alternatives| SCORE_BYTES + (1 + alternatives) * text_bytes(SCORED_TOKEN_BYTES, 1));
+    text_bytes(TOKEN_BYTES, 1) + scores.unwrap_or(0)
+}
 
 /// What a reply needs of the tokenizer.
 pub(super) trait TokenTable {
@@ -49,9 +68,9 @@ impl TokenTable for Tokenizer {
 
 pub(super) struct Generation {
     /// None once the last event has been sent.
-    events: Option<UnboundedSender<Event>>,
+    outbox: Option<Outbox>,
     sampler: Sampler,
-    constraint: Option<Constraint>,
+    constraint: Option<Arc<Constraint>>,
     spelled: Arc<[Token]>,
     detokenizer: Detokenizer,
     prompt_tokens: usize,
@@ -62,24 +81,34 @@ pub(super) struct Generation {
     logprobs: Option<usize>,
     /// Scores of prompt tokens that have not been sent yet.
     scores: Vec<Logprobs>,
-    /// Tokens that have not been sent yet, and how many are sent at a time.
+    /// Tokens that have not been sent yet, which only a reply that is not streamed has.
     withheld: Vec<Event>,
-    batch: usize,
+    stream: bool,
+    /// The memory that is given back at the job's end, and whether that includes its text's.
+    lent: isize,
+    forgets_text: bool,
+    submitted: Instant,
     started: Option<Instant>,
     stats: JobStats,
 }
 
 impl Generation {
-    /// The sequence to schedule for a job.
-    pub fn sequence(job: Job, events: UnboundedSender<Event>) -> Sequence<Self> {
+    /// The sequences to schedule for a request's jobs, and their events.
+    pub fn sequences(jobs: Vec<Job>, holding: Holding) -> (Vec<Sequence<Self>>, Events) {
+        let ((outboxes, events), has_several) = (outbox::open(jobs.len(), holding), jobs.len() > 1);
+        (jobs.into_iter().zip(outboxes).map(|(job, outbox)| Self::sequence(job, outbox, has_several)).collect(), events)
+    }
+
+    fn sequence(job: Job, outbox: Outbox, has_siblings: bool) -> Sequence<Self> {
         let prompt_tokens = job.prompt.len();
         Sequence {
             next_output: if job.score_prompt { 0 } else { prompt_tokens - 1 },
             max_len: job.window.min(prompt_tokens.saturating_add(job.max_tokens)),
             tokens: job.prompt,
             scope: job.scope,
+            is_paused: false,
             generation: Self {
-                events: Some(events),
+                outbox: Some(outbox),
                 sampler: Sampler::new(job.sampling),
                 constraint: job.constraint,
                 spelled: job.spelled,
@@ -92,7 +121,11 @@ impl Generation {
                 logprobs: job.logprobs,
                 scores: Vec::new(),
                 withheld: Vec::new(),
-                batch: if job.stream { 1 } else { UNSTREAMED_BATCH },
+                stream: job.stream,
+                lent: 0,
+                // A stream with one choice may repeat all its text at the end.
+                forgets_text: job.stream && has_siblings,
+                submitted: Instant::now(),
                 started: None,
                 stats: JobStats::default(),
             },
@@ -101,14 +134,25 @@ impl Generation {
 
     /// Whether it has ended, or its client has gone.
     pub fn is_over(&self) -> bool {
-        self.events.as_ref().is_none_or(UnboundedSender::is_closed)
+        self.outbox.as_ref().is_none_or(Outbox::is_closed)
+    }
+
+    /// False while it has to wait for its client or for memory.
+    pub fn make_room(&self) -> bool {
+        self.outbox.as_ref().is_none_or(Outbox::make_room)
+    }
+
+    fn keep(&mut self, bytes: isize, is_lent: bool) {
+        self.lent += if is_lent { bytes } else { 0 };
+        self.outbox.iter().for_each(|outbox| outbox.keep(bytes));
     }
 
     /// Notes that tokens from `position` on are about to be computed. The first time, those before were cached.
     pub fn computing_from(&mut self, position: usize) {
         if self.started.is_none() {
             self.started = Some(Instant::now());
-            self.stats.cached_tokens = position;
+            (self.stats.cached_tokens, self.stats.queue_time) = (position, self.submitted.elapsed());
+            self.keep(if self.stream { 0 } else { (UNSTREAMED_BATCH * EVENT_BYTES) as isize }, true);
         }
     }
 
@@ -132,29 +176,33 @@ impl Generation {
             self.stats.prompt_time = elapsed;
         }
         self.stats.generation_time = elapsed - self.stats.prompt_time;
-        if self.max_tokens == 0 {
-            self.finish(FinishReason::MaxTokens);
+        if self.max_tokens == 0 || self.outbox.as_ref().is_some_and(Outbox::is_full) {
+            self.finish(if self.max_tokens == 0 { FinishReason::MaxTokens } else { FinishReason::Memory });
             return None;
         }
-        let token = self.draw(row, tokens, vocabulary).map_err(|cause| self.fail(cause)).ok()?;
-        self.accept(row, token, vocabulary);
-        Some(token)
+        // The copies of a constraint share their tables, so what one has added may outlast it.
+        let (drawn, growth) = heap::growth(|| self.draw(row, tokens, vocabulary));
+        self.keep(growth, self.constraint.is_none());
+        match &drawn {
+            Ok(Some(token)) => self.accept(row, *token, vocabulary),
+            Ok(None) => self.end(Event::AllBanned),
+            Err(cause) => self.end(Event::Unenforceable(cause.clone())),
+        }
+        drawn.ok().flatten()
     }
 
     fn is_too_short(&self) -> bool {
         self.stats.completion_tokens < self.min_tokens
     }
 
-    fn draw(&mut self, row: &mut [f32], tokens: &[Token], vocabulary: &impl TokenTable) -> Result<Token, String> {
-        let named = vocabulary.size().min(row.len());
-        let banned = if self.is_too_short() || self.ignore_eos { vocabulary.end_tokens() } else { &[] };
+    fn draw(&mut self, row: &mut [f32], tokens: &[Token], table: &impl TokenTable) -> Result<Option<Token>, String> {
+        let named = table.size().min(row.len());
+        let banned = if self.is_too_short() || self.ignore_eos { table.end_tokens() } else { &[] };
         let mut draw = |logits: &mut [f32]| self.sampler.sample(logits, tokens, banned);
-        let drawn = match &mut self.constraint {
-            Some(constraint) => constraint.choose(&mut row[..named], draw),
+        match &mut self.constraint {
+            Some(constraint) => Arc::make_mut(constraint).choose(&mut row[..named], draw),
             None => Ok(draw(&mut row[..named])),
-        };
-        let drawn = drawn.map_err(|cause| format!("the reply could not be held to its schema: {cause}"))?;
-        drawn.ok_or_else(|| "logit_bias bans every token; leave at least one allowed".into())
+        }
     }
 
     fn accept(&mut self, row: &[f32], token: Token, vocabulary: &impl TokenTable) {
@@ -169,8 +217,20 @@ impl Generation {
         }
         self.stats.reasoning_tokens += usize::from(self.detokenizer.is_reasoning());
         let scored = self.logprobs.map(|alternatives| logits::score(row, named, token, alternatives));
-        self.withheld.push(Event::Token { token, delta, scored });
-        if self.withheld.len() == self.batch {
+        self.keep(text_bytes(TOKEN_BYTES, piece.len()) as isize, self.forgets_text);
+        if let Some(scored) = scored.as_ref().filter(|_| !self.stream) {
+            let named = scored.top.iter().map(|&(token, _)| token).chain([token]);
+            let bytes = named.map(|token| text_bytes(SCORED_TOKEN_BYTES, vocabulary.spelling(token).len()));
+            self.keep((SCORE_BYTES + bytes.sum::<usize>()) as isize, false);
+        }
+        let unread = EVENT_BYTES + scored.as_ref().map_or(0, |scored| size_of_val(&scored.top[..]));
+        let event = Event::Token { token, delta, scored, at: Instant::now() };
+        if self.stream {
+            self.send(event, unread);
+        } else {
+            self.withheld.push(event);
+        }
+        if self.withheld.len() == UNSTREAMED_BATCH {
             self.send_tokens();
         }
         if is_end {
@@ -187,31 +247,35 @@ impl Generation {
     pub fn send_scores(&mut self) {
         if !self.scores.is_empty() {
             let scores = std::mem::take(&mut self.scores);
-            self.send(Event::PromptScores(scores));
+            self.send(Event::PromptScores(scores), 0);
         }
     }
 
     fn send_tokens(&mut self) {
-        std::mem::take(&mut self.withheld).into_iter().for_each(|event| self.send(event));
+        std::mem::take(&mut self.withheld).into_iter().for_each(|event| self.send(event, 0));
     }
 
     pub fn fail(&mut self, message: String) {
-        self.send(Event::Failed(message));
-        self.events = None;
+        self.end(Event::Failed(message));
     }
 
     fn finish(&mut self, finish: FinishReason) {
         self.send_tokens();
         let (delta, warnings) = self.detokenizer.finish(self.stats.completion_tokens > self.min_tokens);
         let finish = self.detokenizer.stopped_at().map_or(finish, |stop| FinishReason::StopString(stop.to_owned()));
-        self.send(Event::Done { delta, warnings, finish, stats: self.stats });
-        self.events = None;
+        self.end(Event::Done { delta, warnings, finish, stats: self.stats });
     }
 
-    fn send(&self, event: Event) {
-        if let Some(events) = &self.events {
-            // A client that has gone is noticed between steps.
-            _ = events.send(event);
+    fn end(&mut self, last: Event) {
+        let ((), growth) = heap::growth(|| self.constraint = None);
+        self.keep(growth - self.lent, false);
+        self.send(last, 0);
+        self.outbox = None;
+    }
+
+    fn send(&self, event: Event, unread: usize) {
+        if let Some(outbox) = &self.outbox {
+            outbox.send(event, unread);
         }
     }
 }

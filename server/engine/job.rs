@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::ops::RangeInclusive;
 use std::sync::{Arc, LazyLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use candor_models::Token;
 
@@ -84,7 +84,8 @@ pub(crate) struct Job {
     /// This many tokens come before an end token or a stop string can end the reply.
     pub min_tokens: usize,
     pub sampling: Sampling,
-    pub constraint: Option<Constraint>,
+    /// It is copied when the job first draws a token.
+    pub constraint: Option<Arc<Constraint>>,
     /// Control tokens that are spelled out in the text, where the others print nothing.
     pub spelled: Arc<[Token]>,
     pub format: Arc<OutputFormat>,
@@ -109,7 +110,7 @@ pub(crate) struct Logprobs {
     pub top: Vec<(Token, f32)>,
 }
 
-/// A job's stream ends with exactly one `Done` or `Failed`.
+/// A job's stream ends with exactly one of `Done` and the events after it.
 #[derive(Debug)]
 pub(crate) enum Event {
     /// Scores for `prompt[1..]`, in order, in several parts, before any `Token`.
@@ -119,6 +120,7 @@ pub(crate) enum Event {
         token: Token,
         delta: Delta,
         scored: Option<Logprobs>,
+        at: Instant,
     },
     /// `delta` is what was still held back.
     Done {
@@ -127,6 +129,10 @@ pub(crate) enum Event {
         finish: FinishReason,
         stats: JobStats,
     },
+    /// Why the constraint cannot be followed any further.
+    Unenforceable(String),
+    /// The job's bias leaves no token to draw.
+    AllBanned,
     Failed(String),
 }
 
@@ -137,12 +143,14 @@ pub(crate) enum FinishReason {
     StopString(String),
     MaxTokens,
     Window,
+    /// The request's replies have all the memory that one request may use.
+    Memory,
 }
 
 impl FinishReason {
     /// Whether a limit ended the reply before the model was done.
     pub(crate) fn is_cut_off(&self) -> bool {
-        matches!(self, FinishReason::MaxTokens | FinishReason::Window)
+        matches!(self, FinishReason::MaxTokens | FinishReason::Window | FinishReason::Memory)
     }
 }
 
@@ -153,6 +161,8 @@ pub(crate) struct JobStats {
     pub completion_tokens: usize,
     /// Those of the completion tokens that were reasoning.
     pub reasoning_tokens: usize,
+    /// From being submitted to leaving the queue.
+    pub queue_time: Duration,
     /// From leaving the queue to the first token.
     pub prompt_time: Duration,
     /// From the first token to the last.

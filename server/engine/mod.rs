@@ -1,15 +1,16 @@
 //! Runs many jobs on one model, on one thread of its own.
 //!
-//! An [`Engine`] takes a [`Job`] and returns a stream of [`Event`]s. Behind it, the `worker` runs the steps that the
-//! `scheduler` plans. The scheduler gets pages from the `cache`, which is a `pool` for each group of layers, with the
-//! [`PoolSizes`] of the plan, and a `prefix` tree over them. Each job's `generation` turns logits into tokens, with the
-//! `sampler` and the `constraint`, and those into events.
+//! An [`Engine`] takes a request's [`Job`]s and returns a stream of [`Event`]s. Behind it, the `worker` runs the steps
+//! that the `scheduler` plans. The scheduler gets pages from the `cache`, which is a `pool` for each group of layers,
+//! with the [`PoolSizes`] of the plan, and a `prefix` tree over them. Each job's `generation` turns logits into tokens,
+//! with the `sampler` and the `constraint`, and those into events for its `outbox`.
 
 mod cache;
 mod constraint;
 mod generation;
 mod job;
 mod logits;
+mod outbox;
 mod pool;
 mod pool_sizes;
 mod prefix;
@@ -22,39 +23,46 @@ mod stats;
 mod tests;
 mod worker;
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::{io, thread};
 
 use candor_kernels::Limits;
 use candor_models::Model;
+use candor_models::gguf::FileWatch;
 use candor_models::tokenizer::Tokenizer;
-use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use tokio::sync::watch;
 
 pub(crate) use constraint::{Constraint, GrammarCompiler};
-use generation::TokenTable;
+pub(crate) use generation::least_token_bytes;
+use generation::{Generation, TokenTable};
 pub(crate) use job::{CacheScope, Event, FinishReason, Job, JobStats, Logprobs, Sampling};
+pub(crate) use outbox::{Events, reply_limit};
 pub(crate) use pool_sizes::PoolSizes;
 pub(crate) use stats::EngineStats;
 use worker::{Forward, Submission, Worker};
+
+use crate::allowance::Holding;
+use crate::output::GRAMMAR_STACK_BYTES;
 
 /// A handle to the engine thread, which ends when the last handle is dropped.
 #[derive(Clone)]
 pub(crate) struct Engine {
     inbox: mpsc::Sender<Submission>,
-    healthy: Arc<AtomicBool>,
+    /// What stopped the engine, once a model error or a panic has.
+    fault: watch::Receiver<Option<String>>,
     stats: Arc<Mutex<EngineStats>>,
 }
 
 impl Engine {
-    /// `model` must have been loaded with the same layout and limits.
+    /// `model` must have been loaded from `files`, with the same pool sizes and limits.
     pub(crate) fn start(
         model: Model,
+        files: FileWatch,
         tokenizer: Arc<Tokenizer>,
         pool_sizes: &PoolSizes,
         limits: Limits,
     ) -> io::Result<Self> {
-        Self::spawn(Worker::new(model, tokenizer, pool_sizes, limits))
+        Self::spawn(Worker::new((model, files), tokenizer, pool_sizes, limits))
     }
 
     fn spawn<M, V>(worker: Worker<M, V>) -> io::Result<Self>
@@ -62,27 +70,32 @@ impl Engine {
         M: Forward + Send + 'static,
         V: TokenTable + Send + Sync + 'static,
     {
-        let (inbox, jobs) = mpsc::channel();
-        let engine = Self { inbox, healthy: Arc::new(AtomicBool::new(true)), stats: worker.stats.clone() };
-        let healthy = engine.healthy.clone();
-        thread::Builder::new().name("engine".into()).spawn(move || worker.run(&jobs, &healthy))?;
+        let ((inbox, jobs), (report, fault)) = (mpsc::channel(), watch::channel(None));
+        let engine = Self { inbox, fault, stats: worker.stats.clone() };
+        let thread = thread::Builder::new().name("engine".into()).stack_size(GRAMMAR_STACK_BYTES);
+        thread.spawn(move || worker.run(&jobs, &report))?;
         Ok(engine)
     }
 
-    /// Queues a job. Dropping the receiver cancels it.
-    pub(crate) fn submit(&self, job: Job) -> UnboundedReceiver<Event> {
-        let (events, receiver) = unbounded_channel();
+    /// Queues a request's jobs. `holding` has what they take to begin with, and grows with their replies.
+    pub(crate) fn submit(&self, jobs: Vec<Job>, holding: Holding) -> Events {
+        let (sequences, events) = Generation::sequences(jobs, holding);
         // The thread keeps answering, even after a fault, for as long as a handle exists.
-        _ = self.inbox.send((job, events));
-        receiver
+        _ = self.inbox.send(sequences);
+        events
     }
 
     pub(crate) fn stats(&self) -> EngineStats {
         self.stats.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    /// False once a model error or a panic has stopped the engine.
     pub(crate) fn is_healthy(&self) -> bool {
-        self.healthy.load(Ordering::Acquire)
+        self.fault.borrow().is_none()
+    }
+
+    /// Waits for a fault, and describes it.
+    pub(crate) async fn stopped(&self) -> String {
+        let mut fault = self.fault.clone();
+        fault.wait_for(Option::is_some).await.ok().and_then(|fault| fault.clone()).unwrap_or_default()
     }
 }

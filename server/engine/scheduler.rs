@@ -3,7 +3,10 @@
 //! Requests start in order of arrival, once there are pages for all that they already have. Each step decodes
 //! for every sequence that can, then fills up with prefill. When a sequence needs a page and none is free or
 //! cached, the youngest goes back to the queue, and later resumes from whatever the cache has kept of it. The oldest
-//! is never preempted and always advances, so every request finishes.
+//! that is not paused always advances, so every request finishes.
+//!
+//! A request with several sequences has one in the queue at a time, and keeps no more slots than its share from one
+//! that waits. A sequence that is paused keeps its slot and its pages only until another needs them.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -11,7 +14,7 @@ use std::ops::Range;
 use candor_kernels::{Chunk, Limits, PAGE_TOKENS};
 use candor_models::Token;
 
-use super::cache::{KvCacheManager, PageCopy, SequencePages};
+use super::cache::{KvCacheManager, PageCopy, PrefixMatch, SequencePages};
 use super::job::CacheScope;
 use super::pool_sizes::PoolSizes;
 use super::prefix::common_prefix;
@@ -23,7 +26,7 @@ const PREFILL_BESIDE_DECODES: usize = 64;
 /// A request starts only if everyone then has room to generate this many tokens, so that it is not preempted at once.
 const HEADROOM: usize = 64;
 
-/// A request as the scheduler sees it. `R` is whatever the caller keeps with it.
+/// A job as the scheduler sees it. `R` is whatever the caller keeps with it.
 pub(super) struct Sequence<R> {
     /// The prompt, and then the reply so far.
     pub tokens: Vec<Token>,
@@ -33,6 +36,7 @@ pub(super) struct Sequence<R> {
     pub max_len: usize,
     /// None bypasses the prefix cache.
     pub scope: Option<CacheScope>,
+    pub is_paused: bool,
     pub generation: R,
 }
 
@@ -48,11 +52,16 @@ impl<R> Sequence<R> {
 
 struct Waiting<R> {
     arrival: u64,
+    /// The arrival of its request's first sequence.
+    request: u64,
     sequence: Sequence<R>,
+    /// The request's later sequences. The next arrives when this one starts.
+    siblings: std::vec::IntoIter<Sequence<R>>,
 }
 
 struct Running<R> {
     arrival: u64,
+    request: u64,
     sequence: Sequence<R>,
     /// Its [`Chunk::sequence`], which no other running sequence has.
     id: usize,
@@ -128,20 +137,29 @@ impl<R> Scheduler<R> {
     pub fn describe(&self, stats: &mut EngineStats) {
         stats.running.clear();
         stats.running.extend(self.running.iter().map(|running| running.pages.computed()));
-        (stats.waiting, stats.pages) = (self.waiting.len(), self.cache.pages());
+        stats.waiting = self.waiting.iter().map(|waiting| 1 + waiting.siblings.len()).sum();
+        stats.pages = self.cache.pages();
     }
 
-    pub fn add(&mut self, sequence: Sequence<R>) {
-        self.arrivals += 1;
-        self.waiting.push_back(Waiting { arrival: self.arrivals, sequence });
+    /// Queues the sequences of one request.
+    pub fn add(&mut self, sequences: Vec<Sequence<R>>) {
+        self.enqueue(self.arrivals + 1, sequences.into_iter());
     }
 
-    pub fn generations(&mut self) -> impl Iterator<Item = &mut R> {
-        let running = self.running.iter_mut().map(|running| &mut running.sequence.generation);
-        running.chain(self.waiting.iter_mut().map(|waiting| &mut waiting.sequence.generation))
+    fn enqueue(&mut self, request: u64, mut siblings: std::vec::IntoIter<Sequence<R>>) {
+        if let Some(sequence) = siblings.next() {
+            self.arrivals += 1;
+            self.waiting.push_back(Waiting { arrival: self.arrivals, request, sequence, siblings });
+        }
     }
 
-    /// Removes the sequences that have finished or been cancelled. Call it between steps.
+    /// Those that run or are in the queue, which is at least one of every request.
+    pub fn sequences(&mut self) -> impl Iterator<Item = &mut Sequence<R>> {
+        let running = self.running.iter_mut().map(|running| &mut running.sequence);
+        running.chain(self.waiting.iter_mut().map(|waiting| &mut waiting.sequence))
+    }
+
+    /// Removes the sequences that have finished, and the requests that were cancelled. Call it between steps.
     pub fn retire(&mut self, is_over: impl Fn(&R) -> bool) {
         self.waiting.retain(|waiting| !is_over(&waiting.sequence.generation));
         for running in self.running.extract_if(.., |running| is_over(&running.sequence.generation)) {
@@ -149,12 +167,13 @@ impl<R> Scheduler<R> {
         }
     }
 
-    /// Plans the next step, which has work unless the scheduler is idle.
+    /// Plans the next step, which has work unless every sequence is paused.
     pub fn schedule(&mut self) -> Step {
         self.admit();
         self.secure_next_tokens();
+        let active = (0..self.running.len()).filter(|&slot| !self.running[slot].sequence.is_paused);
         let (decodes, mut prefills): (Vec<usize>, Vec<usize>) =
-            (0..self.running.len()).partition(|&slot| self.running[slot].phase == Phase::Decode);
+            active.partition(|&slot| self.running[slot].phase == Phase::Decode);
         let share = self.limits.batch_tokens / decodes.len().max(1);
         let mut chunks: Vec<_> = decodes.into_iter().map(|slot| self.assign(slot, share)).collect();
 
@@ -180,46 +199,87 @@ impl<R> Scheduler<R> {
     }
 
     fn admit(&mut self) {
-        let mut next = 0;
-        while self.running.len() < self.limits.sequences
-            && let Some(Waiting { arrival, sequence }) = self.waiting.get(next)
-        {
-            if self.is_being_computed(sequence, *arrival) {
-                next += 1;
-                continue;
-            }
-            let found = self.cache.find(sequence.scope.unwrap_or_default(), sequence.reusable());
-            let others: Vec<_> = self.running.iter().map(|other| (&other.pages, other.sequence.goal())).collect();
-            if !self.cache.has_room(&found, sequence.goal(), &others) {
+        while let Some(next) = self.next_to_start() {
+            if let Some(found) = self.room_for(&self.waiting[next].sequence) {
+                self.start(next, found);
+            } else if let Some(slot) = self.giving_way(self.slots_of(self.waiting[next].request)) {
+                self.preempt(slot);
+            } else {
                 break;
             }
-            let Waiting { arrival, sequence } = self.waiting.remove(next).expect("it was just looked at");
-            let pages = self.cache.open(found, sequence.scope.is_some());
-            let slot = self.running.partition_point(|other| other.arrival < arrival);
-            let id = (0..).find(|id| self.running.iter().all(|other| other.id != *id)).expect("some id is free");
-            self.running.insert(slot, Running { arrival, sequence, id, pages, phase: Phase::Prefill });
         }
+    }
+
+    /// The place in the queue of the oldest sequence among the requests with the fewest slots.
+    fn next_to_start(&self) -> Option<usize> {
+        if self.waiting.is_empty() || (self.running.len() == self.limits.sequences && self.giving_way(0).is_none()) {
+            return None;
+        }
+        let mut places: Vec<_> = (0..self.waiting.len()).filter(|&at| !self.waiting[at].sequence.is_paused).collect();
+        places.sort_by_cached_key(|&at| self.slots_of(self.waiting[at].request));
+        places.into_iter().find(|&at| !self.is_being_computed(&self.waiting[at].sequence, self.waiting[at].arrival))
+    }
+
+    fn slots_of(&self, request: u64) -> usize {
+        self.running.iter().filter(|running| running.request == request).count()
+    }
+
+    fn youngest_paused(&self) -> Option<usize> {
+        self.running.iter().rposition(|running| running.sequence.is_paused)
+    }
+
+    /// The slot that is given up for a request which has so many.
+    fn giving_way(&self, slots: usize) -> Option<usize> {
+        let counted = self.running.iter().map(|running| self.slots_of(running.request)).zip(0..);
+        self.youngest_paused().or_else(|| counted.max().filter(|&(most, _)| most >= slots + 2).map(|(_, slot)| slot))
+    }
+
+    /// What the cache has of a sequence, if there are a slot and pages for it.
+    fn room_for(&self, sequence: &Sequence<R>) -> Option<PrefixMatch> {
+        if self.running.len() == self.limits.sequences {
+            return None;
+        }
+        let found = self.cache.find(sequence.scope.unwrap_or_default(), sequence.reusable());
+        let others: Vec<_> = self.running.iter().map(|other| (&other.pages, other.sequence.goal())).collect();
+        self.cache.has_room(&found, sequence.goal(), &others).then_some(found)
+    }
+
+    fn start(&mut self, place: usize, found: PrefixMatch) {
+        let Waiting { arrival, request, sequence, siblings } = self.waiting.remove(place).expect("it is in the queue");
+        let pages = self.cache.open(found, sequence.scope.is_some());
+        let slot = self.running.partition_point(|other| other.arrival < arrival);
+        let id = (0..).find(|id| self.running.iter().all(|other| other.id != *id)).expect("some id is free");
+        self.running.insert(slot, Running { arrival, request, sequence, id, pages, phase: Phase::Prefill });
+        self.enqueue(request, siblings);
+    }
+
+    fn preempt(&mut self, slot: usize) {
+        let Running { arrival, request, sequence, pages, .. } = self.running.remove(slot);
+        self.cache.close(pages, &sequence.tokens);
+        let place = self.waiting.partition_point(|other| other.arrival < arrival);
+        self.waiting.insert(place, Waiting { arrival, request, sequence, siblings: Vec::new().into_iter() });
     }
 
     /// Whether an older sequence is about to cache a page or more of this one, which makes waiting the quicker way.
     fn is_being_computed(&self, sequence: &Sequence<R>, arrival: u64) -> bool {
         self.running.iter().take_while(|other| other.arrival < arrival).any(|other| {
             other.sequence.scope == sequence.scope
+                && !other.sequence.is_paused
                 && other.pending() >= PAGE_TOKENS
                 && common_prefix(&other.sequence.tokens, sequence.reusable()) >= other.pages.computed() + PAGE_TOKENS
         })
     }
 
-    /// Gives each sequence, oldest first, a page for its next token, at the expense of the youngest.
+    /// Gives each sequence, oldest first, a page for its next token, at the expense of the paused and the youngest.
     fn secure_next_tokens(&mut self) {
         let mut slot = 0;
         while let Some(running) = self.running.get_mut(slot) {
-            if self.cache.grow(&mut running.pages, 1) == 1 {
+            if running.sequence.is_paused || self.cache.grow(&mut running.pages, 1) == 1 {
                 slot += 1;
-            } else if let Some(Running { arrival, sequence, pages, .. }) = self.running.pop() {
-                self.cache.close(pages, &sequence.tokens);
-                let place = self.waiting.partition_point(|other| other.arrival < arrival);
-                self.waiting.insert(place, Waiting { arrival, sequence });
+            } else {
+                let loser = self.youngest_paused().unwrap_or(self.running.len() - 1);
+                self.preempt(loser);
+                slot -= usize::from(loser < slot);
             }
         }
     }

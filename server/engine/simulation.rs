@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use candor_kernels::{Chunk, Limits, PAGE_TOKENS};
 use candor_models::{PagePolicy, Token};
-use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use futures_util::FutureExt;
 
 use super::cache::PageCopy;
-use super::generation::TokenTable;
+use super::generation::{Generation, TokenTable};
 use super::worker::{Fault, Forward, Worker};
-use super::{CacheScope, Event, FinishReason, Job, JobStats, Logprobs, PoolSizes, Sampling};
+use super::{CacheScope, Event, Events, FinishReason, Job, JobStats, Logprobs, PoolSizes, Sampling};
+use crate::allowance::{Allowance, Holding};
 use crate::output::{OutputFormat, OutputOptions};
 
 /// Tokens 0 to 6 print as `a` to `g`. The eighth logit is padding.
@@ -134,23 +135,29 @@ impl Simulation {
         Self(Worker::new(model, Arc::new(Letters), pool_sizes, limits))
     }
 
-    pub fn submit(&mut self, job: Job) -> UnboundedReceiver<Event> {
-        let (events, receiver) = unbounded_channel();
-        self.0.add((job, events));
-        receiver
+    pub fn submit(&mut self, job: Job) -> Events {
+        self.submit_all(vec![job], ample())
     }
 
-    pub fn step(&mut self) {
-        self.0.step().unwrap();
+    pub fn submit_all(&mut self, jobs: Vec<Job>, holding: Holding) -> Events {
+        let (sequences, events) = Generation::sequences(jobs, holding);
+        self.0.scheduler.add(sequences);
+        events
+    }
+
+    /// Whether there was any work.
+    pub fn step(&mut self) -> bool {
+        let has_worked = self.0.step().unwrap();
         self.0.scheduler.audit();
+        has_worked
     }
 
+    /// Steps until every job has ended or is paused.
     pub fn drain(&mut self) {
         for _ in 0..20_000 {
-            if self.0.scheduler.is_idle() {
+            if !self.step() {
                 return;
             }
-            self.step();
         }
         panic!("the jobs do not finish");
     }
@@ -170,6 +177,15 @@ impl Simulation {
     }
 }
 
+pub fn ample() -> Holding {
+    Allowance::new(1 << 30).holding()
+}
+
+/// The events that have been sent so far.
+pub fn sent(events: &mut Events) -> Vec<(usize, Event)> {
+    std::iter::from_fn(|| events.next().now_or_never().flatten()).collect()
+}
+
 /// A seeded job that generates exactly `max_tokens`.
 pub fn job(prompt: &[Token], max_tokens: usize) -> Job {
     Job {
@@ -186,7 +202,7 @@ pub fn job(prompt: &[Token], max_tokens: usize) -> Job {
         logprobs: Some(1),
         score_prompt: false,
         scope: Some(CacheScope::default()),
-        stream: true,
+        stream: false,
     }
 }
 
@@ -202,12 +218,20 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    pub fn read(mut events: UnboundedReceiver<Event>) -> Self {
-        let mut outcome = Self::default();
-        while outcome.finish.is_none() {
-            match events.try_recv().expect("the job has finished") {
+    pub fn read(mut events: Events) -> Self {
+        let [outcome] = Self::of_each(sent(&mut events));
+        assert!(matches!(events.next().now_or_never(), Some(None)));
+        outcome
+    }
+
+    pub fn of_each<const N: usize>(events: Vec<(usize, Event)>) -> [Self; N] {
+        let mut outcomes = [(); N].map(|()| Self::default());
+        for (job, event) in events {
+            let outcome = &mut outcomes[job];
+            assert_eq!(outcome.finish, None);
+            match event {
                 Event::PromptScores(scores) => outcome.scores.extend(scores),
-                Event::Token { token, delta, scored } => {
+                Event::Token { token, delta, scored, .. } => {
                     outcome.tokens.push(token);
                     outcome.text += &delta.text;
                     outcome.scores.extend(scored);
@@ -216,11 +240,13 @@ impl Outcome {
                     outcome.text += &delta.text;
                     (outcome.finish, outcome.stats) = (Some(finish), stats);
                 }
-                Event::Failed(message) => panic!("{message}"),
+                other => panic!("{other:?}"),
             }
         }
-        assert!(events.is_closed() && events.is_empty());
-        assert_eq!(outcome.stats.completion_tokens, outcome.tokens.len());
-        outcome
+        for outcome in &outcomes {
+            assert!(outcome.finish.is_some(), "a job has not finished");
+            assert_eq!(outcome.stats.completion_tokens, outcome.tokens.len());
+        }
+        outcomes
     }
 }

@@ -5,9 +5,10 @@ use candor_models::{PagePolicy, Token};
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
 use super::scheduler::{Commit, Phase, Scheduler, Sequence};
-use super::simulation::{END, ERROR, NAN, Outcome, PANIC, Simulation, job};
+use super::simulation::{END, ERROR, NAN, Outcome, PANIC, Simulation, ample, job, sent};
 use super::stats::PageCounts;
 use super::{CacheScope, Engine, Event, FinishReason, Job, PoolSizes};
+use crate::allowance::Allowance;
 
 const FULL: &[PagePolicy] = &[PagePolicy::of_tokens(None)];
 const MIXED: &[PagePolicy] = &[PagePolicy::of_tokens(None), PagePolicy::of_tokens(Some(100))];
@@ -187,12 +188,12 @@ fn a_long_prefill_does_not_freeze_a_stream() {
 #[test]
 fn short_prompts_pass_a_long_one_without_starving_it() {
     let mut engine = Simulation::new(8192, FULL, 4);
-    let long = engine.submit(job(&text(0, 2048), 1));
-    let short: Vec<_> = (1..60).map(|seed| engine.submit(job(&text(seed, 200), 1))).collect();
+    let mut long = engine.submit(job(&text(0, 2048), 1));
+    let mut short: Vec<_> = (1..60).map(|seed| engine.submit(job(&text(seed, 200), 1))).collect();
     engine.step();
-    assert!(!short[0].is_empty() && long.is_empty());
-    (0..19).for_each(|_| engine.step());
-    assert!(!long.is_empty() && short[58].is_empty());
+    assert!(!sent(&mut short[0]).is_empty() && sent(&mut long).is_empty());
+    (0..19).for_each(|_| _ = engine.step());
+    assert!(!sent(&mut long).is_empty() && sent(&mut short[58]).is_empty());
 }
 
 #[test]
@@ -255,7 +256,7 @@ fn the_stats_follow_jobs_and_their_pages() {
     let mut engine = Simulation::new(512, FULL, 1);
     let stats = engine.0.stats.clone();
     let _jobs = [1, 2].map(|seed| engine.submit(job(&text(seed, 70), 3)));
-    (0..2).for_each(|_| engine.step());
+    (0..2).for_each(|_| _ = engine.step());
     let busy = stats.lock().unwrap().clone();
     assert_eq!((busy.running, busy.waiting, busy.pages), (vec![70], 1, PageCounts { total: 16, in_use: 3, cached: 0 }));
     engine.drain();
@@ -277,7 +278,7 @@ fn non_finite_logits_fail_only_their_own_job() {
     let mut engine = Simulation::new(512, FULL, 2);
     let mut bad = engine.submit(job(&[1, NAN], 5));
     assert_eq!(engine.complete(job(&[1, 2], 5)).tokens.len(), 5);
-    assert!(matches!(bad.try_recv(), Ok(Event::Failed(message)) if message.contains("not finite")));
+    assert!(matches!(&sent(&mut bad)[..], [(0, Event::Failed(message))] if message.contains("not finite")));
     assert_eq!(engine.complete(job(&[1, 3], 1)).stats.cached_tokens, 1);
 }
 
@@ -294,7 +295,8 @@ fn a_commit_keeps_any_number_of_positions_and_tokens() {
     let limits = Limits { batch_tokens: 512, logit_rows: 5, sequences: 1 };
     let mut scheduler = Scheduler::new(&PoolSizes::new(8, MIXED.iter().copied(), limits), limits);
     let scope = Some(CacheScope::default());
-    scheduler.add(Sequence { tokens: text(1, 70), next_output: 69, max_len: 200, scope, generation: () });
+    let tokens = text(1, 70);
+    scheduler.add(vec![Sequence { tokens, next_output: 69, max_len: 200, scope, is_paused: false, generation: () }]);
     for (phase, positions, kept, accepted) in [
         (Phase::Prefill, 0..70, 10, 0),
         (Phase::Prefill, 10..70, 60, 3),
@@ -312,15 +314,96 @@ fn a_commit_keeps_any_number_of_positions_and_tokens() {
 }
 
 #[test]
-fn a_fault_fails_every_job_and_the_health_check() {
+fn many_choices_give_way_to_a_later_request() {
+    let mut engine = Simulation::new(4096, MIXED, 4);
+    let alone = engine.complete(job(&[1], 100));
+    let mut many = engine.submit_all(vec![job(&[1], 100); 12], ample());
+    (0..5).for_each(|_| _ = engine.step());
+    assert_eq!(engine.passes().last().unwrap().len(), 4);
+    let later = engine.submit(job(&[2], 1));
+    engine.step();
+    assert_eq!(sent(&mut { later }).len(), 2);
+    engine.drain();
+    assert!(Outcome::of_each::<12>(sent(&mut many)).iter().all(|choice| choice.scores == alone.scores));
+}
+
+#[test]
+fn requests_take_turns_at_a_single_slot() {
+    let mut engine = Simulation::new(512, FULL, 1);
+    let _both =
+        [3, 5].map(|length| engine.submit_all(vec![Job { scope: None, ..job(&text(1, length), 1) }; 3], ample()));
+    engine.drain();
+    assert_eq!(Vec::from_iter(engine.passes().iter().map(|chunks| chunks[0].1)), [3, 5, 3, 5, 3, 5]);
+}
+
+#[test]
+fn a_stream_that_is_not_read_pauses_and_gives_up_its_slot() {
+    let mut engine = Simulation::new(2048, MIXED, 1);
+    let alone = engine.complete(job(&[1], 1500));
+    let mut slow = engine.submit(Job { stream: true, ..job(&[1], 1500) });
+    engine.drain();
+    assert_eq!(engine.complete(job(&text(1, 2000), 5)).tokens.len(), 5);
+    let mut events = sent(&mut slow);
+    assert!((100..1000).contains(&events.len()), "{}", events.len());
+    while !engine.0.scheduler.is_idle() {
+        engine.drain();
+        events.extend(sent(&mut slow));
+    }
+    assert_eq!(Outcome::of_each::<1>(events)[0].scores, alone.scores);
+}
+
+#[test]
+fn a_reply_waits_for_memory_that_others_hold_and_ends_at_its_own_limit() {
+    let (mut engine, allowance) = (Simulation::new(4096, FULL, 1), Allowance::new(1 << 20));
+    let mut others = [(); 2].map(|()| allowance.holding());
+    assert!(others[0].try_resize(448 << 10) && others[1].try_resize(512 << 10));
+    let events = engine.submit_all(vec![Job { logprobs: Some(5), ..job(&[1], 4000) }], allowance.holding());
+    engine.drain();
+    assert!(engine.computed_tokens() < 100 && !engine.0.scheduler.is_idle());
+    drop(others);
+    engine.drain();
+    let outcome = Outcome::read(events);
+    assert_eq!(outcome.finish, Some(FinishReason::Memory));
+    assert!((500..700).contains(&outcome.tokens.len()), "{}", outcome.tokens.len());
+    assert!(allowance.holding().try_resize_shared(448 << 10), "all has been given back");
+}
+
+/// Requests with several choices are read by fits and starts, in little memory and few pages.
+#[test]
+fn pauses_and_turns_change_no_result() {
+    for seed in 0..12 {
+        let mut rng = StdRng::seed_from_u64(seed);
+        let (windows, allowance) = ([FULL, MIXED, POOLED][seed as usize % 3], Allowance::new(900 << 10));
+        let mut busy = Simulation::new(640, windows, rng.random_range(1..6));
+        let mut requests = Vec::from_iter((0..5).map(|_| {
+            let prompt = [text(0, rng.random_range(0..99)), text(rng.random(), rng.random_range(1..99))].concat();
+            let job = Job { stream: rng.random(), ..job(&prompt, rng.random_range(0..300)) };
+            let alone = Simulation::new(640, windows, 1).complete(job.clone());
+            (Some(busy.submit_all(vec![job; 3], allowance.holding())), Vec::new(), alone)
+        }));
+        for _ in 0..5000 {
+            let (events, seen, _) = &mut requests[rng.random_range(0..5)];
+            seen.extend(events.iter_mut().flat_map(sent));
+            events.take_if(|_| seen.iter().filter(|(_, event)| matches!(event, Event::Done { .. })).count() == 3);
+            _ = (0..rng.random_range(0..600)).take_while(|_| busy.step()).count();
+        }
+        for (_, seen, alone) in requests {
+            assert!(Outcome::of_each::<3>(seen).iter().all(|choice| choice.scores == alone.scores), "seed {seed}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_fault_fails_every_job_and_the_health_check() {
     for (token, cause) in [(ERROR, "the device is lost"), (PANIC, "an internal error")] {
         let engine = Engine::spawn(Simulation::new(512, FULL, 1).0).unwrap();
-        assert!(matches!(engine.submit(job(&[1], 0)).blocking_recv(), Some(Event::Done { .. })));
+        let submit = |token, max_tokens| engine.submit(vec![job(&[token], max_tokens)], ample());
+        assert!(matches!(submit(1, 0).next().await, Some((0, Event::Done { .. }))));
         assert!(engine.is_healthy());
-        let queued = [token, 1].map(|token| engine.submit(job(&[token], 1)));
-        for mut events in queued.into_iter().chain(std::iter::once_with(|| engine.submit(job(&[2], 1)))) {
-            assert!(matches!(events.blocking_recv(), Some(Event::Failed(message)) if message.contains(cause)));
+        for mut events in [submit(token, 1), submit(1, 1)].into_iter().chain(std::iter::once_with(|| submit(2, 1))) {
+            assert!(matches!(events.next().await, Some((0, Event::Failed(message))) if message.contains(cause)));
             assert!(!engine.is_healthy());
         }
+        assert!(engine.stopped().await.contains(cause));
     }
 }

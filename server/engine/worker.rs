@@ -3,23 +3,27 @@
 use std::error::Error;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use candor_kernels::{Chunk, Limits};
 use candor_models::Model;
-use tokio::sync::mpsc::UnboundedSender;
+use candor_models::gguf::FileWatch;
+use tokio::sync::watch;
 
 use super::cache::PageCopy;
 use super::generation::{Generation, TokenTable};
-use super::job::{Event, Job};
 use super::logits;
 use super::pool_sizes::PoolSizes;
 use super::scheduler::{Commit, Phase, ScheduledChunk, Scheduler, Sequence, Step};
 use super::stats::EngineStats;
 
-pub(super) type Submission = (Job, UnboundedSender<Event>);
+/// How often the engine looks again while every job is paused.
+const PAUSE: Duration = Duration::from_millis(2);
+
+/// The jobs of one request.
+pub(super) type Submission = Vec<Sequence<Generation>>;
 
 /// Something after which the model's state cannot be trusted.
 pub(super) type Fault = Box<dyn Error>;
@@ -31,16 +35,22 @@ pub(super) trait Forward {
     fn rows(&mut self, outputs: Range<usize>) -> Result<&mut [f32], Fault>;
 }
 
-impl Forward for Model {
+/// The files are checked after they have been read, so no token comes of weights that changed meanwhile.
+impl Forward for (Model, FileWatch) {
     fn run(&mut self, copies: &[PageCopy], chunks: &[Chunk]) -> Result<(), Fault> {
+        let (model, files) = self;
         for copy in copies {
-            self.copy_page(copy.group, copy.from, copy.to)?;
+            model.copy_page(copy.group, copy.from, copy.to)?;
         }
-        Ok(self.forward(chunks)?)
+        model.forward(chunks)?;
+        Ok(files.check()?)
     }
 
     fn rows(&mut self, outputs: Range<usize>) -> Result<&mut [f32], Fault> {
-        Ok(self.logits(outputs)?)
+        let (model, files) = self;
+        let rows = model.logits(outputs)?;
+        files.check()?;
+        Ok(rows)
     }
 }
 
@@ -61,50 +71,48 @@ impl<M: Forward, V: TokenTable> Worker<M, V> {
     }
 
     /// Serves until every sender is gone. After a fault it fails every job, present and future, so that none hangs.
-    pub fn run(mut self, inbox: &Receiver<Submission>, healthy: &AtomicBool) {
+    pub fn run(mut self, inbox: &Receiver<Submission>, fault: &watch::Sender<Option<String>>) {
         let cause = match catch_unwind(AssertUnwindSafe(|| self.serve(inbox))) {
             Ok(Ok(())) => return,
             Ok(Err(fault)) => fault.to_string(),
             Err(_) => "an internal error, which the log describes".to_owned(),
         };
-        healthy.store(false, Ordering::Release);
-        let message = format!("the engine has stopped: {cause}; restart the server");
-        tracing::error!("{message}");
-        self.scheduler.generations().for_each(|generation| generation.fail(message.clone()));
-        for (_, events) in inbox {
-            _ = events.send(Event::Failed(message.clone()));
-        }
+        let message = format!("the engine has stopped: {cause}");
+        fault.send_replace(Some(message.clone()));
+        self.scheduler.sequences().for_each(|sequence| sequence.generation.fail(message.clone()));
+        drop(self);
+        inbox.iter().flatten().for_each(|mut sequence| sequence.generation.fail(message.clone()));
     }
 
     fn serve(&mut self, inbox: &Receiver<Submission>) -> Result<(), Fault> {
         while let Ok(first) = inbox.recv() {
-            self.add(first);
+            self.scheduler.add(first);
             while !self.scheduler.is_idle() {
-                inbox.try_iter().for_each(|submission| self.add(submission));
-                self.step()?;
+                inbox.try_iter().for_each(|submission| self.scheduler.add(submission));
+                if !self.step()?
+                    && let Ok(submission) = inbox.recv_timeout(PAUSE)
+                {
+                    self.scheduler.add(submission);
+                }
             }
         }
         Ok(())
     }
 
-    pub fn add(&mut self, (job, events): Submission) {
-        self.scheduler.add(Generation::sequence(job, events));
-    }
-
-    /// Drops the jobs that are over, and runs one forward pass if any remain.
-    pub fn step(&mut self) -> Result<(), Fault> {
+    /// Drops the jobs that are over, and runs one forward pass if any other can go on. Says whether it did.
+    pub fn step(&mut self) -> Result<bool, Fault> {
         self.scheduler.retire(Generation::is_over);
-        if self.scheduler.is_idle() {
-            self.publish(&[]);
-            return Ok(());
-        }
+        self.scheduler.sequences().for_each(|sequence| sequence.is_paused = !sequence.generation.make_room());
         let step = self.scheduler.schedule();
         self.publish(&step.chunks);
+        if step.chunks.is_empty() {
+            return Ok(false);
+        }
         self.compute(&step)?;
         for (work, commit) in step.chunks.iter().zip(self.sample(&step)?) {
             self.scheduler.commit(work, commit);
         }
-        Ok(())
+        Ok(true)
     }
 
     fn compute(&mut self, step: &Step) -> Result<(), Fault> {

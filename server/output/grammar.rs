@@ -5,10 +5,13 @@
 
 use serde_json::{Value, json};
 
+use self::GrammarError::Unenforceable;
 use super::call::ends_name;
-use super::lark::{Lark, Rule, Unenforceable, mark, quote, without};
+use super::lark::{Lark, Rule, mark, quote, without};
+use super::limits::{MAX_WIDTH, within};
 use super::syntax::{Bare, Calls, Piece, Reasoning, harmony};
 use super::{OutputFormat, Start, Tool, ToolChoice};
+use crate::allowance::work::Interrupted;
 
 const TERMINALS: &str = "SPACE: /[ \\n]{1,4}/\nTEXT: /(?s:.*)/\nWORD: /[a-zA-Z0-9]{1,12}/\n";
 
@@ -20,11 +23,22 @@ pub(crate) struct Grammar {
     /// If the answer is JSON, the replies whose keys are in the schema's order. A model that has to be steered is
     /// steered towards these, since that order often puts the working before the result.
     pub(crate) ordered: Option<String>,
+    /// How many levels of a schema its compiler may have to descend.
+    pub(crate) depth: usize,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum GrammarError {
+    /// Why a demand cannot be met.
+    #[error("{0}")]
+    Unenforceable(String),
+    #[error(transparent)]
+    Interrupted(#[from] Interrupted),
 }
 
 impl OutputFormat {
     /// The grammar, if the request asks for anything that needs one.
-    pub(crate) fn grammar(&self) -> Result<Option<Grammar>, Unenforceable> {
+    pub(crate) fn grammar(&self) -> Result<Option<Grammar>, GrammarError> {
         let (forces_call, schema) = (self.options.tool_choice != ToolChoice::Auto, &self.options.schema);
         if !forces_call && schema.is_none() && !self.tools.iter().any(|tool| tool.strict) {
             return Ok(None);
@@ -46,20 +60,20 @@ impl OutputFormat {
         let mut rules = ReplyRules { format: self, lark: Lark::default() };
         let calls = self.calls().map(|syntax| rules.calls(syntax, !forces_call && schema.is_none())).transpose()?;
         let schema = schema.as_ref().filter(|_| !forces_call).map(|schema| &schema.value);
-        let json = schema.map(|schema| rules.lark.json(schema, schema));
+        let json = schema.map(|schema| rules.lark.whole_json(schema)).transpose()?;
         let has_keys = |schema: &&Value| schema.to_string().contains("\"properties\"");
-        let ordered = schema.filter(has_keys).map(|schema| rules.lark.ordered_json(schema));
         let reasoning = rules.reasoning();
-        let start = |reasoning: &str, json: Option<&str>| {
+        let start = |rules: &ReplyRules, reasoning: &str, json: Option<&str>| {
             let answers = Vec::from_iter(calls.clone().into_iter().chain(json.map(|json| rules.answer(json))));
             format!("start: {reasoning} ({})\n{TERMINALS}{}", answers.join(" | "), rules.lark.text)
         };
         let is_optional = self.start == Start::Turn && matches!(self.syntax.reasoning, Some(Reasoning::Tags(_)));
-        Ok(Some(Grammar {
-            whole: start(&reasoning, json.as_deref()),
-            direct: is_optional.then(|| start("", json.as_deref())),
-            ordered: ordered.map(|json| start(&reasoning, Some(&json))),
-        }))
+        let whole = start(&rules, &reasoning, json.as_deref());
+        let direct = is_optional.then(|| start(&rules, "", json.as_deref()));
+        let ordered = schema.filter(has_keys).map(|schema| rules.lark.preferred_json(schema));
+        let ordered = ordered.map(|json| start(&rules, &reasoning, Some(&json)));
+        rules.lark.spend(0)?;
+        Ok(Some(Grammar { whole, direct, ordered, depth: rules.lark.depth }))
     }
 
     /// The request's field to blame if there can be no grammar.
@@ -108,6 +122,7 @@ impl ReplyRules<'_> {
         let named = if let ToolChoice::Named(name) = &options.tool_choice { Some(name) } else { None };
         let mut calls = Vec::new();
         for tool in self.format.tools.iter().filter(|tool| named.is_none_or(|name| *name == tool.name)) {
+            within(calls.len() + 1, MAX_WIDTH, "tools")?;
             calls.push(self.pieces(syntax.call, tool)?);
         }
         let call = self.lark.define("call", &calls.join(" | "));
@@ -168,22 +183,17 @@ impl ReplyRules<'_> {
                 }
                 Piece::Name => quote(&tool.name),
                 Piece::Word => "WORD".into(),
-                Piece::Arguments => format!("SPACE? {}", self.arguments(tool)),
+                Piece::Arguments => format!("SPACE? {}", self.lark.whole_json(&self.parameters(tool))?),
                 Piece::Object(key) => {
                     let head = ["{", "\"name\"", ":", &quote(&tool.name), ",", &quote(key), ":"].map(mark).join(" ");
                     // Mistral's models may give a call an id.
                     let id = format!(r#"({} SPACE? /"\w{{1,16}}"/)?"#, [",", "\"id\"", ":"].map(mark).join(" "));
-                    format!("{head} SPACE? {} {id} {}", self.arguments(tool), mark("}"))
+                    format!("{head} SPACE? {} {id} {}", self.lark.whole_json(&self.parameters(tool))?, mark("}"))
                 }
                 Piece::Tagged(pair) => self.lark.pairs(pair, &self.parameters(tool))?,
             });
         }
         Ok(rules.join(" "))
-    }
-
-    fn arguments(&mut self, tool: &Tool) -> String {
-        let schema = self.parameters(tool);
-        self.lark.json(&schema, &schema)
     }
 
     /// The schema to hold a tool's arguments to. A tool that the model chooses freely and is not strict has none.

@@ -4,12 +4,12 @@
 //! spelling, and a model that is refused its key or its escape goes on without it. So objects, arrays and strings are
 //! written here. llguidance gets the parts that have other keywords, and is the one to refuse what cannot be enforced.
 
-use std::collections::HashMap;
 use std::sync::LazyLock;
 
 use serde_json::{Value, json};
 
-use super::lark::{Items, Lark, repeated};
+use super::lark::{Items, Lark, Rule, repeated};
+use super::long_string::HEAD_CHARACTERS;
 use super::schema;
 
 /// Whitespace is bounded everywhere, because a model that is forced off its path tends to fill the window with it.
@@ -36,17 +36,20 @@ static ANYTHING: LazyLock<Value> = LazyLock::new(|| json!({"type": TYPES}));
 struct JsonRules<'a> {
     lark: &'a mut Lark,
     root: &'a Value,
-    /// The rule for each reference, and the schemas whose rules are still to be added.
-    references: HashMap<String, String>,
+    /// The referred schemas whose rules are still to be added.
     pending: Vec<(String, &'a Value)>,
     space: String,
 }
 
 impl Lark {
-    /// The rule for `schema`, whose references point into `root`.
+    pub(super) fn whole_json(&mut self, root: &Value) -> Rule {
+        self.begin(root).map(|()| self.json(root, root))
+    }
+
+    /// The rule for a part of `root`, which is the schema that was last begun.
     pub(super) fn json(&mut self, schema: &Value, root: &Value) -> String {
         let space = self.define("WHITESPACE", &format!("/{WHITESPACE}/")) + "?";
-        let mut rules = JsonRules { lark: self, root, references: HashMap::new(), pending: Vec::new(), space };
+        let mut rules = JsonRules { lark: self, root, pending: Vec::new(), space };
         let rule = rules.value(schema);
         while let Some((name, schema)) = rules.pending.pop() {
             let body = rules.value(schema);
@@ -55,9 +58,18 @@ impl Lark {
         rule
     }
 
+    /// The order to steer towards. It need not count long strings too.
+    pub(super) fn preferred_json(&mut self, root: &Value) -> String {
+        let mut root = root.clone();
+        schema::each_object(&mut root, &mut |object| {
+            object.retain(|key, value| !key.ends_with("Length") || value.as_u64().is_none_or(|n| n <= HEAD_CHARACTERS));
+        });
+        self.ordered_json(root)
+    }
+
     /// As [`Self::json`], but all llguidance's: keys come in the schema's order.
-    pub(super) fn ordered_json(&mut self, schema: &Value) -> String {
-        self.delegated(schema.clone(), json!({"whitespace_pattern": WHITESPACE}))
+    fn ordered_json(&mut self, schema: Value) -> String {
+        self.delegated(schema, json!({"whitespace_pattern": WHITESPACE}))
     }
 
     fn delegated(&mut self, schema: Value, mut options: Value) -> String {
@@ -70,10 +82,14 @@ impl Lark {
 
 impl<'a> JsonRules<'a> {
     fn value(&mut self, schema: &Value) -> String {
-        match self.written(schema) {
-            Some(body) => self.lark.define("value", &body),
-            None => self.lark.ordered_json(&schema::standalone(schema, self.root)),
+        if self.lark.spend(0).is_err() {
+            return String::new();
         }
+        if let Some(body) = self.written(schema) {
+            return self.lark.define("value", &body);
+        }
+        let alone = schema::standalone(schema, self.root, |part| self.lark.spend(part.to_string().len()).is_ok());
+        alone.map(|alone| self.lark.ordered_json(alone)).unwrap_or_default()
     }
 
     /// `None` leaves the schema to llguidance.
@@ -85,7 +101,7 @@ impl<'a> JsonRules<'a> {
         schema.as_object()?;
         if only(&["$ref"]) {
             let reference = schema["$ref"].as_str()?;
-            return Some(self.reference(reference, self.root.pointer(reference.strip_prefix('#')?)?));
+            return Some(self.reference(reference, schema::target(reference, self.root)?));
         }
         if let Some(choices) = schema::choices(schema, self.root) {
             let rules = choices.iter().filter(|choice| **choice != false).map(|choice| self.value(choice));
@@ -107,12 +123,12 @@ impl<'a> JsonRules<'a> {
 
     /// A referred schema's rule is added later, so a loop of references ends.
     fn reference(&mut self, reference: &str, schema: &'a Value) -> String {
-        let declare = || {
+        if !self.lark.references.contains_key(reference) {
             let name = self.lark.declare("reference");
             self.pending.push((name.clone(), schema));
-            name
-        };
-        self.references.entry(reference.to_owned()).or_insert_with(declare).clone()
+            self.lark.references.insert(reference.to_owned(), name);
+        }
+        self.lark.references[reference].clone()
     }
 
     fn listed(&mut self, listed: &[Value], types: &[&str]) -> Option<String> {
@@ -126,7 +142,7 @@ impl<'a> JsonRules<'a> {
         };
         let others: Vec<_> = others.into_iter().filter(is_allowed).collect();
         if !others.is_empty() {
-            rules.push(self.lark.ordered_json(&json!({"enum": others})));
+            rules.push(self.lark.ordered_json(json!({"enum": others})));
         }
         joined(rules)
     }
@@ -143,7 +159,11 @@ impl<'a> JsonRules<'a> {
             "string" => {
                 let (least, most) = range("minLength", "maxLength")?;
                 let pattern = schema.get("pattern").map_or(Some(None), |pattern| pattern.as_str().map(Some))?;
-                self.lark.string(least, most, pattern)
+                match pattern {
+                    // The lexer takes the longest match, so a string that is one lexeme would shut out one in chunks.
+                    None if self.lark.size.longest_string > HEAD_CHARACTERS => Some(self.lark.long_string(least, most)),
+                    _ => self.lark.string(least, most, pattern),
+                }
             }
             "array" => self.array(schema.get("items").unwrap_or(&Value::Bool(true)), range("minItems", "maxItems")?),
             "object" => self.object(schema),

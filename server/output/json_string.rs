@@ -10,7 +10,7 @@ use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind, Lo
 use super::lark::{Lark, quote, repeated};
 
 /// Any one character. A pair of surrogates is one, and half of a pair is none.
-const ANY: &str = r#"/[^"\\\x00-\x1F]|\\["\\\/bfnrt]|\\u(?i:[0-9a-cef][0-9a-f]{3}|d[0-7][0-9a-f]{2})|\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})/"#;
+pub(super) const ANY: &str = r#"/[^"\\\x00-\x1F]|\\["\\\/bfnrt]|\\u(?i:[0-9a-cef][0-9a-f]{3}|d[0-7][0-9a-f]{2})|\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})/"#;
 const SHORT_ESCAPES: [(char, &str); 8] =
     [('"', "\""), ('\\', r"\\"), ('/', r"\/"), ('\x08', "b"), ('\x0c', "f"), ('\n', "n"), ('\r', "r"), ('\t', "t")];
 const PATTERN_DEPTH: u32 = 64;

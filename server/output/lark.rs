@@ -5,14 +5,14 @@ use std::fmt::Write;
 
 use serde_json::Value;
 
+use super::GrammarError;
+use super::limits::{MAX_RULE_BYTES, SchemaSize, within};
+use crate::allowance::work::{self, Interrupted};
+
 /// The bits in the parameter of a parametric rule.
 const TRACKED_ITEMS: usize = 64;
 
-/// Why a demand cannot be met.
-#[derive(Debug)]
-pub(crate) struct Unenforceable(pub(crate) String);
-
-pub(super) type Rule = Result<String, Unenforceable>;
+pub(super) type Rule = Result<String, GrammarError>;
 
 #[derive(Default)]
 pub(super) struct Lark {
@@ -20,6 +20,14 @@ pub(super) struct Lark {
     /// The name of each rule, by its kind and its body.
     names: HashMap<(&'static str, String), String>,
     rules: usize,
+    /// The bytes that were written, those of rules that were already there included.
+    spent: usize,
+    interrupted: Option<Interrupted>,
+    /// The size of the schema that is being written, and the rule for each of its references.
+    pub size: SchemaSize,
+    pub references: HashMap<String, String>,
+    /// The greatest depth of any schema.
+    pub depth: usize,
 }
 
 /// Items that may come in any order.
@@ -35,10 +43,27 @@ pub(super) struct Items {
 }
 
 impl Lark {
+    /// Turns to another schema, which later references point into.
+    pub fn begin(&mut self, root: &Value) -> Result<(), GrammarError> {
+        self.size = SchemaSize::of(root, self.size.values)?;
+        self.depth = self.depth.max(self.size.depth);
+        self.references.clear();
+        self.spend(0)
+    }
+
+    /// Once this has failed it always will, so rules may be left incomplete.
+    pub fn spend(&mut self, bytes: usize) -> Result<(), GrammarError> {
+        self.spent += bytes;
+        within(self.spent, MAX_RULE_BYTES, "bytes as a grammar")?;
+        self.interrupted = self.interrupted.or_else(|| work::check().err());
+        self.interrupted.map_or(Ok(()), |interrupted| Err(interrupted.into()))
+    }
+
     /// Adds a rule, unless it is there, and gives its name. A kind in capitals makes it a single lexeme.
     pub fn define(&mut self, kind: &'static str, body: &str) -> String {
         let key = (kind, body.to_owned());
         if let Some(name) = self.names.get(&key) {
+            self.spent += body.len();
             return name.clone();
         }
         let name = self.declare(kind);
@@ -54,13 +79,19 @@ impl Lark {
     }
 
     pub fn add(&mut self, head: &str, body: &str) {
+        self.spent += head.len() + body.len();
         _ = writeln!(self.text, "{head}: {body}");
     }
 
     /// Any text up to and including the first `marker`.
     pub fn through(&mut self, marker: &str) -> String {
-        let name = self.declare("through");
-        self.add(&format!("{name}[lazy]"), &format!("TEXT {}", quote(marker)));
+        self.lazy(&format!("TEXT {}", quote(marker)))
+    }
+
+    /// A lexeme that ends as soon as it matches.
+    pub fn lazy(&mut self, body: &str) -> String {
+        let (lexeme, name) = (self.define("LAZY", body), self.declare("lazy"));
+        self.add(&format!("{name}[lazy]"), &lexeme);
         name
     }
 
@@ -98,6 +129,7 @@ pub(super) fn quote(text: &str) -> String {
 
 pub(super) fn repeated(item: &str, least: u64, most: Option<u64>) -> String {
     // Lark's counts are signed 32-bit numbers, and no window holds more.
+    let least = least.min(i32::MAX as u64);
     match most.filter(|&most| most < i32::MAX as u64) {
         Some(0) => quote(""),
         Some(most) => format!("{item}{{{least},{most}}}"),

@@ -2,7 +2,7 @@
 //!
 //! A [`Syntax`] describes how one family of models marks those, and the same description drives both directions. The
 //! [`Detokenizer`] takes a reply apart as it arrives, with the `parser`, `call` and `stop`. The `grammar` forces one into
-//! shape, with rules in `lark` for `json` and for `tagged` arguments.
+//! shape, with rules in `lark` for `json` and for `tagged` arguments, if its schemas are within the `limits`.
 
 mod call;
 mod detokenizer;
@@ -10,6 +10,8 @@ mod grammar;
 mod json;
 mod json_string;
 mod lark;
+mod limits;
+mod long_string;
 mod parser;
 mod schema;
 mod stop;
@@ -18,18 +20,19 @@ mod tagged;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use serde_json::Value;
 
 pub(crate) use call::Call;
 pub(crate) use detokenizer::{Detokenizer, Utf8Decoder};
-pub(crate) use grammar::Grammar;
+pub(crate) use grammar::{Grammar, GrammarError};
+pub(crate) use limits::{GRAMMAR_STACK_BYTES, LEVEL_STACK_BYTES};
+#[cfg(any(test, fuzzing))]
+pub(crate) use parser::Parser;
 pub(crate) use parser::{Delta, ParseWarning};
 pub(crate) use syntax::Syntax;
-
-/// What a byte of JSON takes once it is built.
-const BUILT_BYTES: usize = 16;
 
 /// What a request asks of its replies.
 #[derive(Clone, Debug, Default)]
@@ -75,6 +78,8 @@ pub(crate) struct OutputFormat {
     syntax: Syntax,
     start: Start,
     tools: Vec<Tool>,
+    /// Where in `tools` the first of each name is.
+    positions: HashMap<String, usize>,
     options: OutputOptions,
 }
 
@@ -94,17 +99,14 @@ impl OutputFormat {
             parameters: tool.pointer_mut("/function/parameters").map(Value::take).unwrap_or_default(),
             strict: tool["function"]["strict"] == true,
         };
-        Arc::new(OutputFormat { syntax, start, tools: tools.into_iter().map(tool).collect(), options })
+        let tools: Vec<_> = tools.into_iter().map(tool).collect();
+        let positions = tools.iter().enumerate().rev().map(|(position, tool)| (tool.name.clone(), position)).collect();
+        Arc::new(OutputFormat { syntax, start, tools, positions, options })
     }
 
     /// For the continuation of a raw prompt, which has no markers.
     pub(crate) fn raw(options: OutputOptions) -> Arc<OutputFormat> {
         OutputFormat::new(Syntax::default(), Start::Turn, Vec::new(), options)
-    }
-
-    /// About how much memory the tools take.
-    pub(crate) fn bytes(&self) -> usize {
-        self.tools.iter().map(|tool| tool.parameters.to_string().len() * BUILT_BYTES).sum()
     }
 
     /// Whether the model has tools, but writes its calls in a way that no syntax describes.
@@ -118,6 +120,6 @@ impl OutputFormat {
     }
 
     fn tool(&self, name: &str) -> Option<&Tool> {
-        self.tools.iter().find(|tool| tool.name == name)
+        self.positions.get(name).map(|&position| &self.tools[position])
     }
 }

@@ -1,11 +1,9 @@
 //! Reads JSON schemas: their keys, choices and references, and the type of an argument that is written without quotes.
 
-use std::collections::{BTreeSet, HashSet};
+use std::borrow::Cow;
+use std::collections::{BTreeSet, HashMap, HashSet};
 
-use serde_json::{Value, json};
-
-/// How many schemas one argument's may unfold into. References can form a loop.
-const MAX_STEPS: usize = 256;
+use serde_json::{Map, Value, json};
 
 /// The keywords of JSON Schema that constrain a value. Any other is a remark.
 const ASSERTIONS: &str = "$dynamicRef $recursiveRef $ref additionalItems additionalProperties allOf anyOf const contains \
@@ -57,79 +55,94 @@ fn are_tagged(choices: &[Value], root: &Value) -> bool {
         objects.iter().all(|object| {
             let tags = key.as_str().and_then(|key| listed(&object["properties"][key]));
             object["type"] == "object"
-                && object["required"].as_array().is_some_and(|required| required.contains(key))
                 && tags.is_some_and(|tags| tags.iter().all(|tag| tag.as_str().is_some_and(|tag| seen.insert(tag))))
+                && object["required"].as_array().is_some_and(|required| required.contains(key))
         })
     };
     objects.first().and_then(|first| first["required"].as_array()).is_some_and(|keys| keys.iter().any(tells_apart))
 }
 
+/// The part of `root` that a reference points to.
+pub(super) fn target<'a>(reference: &str, root: &'a Value) -> Option<&'a Value> {
+    if reference == "#/" { Some(root) } else { root.pointer(reference.strip_prefix('#')?) }
+}
+
 /// What a schema that is only a reference points to.
 fn referred<'a>(schema: &Value, root: &'a Value) -> Option<&'a Value> {
-    root.pointer(schema["$ref"].as_str().filter(|_| other_keyword(schema, &["$ref"]).is_none())?.strip_prefix('#')?)
+    target(schema["$ref"].as_str().filter(|_| other_keyword(schema, &["$ref"]).is_none())?, root)
 }
 
-/// A part of `root` as a document of its own, in which its references still lead where they did.
-pub(super) fn standalone(part: &Value, root: &Value) -> Value {
-    fn redirect(schema: &mut Value) -> bool {
-        if let Some(pointer) = schema["$ref"].as_str().and_then(|reference| reference.strip_prefix('#')) {
-            schema["$ref"] = format!("#/$defs/root{pointer}").into();
+/// Calls `change` on every object in `value`.
+pub(super) fn each_object(value: &mut Value, change: &mut impl FnMut(&mut Map<String, Value>)) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(|item| each_object(item, change)),
+        Value::Object(object) => {
+            change(object);
+            object.values_mut().for_each(|item| each_object(item, change));
         }
-        let has_own = schema.get("$ref").is_some();
-        match schema {
-            Value::Array(items) => items.iter_mut().fold(has_own, |found, item| redirect(item) | found),
-            Value::Object(keywords) => keywords.values_mut().fold(has_own, |found, item| redirect(item) | found),
-            _ => false,
-        }
+        _ => {}
     }
-    let mut alone = part.clone();
-    if std::ptr::eq(part, root) || !redirect(&mut alone) {
-        return alone;
-    }
-    let mut root = root.clone();
-    redirect(&mut root);
-    root.as_object_mut().map(|keywords| keywords.remove("$id"));
-    json!({"allOf": [alone], "$defs": {"root": root}})
 }
 
-/// The alternatives that `schema` allows. Where it can be done exactly, each has a single `type`. `root` is the schema
-/// that references point into.
-pub(super) fn alternatives(schema: &Value, root: &Value) -> Vec<Value> {
-    let (mut pending, mut settled) = (vec![schema.clone()], Vec::new());
-    for _ in 0..MAX_STEPS {
-        let Some(schema) = pending.pop() else { break };
-        match unfold(&schema, root) {
-            Some(parts) => pending.extend(parts),
-            None => settled.push(schema),
-        }
+/// A part of `root` as a document of its own, with a copy of each part that its references lead to. `None` as soon as
+/// `may_copy` refuses one.
+pub(super) fn standalone(part: &Value, root: &Value, mut may_copy: impl FnMut(&Value) -> bool) -> Option<Value> {
+    if std::ptr::eq(part, root) {
+        return Some(part.clone());
     }
-    settled.extend(pending);
-    settled
+    let (mut parts, mut positions, mut copies) = (vec![part], HashMap::new(), Vec::new());
+    while let Some(&part) = parts.get(copies.len()) {
+        let mut copy = may_copy(part).then(|| part.clone())?;
+        each_object(&mut copy, &mut |object| {
+            if let Some(referred) = object.get("$ref").and_then(|reference| target(reference.as_str()?, root)) {
+                let position = *positions.entry(std::ptr::from_ref(referred)).or_insert(parts.len());
+                parts.extend((position == parts.len()).then_some(referred));
+                object["$ref"] = format!("#/$defs/parts/allOf/{}", position - 1).into();
+            }
+        });
+        copies.push(copy);
+    }
+    let alone = copies.remove(0);
+    Some(if copies.is_empty() { alone } else { json!({"allOf": [alone], "$defs": {"parts": {"allOf": copies}}}) })
 }
 
-fn unfold(schema: &Value, root: &Value) -> Option<Vec<Value>> {
-    let alone = |keyword| schema.get(keyword).filter(|_| other_keyword(schema, &[keyword]).is_none());
-    let with_type = |kind: Value| {
-        let mut schema = schema.clone();
-        schema["type"] = kind;
+/// The values of one type that a schema allows, or all of them where it does not give their types.
+pub(super) struct Alternative<'a> {
+    pub kind: Option<&'a str>,
+    pub schema: &'a Value,
+}
+
+impl<'a> Alternative<'a> {
+    pub fn narrowed(&self) -> Cow<'a, Value> {
+        let mut schema = Cow::Borrowed(self.schema);
+        if let Some(kind) = self.kind.filter(|&kind| schema["type"] != kind) {
+            schema.to_mut()["type"] = kind.into();
+        }
         schema
-    };
-    if alone("$ref").is_some() {
-        return Some(vec![referred(schema, root)?.clone()]);
     }
-    if let Some(parts) = alone("anyOf").or(alone("oneOf")).or(alone("allOf").filter(|parts| parts.get(1).is_none())) {
-        return parts.as_array().cloned();
-    }
-    let kinds = match schema.get("type") {
-        Some(kinds) => kinds.as_array()?.clone(),
-        None => {
-            let mut kinds: Vec<_> = listed(schema)?.iter().map(type_of).collect();
-            kinds.sort_unstable();
-            kinds.dedup();
-            kinds.into_iter().map(Value::from).collect()
+}
+
+/// The alternatives that `schema` allows, through any choices and references into `root`, which may form a loop.
+pub(super) fn alternatives<'a>(schema: &'a Value, root: &'a Value) -> Vec<Alternative<'a>> {
+    let (mut pending, mut seen, mut settled) = (vec![schema], HashSet::new(), Vec::new());
+    while let Some(schema) = pending.pop() {
+        if !seen.insert(std::ptr::from_ref(schema)) {
+            continue;
         }
-    };
-    Some(kinds.into_iter().map(with_type).collect())
+        let alone = |keyword| schema[keyword].as_array().filter(|_| other_keyword(schema, &[keyword]).is_none());
+        let choices = alone("anyOf").or(alone("oneOf")).or(alone("allOf").filter(|parts| parts.len() == 1));
+        if let Some(parts) = referred(schema, root).map(std::slice::from_ref).or(choices.map(Vec::as_slice)) {
+            pending.extend(parts);
+            continue;
+        }
+        let kinds: BTreeSet<_> = match (&schema["type"], listed(schema)) {
+            (Value::Array(kinds), _) => kinds.iter().map(Value::as_str).collect(),
+            (Value::Null, Some(listed)) => listed.iter().map(|value| Some(type_of(value))).collect(),
+            (kind, _) => [kind.as_str()].into(),
+        };
+        settled.extend(kinds.into_iter().map(|kind| Alternative { kind, schema }));
+    }
+    settled
 }
 
 /// The values of a schema that lists them.
@@ -167,7 +180,7 @@ pub(super) fn value(text: &str, key: &str, parameters: &Value) -> Value {
         },
     };
     let alternatives = alternatives(&parameters["properties"][key], parameters);
-    let allows = |kind: &str| alternatives.iter().any(|schema| schema["type"] == kind);
+    let allows = |kind: &str| alternatives.iter().any(|alternative| alternative.kind == Some(kind));
     let fits = allows(type_of(&parsed)) || (is_integer(&parsed) && allows("integer"));
     if allows("string") && !fits { text.into() } else { parsed }
 }

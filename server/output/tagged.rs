@@ -2,8 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::lark::{Items, Lark, Rule, Unenforceable, mark, quote, repeated, without};
-use super::schema;
+use super::GrammarError::{self, Unenforceable};
+use super::lark::{Items, Lark, Rule, mark, quote, repeated, without};
+use super::schema::{self, Alternative};
 use super::syntax::Pair;
 
 impl Lark {
@@ -14,13 +15,14 @@ impl Lark {
         {
             return Err(untaggable(keyword));
         }
+        self.begin(parameters)?;
         let malformed = || Unenforceable("`properties` must be an object, and `required` a list of its keys".into());
         let (properties, other) = schema::properties(parameters).ok_or_else(malformed)?;
         // A key and the mark that closes it are one lexeme, so that one key may be the beginning of another.
-        let keys = properties.iter().map(|property| quote(property.key));
-        let unlisted = keys.fold(r#"/[^<>"\n]{1,64}/"#.to_owned(), |any, key| format!("{any} & ~{key}"));
+        let keys = properties.iter().map(|property| quote(property.key)).chain([quote("")]);
+        let unlisted = format!(r#"/[^<>"\n]{{1,64}}/ & ~({})"#, Vec::from_iter(keys).join(" | "));
         let marks: Vec<_> = pair.middle[1..].iter().map(|text| mark(text)).collect();
-        let mut argument = |key: &str, schema| {
+        let mut argument = |key: &str, schema| -> Rule {
             let key = self.define("KEY", &format!("({key}) {}", quote(pair.middle[0])));
             let value = self.tagged_value(pair, schema, parameters)?;
             Ok(self.define("argument", &format!("{} {key} {} {value}", mark(pair.open), marks.join(" "))))
@@ -39,15 +41,20 @@ impl Lark {
         let [string, other] = pair.types.unwrap_or_default().map(mark);
         let (padding, close) = (quote(pair.padding), quote(pair.close));
         let mut rules = Vec::new();
-        let mut alternatives = schema::alternatives(schema, root);
-        if alternatives.iter().any(|schema| schema::other_keyword(schema, &[]).is_none() && *schema != false) {
-            alternatives = vec![json!({"type": "string"})];
-            alternatives.extend(pair.types.map(|_| json!({})));
+        let (mut alternatives, anything) = (schema::alternatives(schema, root), &json!({}));
+        if alternatives.iter().any(|one| schema::other_keyword(one.schema, &[]).is_none() && *one.schema != false) {
+            alternatives = vec![Alternative { kind: Some("string"), schema: anything }];
+            alternatives.extend(pair.types.map(|_| Alternative { kind: None, schema: anything }));
         }
-        for schema in alternatives {
+        // The lexer takes the longest match, so a string that is one lexeme would shut out one in chunks.
+        let has_one_string = alternatives.iter().filter(|one| one.kind == Some("string")).count() == 1;
+        for schema in alternatives.iter().map(Alternative::narrowed) {
+            self.spend(0)?;
             if schema["type"] == "string" {
-                let text = self.define("STRING", &format!("{padding} ({}) {padding} {close}", text(pair, &schema)?));
-                rules.push(format!("{string} {text}"));
+                let whole = format!("{padding} ({}) {padding} {close}", text(pair, &schema)?);
+                let most = schema["maxLength"].as_u64().filter(|_| has_one_string && schema::listed(&schema).is_none());
+                let long = most.and_then(|most| self.long_text(pair, schema["minLength"].as_u64().unwrap_or(0), most));
+                rules.push(format!("{string} {}", long.unwrap_or_else(|| self.define("STRING", &whole))));
                 continue;
             }
             if schema.get("type").is_none() && pair.types.is_none() {
@@ -63,7 +70,10 @@ impl Lark {
                 };
             rules.push(format!("{other} {padding} ({} {python}) {}", self.json(&schema, root), mark(pair.close)));
         }
-        Ok(format!("({})", rules.join(" | ")))
+        match rules.is_empty() {
+            true => Err(Unenforceable("an argument's schema allows no value".into())),
+            false => Ok(format!("({})", rules.join(" | "))),
+        }
     }
 }
 
@@ -79,6 +89,6 @@ fn text(pair: &Pair, schema: &Value) -> Rule {
     Ok(format!("{counted} & {}", without(&[pair.open, pair.close])))
 }
 
-fn untaggable(keyword: &str) -> Unenforceable {
+fn untaggable(keyword: &str) -> GrammarError {
     Unenforceable(format!("this model writes arguments as tags, in which `{keyword}` is not supported"))
 }

@@ -10,7 +10,8 @@ use super::inputs::Planner;
 use crate::device::{MeasuredBy, Memory};
 use crate::engine::PoolSizes;
 
-/// The program's code, its allocator, the HTTP server and the template.
+/// The program's code, its allocator, the template, the log's queue, the stacks of the threads that prepare requests,
+/// and the first 128 connections.
 const PROCESS_BYTES: u64 = 24 << 20;
 
 /// The sampler's candidates and weights, when no filter narrows them.
@@ -121,7 +122,8 @@ impl Planner<'_> {
 
     fn host_cost(&self, offloads: &[Offload], window: usize, pool_pages: usize) -> DevicePlan {
         let (layers, limits) = (0..self.cpu_layers(offloads), self.limits(!offloads.is_empty()));
-        let (footprint, memory) = (self.footprint(self.host, layers.clone(), limits), self.host_memory(layers.end));
+        let footprint = self.footprint(self.host, layers.clone(), limits);
+        let memory = self.host_memory(layers.end, footprint.weights_bytes);
         let kv_bytes = cache_bytes(&footprint.groups, pool_pages, limits);
         let on_host = |offload: &Offload| self.footprint(self.cards[offload.card], offload.layers.clone(), limits);
         let reserve_bytes = sum([

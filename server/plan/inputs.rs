@@ -56,6 +56,8 @@ pub(crate) struct ModelFacts {
     pub logits: usize,
     /// The tokenizer and the file's header.
     pub vocabulary_bytes: u64,
+    /// What the model's files take on a file system such as tmpfs.
+    pub bytes_in_memory: u64,
     pub rope: Vec<RopeReport>,
 }
 
@@ -116,12 +118,14 @@ impl<'a> Planner<'a> {
         self.limited(assumed(self.flags.assume_memory, MeasuredBy::AssumeMemory).unwrap_or(card.measured))
     }
 
-    /// `--memory-limit` is about the memory that holds layers.
-    pub(super) fn host_memory(&self, cpu_layers: usize) -> Memory {
-        let only_memory = !self.has_discrete_card();
+    /// `--memory-limit` is about the memory that holds layers. A reading has already lost the weights that are on tmpfs,
+    /// and the plan is about to charge for them.
+    pub(super) fn host_memory(&self, cpu_layers: usize, weights_bytes: u64) -> Memory {
+        let (only_memory, mut measured) = (!self.has_discrete_card(), self.host.measured);
+        measured.bytes = measured.bytes.saturating_add(weights_bytes.min(self.model.bytes_in_memory));
         let memory = assumed(self.flags.assume_host_memory, MeasuredBy::AssumeHostMemory)
             .or(assumed(self.flags.assume_memory.filter(|_| only_memory), MeasuredBy::AssumeMemory))
-            .unwrap_or(self.host.measured);
+            .unwrap_or(measured);
         if cpu_layers > 0 || only_memory { self.limited(memory) } else { memory }
     }
 

@@ -21,6 +21,7 @@ struct Case {
     trained: usize,
     scaled: usize,
     layer_bytes: u64,
+    bytes_in_memory: u64,
     /// Each cache group's sliding window, and what a token takes in one layer of it, in f16.
     groups: Vec<(Option<usize>, u64)>,
     host: Memory,
@@ -76,6 +77,7 @@ fn qwen(gib: u64) -> Case {
         trained: 262_144,
         scaled: 262_144,
         layer_bytes: 17 * GIB / 48,
+        bytes_in_memory: 0,
         groups: vec![(None, 2048)],
         host: Memory { bytes: gib * GIB, measured_by: MeasuredBy::System },
         cards: Vec::new(),
@@ -129,8 +131,15 @@ impl Case {
 
     fn planned<T>(&self, ask: impl FnOnce(&Planner) -> T) -> T {
         let Case { layers, trained, scaled, .. } = *self;
-        let facts =
-            ModelFacts { layers, trained, scaled, logits: 151_936, vocabulary_bytes: 60 * MIB, rope: Vec::new() };
+        let facts = ModelFacts {
+            layers,
+            trained,
+            scaled,
+            logits: 151_936,
+            vocabulary_bytes: 60 * MIB,
+            bytes_in_memory: self.bytes_in_memory,
+            rope: Vec::new(),
+        };
         let device = |name, memory| FakeDevice { case: self, name, memory };
         let cards: Vec<_> = self.cards.iter().enumerate().map(|(n, card)| device(format!("cuda{n}"), *card)).collect();
         ask(&Planner::new(self.flags, &facts, &device("cpu".into(), self.host), cards.iter().map(|card| card as _)))
@@ -190,6 +199,14 @@ fn any_case(rng: &mut StdRng) -> Case {
         flags.gpu_layers = GpuLayers::Last(rng.random_range(1..60));
     }
     case
+}
+
+#[test]
+fn a_model_on_tmpfs_is_charged_once() {
+    let on_tmpfs = Case { bytes_in_memory: 17 * GIB, ..qwen(7) };
+    assert_eq!(on_tmpfs.outcome(), qwen(24).outcome());
+    // An assumed machine does not have the file yet.
+    assert_eq!(on_tmpfs.with("--assume-memory 7GiB").outcome(), (0, 0));
 }
 
 #[test]

@@ -4,10 +4,11 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use bytes::Bytes;
-use memmap2::Mmap;
 
+use super::mapping::MappedFile;
 use super::wire::{Cursor, ParseError};
 use super::{FileFault, GgufError, Metadata, Tensor, TensorInfo, Value};
 
@@ -29,7 +30,7 @@ pub struct Header {
     /// Where each tensor starts in the file.
     starts: Vec<usize>,
     /// The whole file, unless the header came from a pipe.
-    mapping: Option<Bytes>,
+    pub(super) mapping: Option<Arc<MappedFile>>,
 }
 
 impl Header {
@@ -39,9 +40,8 @@ impl Header {
             if !file.metadata()?.is_file() {
                 return Header::from_stream(file, path);
             }
-            // SAFETY: the mapping is read-only, and model files are replaced by renaming, not changed while in use.
-            let mapping = Bytes::from_owner(unsafe { Mmap::map(&file) }?);
-            let header = Header::parse(&mapping, path)?;
+            let mapping = MappedFile::new(file, path)?;
+            let header = Header::parse(&mapping.bytes, path)?;
             Ok(Header { mapping: Some(mapping), ..header })
         };
         open().map_err(|fault| fault.at(path))
@@ -90,7 +90,7 @@ impl Header {
 
     /// This file's tensors with their bytes, all of which must lie within it.
     pub(super) fn mapped_tensors(&self) -> Result<Vec<Tensor>, GgufError> {
-        let mapping = self.mapping.as_ref().ok_or_else(|| FileFault::NotMappable.at(&self.path))?;
+        let mapping = &self.mapping.as_ref().ok_or_else(|| FileFault::NotMappable.at(&self.path))?.bytes;
         let map = |(info, &start): (&TensorInfo, &usize)| {
             let TensorInfo { name, dims, type_id, size } = info.clone();
             let end = start.saturating_add(size.unwrap_or(0));

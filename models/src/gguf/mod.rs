@@ -5,6 +5,7 @@
 
 mod error;
 mod header;
+mod mapping;
 mod metadata;
 mod split;
 mod tensor;
@@ -16,9 +17,12 @@ mod writer;
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 pub use error::{FileFault, GgufError};
 pub use header::Header;
+use mapping::MappedFile;
+pub use mapping::{FileChanged, FileWatch};
 pub use metadata::Metadata;
 pub(crate) use split::ShardName;
 pub use tensor::{Tensor, TensorInfo, type_name};
@@ -32,15 +36,17 @@ pub struct Gguf {
     path: PathBuf,
     metadata: Metadata,
     tensors: Vec<Tensor>,
+    files: Vec<Arc<MappedFile>>,
 }
 
 impl Gguf {
     /// Maps the file at `path`, which may be any shard of a split model.
     pub fn open(path: &Path) -> Result<Gguf, GgufError> {
         let first = Header::open(path)?;
-        let mut tensors = first.mapped_tensors()?;
+        let (mut tensors, mut files) = (first.mapped_tensors()?, Vec::from_iter(first.mapping.clone()));
         for shard in split::later_shards(&first)? {
             tensors.extend(shard.mapped_tensors()?);
+            files.extend(shard.mapping);
         }
         split::check_tensor_count(&first, tensors.len())?;
 
@@ -48,7 +54,7 @@ impl Gguf {
         if let Some(repeated) = tensors.iter().find(|tensor| !names.insert(&tensor.name)) {
             return Err(FileFault::Malformed(format!("tensor {:?} appears twice", repeated.name)).at(&first.path));
         }
-        Ok(Gguf { path: first.path, metadata: first.metadata, tensors })
+        Ok(Gguf { path: first.path, metadata: first.metadata, tensors, files })
     }
 
     /// The file that holds the metadata: the first shard of a split model.
@@ -62,5 +68,14 @@ impl Gguf {
 
     pub fn tensors(&self) -> &[Tensor] {
         &self.tensors
+    }
+
+    pub fn watch(&self) -> FileWatch {
+        FileWatch::new(&self.files)
+    }
+
+    /// How much of the model is on a file system such as tmpfs, where it takes memory before it is loaded.
+    pub fn bytes_in_memory(&self) -> u64 {
+        self.files.iter().map(|file| file.bytes_in_memory()).sum()
     }
 }

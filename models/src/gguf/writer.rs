@@ -50,10 +50,13 @@ impl Writer {
 
     /// `path` must not be a file that this writer's tensors are mapped from.
     pub fn write(&self, path: &Path) -> io::Result<()> {
+        self.write_to(BufWriter::new(File::create(path)?))
+    }
+
+    pub fn write_to(&self, mut out: impl Write) -> io::Result<()> {
         let describe =
             |Tensor { name, dims, type_id, data }| TensorInfo { name, dims, type_id, size: Some(data.len()) };
         let table: Vec<_> = self.tensors.iter().cloned().map(describe).collect();
-        let mut out = BufWriter::new(File::create(path)?);
         write_header(&mut out, &self.metadata, &table)?;
         for tensor in &self.tensors {
             out.write_all(&tensor.data)?;

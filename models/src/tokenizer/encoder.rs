@@ -38,21 +38,21 @@ enum Front {
     },
     ByteLevel {
         nfc: bool,
-        splitter: Splitter,
+        splitter: &'static Splitter,
         /// The letter for each byte. Some vocabularies lack a few, which are skipped, as they were in training.
         letters: Vec<Option<char>>,
     },
 }
 
 /// The tokens so far, and how many are wanted at most.
-pub(super) struct Output {
+pub(super) struct BoundedTokens {
     tokens: Vec<Token>,
     limit: usize,
 }
 
-impl Output {
-    pub(super) fn new(limit: usize) -> Output {
-        Output { tokens: Vec::new(), limit }
+impl BoundedTokens {
+    pub(super) fn new(limit: usize) -> BoundedTokens {
+        BoundedTokens { tokens: Vec::new(), limit }
     }
 
     pub(super) fn push(&mut self, token: Token) -> Result<(), AtLeast> {
@@ -115,7 +115,7 @@ impl Encoder {
                 let merges = listed_merges(&vocab, &metadata.strings(MERGES).ok().flatten().expect(CHECKED));
                 let letter = |byte| has_byte[usize::from(byte)].then(|| alphabet::letter(byte));
                 let front =
-                    Front::ByteLevel { nfc, splitter: Splitter::new(pre), letters: (0..=255).map(letter).collect() };
+                    Front::ByteLevel { nfc, splitter: Splitter::of(pre), letters: (0..=255).map(letter).collect() };
                 (builder.ignore_merges(pre.whole_words), merges, front)
             }
         };
@@ -141,7 +141,7 @@ impl Encoder {
     }
 
     /// Appends the tokens of text that holds no special token.
-    pub(super) fn encode(&self, text: &str, output: &mut Output) -> Result<(), AtLeast> {
+    pub(super) fn encode(&self, text: &str, output: &mut BoundedTokens) -> Result<(), AtLeast> {
         match &self.front {
             Front::SentencePiece { space_prefix } => {
                 let letters = space_prefix.then_some(' ').into_iter().chain(text.chars());
@@ -156,7 +156,11 @@ impl Encoder {
         }
     }
 
-    fn merge(&self, mut letters: impl Iterator<Item = char> + Clone, output: &mut Output) -> Result<(), AtLeast> {
+    fn merge(
+        &self,
+        mut letters: impl Iterator<Item = char> + Clone,
+        output: &mut BoundedTokens,
+    ) -> Result<(), AtLeast> {
         output.expect(letters.clone().count() / self.longest_token)?;
         let mut window = String::new();
         loop {

@@ -17,7 +17,7 @@ use std::sync::OnceLock;
 
 use crate::Token;
 use crate::gguf::{GgufError, Metadata, Value};
-use encoder::{Encoder, Output};
+use encoder::{BoundedTokens, Encoder};
 use special::{Fragment, Specials};
 pub(crate) use splitter::{PreTokenizer, Stage};
 pub(crate) use vocabulary::{END_IDS, TokenType};
@@ -78,7 +78,7 @@ impl Tokenizer {
 
     /// As [`Self::encode`], but stops as soon as the text is known to have more than `limit` tokens.
     pub fn encode_up_to(&self, text: &str, special: bool, limit: usize) -> Result<Vec<Token>, AtLeast> {
-        let (encoder, mut output) = (self.encoder(), Output::new(limit));
+        let (encoder, mut output) = (self.encoder(), BoundedTokens::new(limit));
         self.specials.split(text, special, &mut |fragment| match fragment {
             Fragment::Token(token) => output.push(token),
             Fragment::Text(text) => encoder.encode(text, &mut output),
@@ -111,6 +111,11 @@ impl Tokenizer {
         let shown =
             |character| if unknown.contains(&character) { stand_in(character).unwrap_or('?') } else { character };
         if unknown.is_empty() { text } else { text.chars().map(shown).collect() }
+    }
+
+    /// Builds now what the first text would.
+    pub fn prepare(&self) {
+        self.encoder();
     }
 
     fn encoder(&self) -> &Encoder {

@@ -3,6 +3,8 @@
 //! The patterns are the publishers' own. Their one use of lookahead is carried out in code, so that they run on an
 //! engine that takes linear time and cannot fail, whatever the text.
 
+use std::sync::OnceLock;
+
 use regex_automata::meta::Regex;
 
 use super::AtLeast;
@@ -70,7 +72,7 @@ const fn like_llama3(names: &'static [&'static str], stages: &'static [Stage]) -
     PreTokenizer { whole_words: true, adds_bos: true, ..plain(names, stages) }
 }
 
-static PRE_TOKENIZERS: &[PreTokenizer] = &[
+const PRE_TOKENIZERS: &[PreTokenizer] = &[
     plain(&["gpt-2", "phi-2", "gigachat", "a.x-4.0", "mellum", "exaone4", "mpt", "olmo", "jais", "trillion"], &[GPT2]),
     plain(
         &["smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b", "mellum2"],
@@ -109,7 +111,14 @@ impl PreTokenizer {
 pub(super) struct Splitter(Vec<(Stage<'static>, Regex)>);
 
 impl Splitter {
-    pub(super) fn new(pre: &PreTokenizer) -> Splitter {
+    /// Compiling takes milliseconds, so a process does it once.
+    pub(super) fn of(pre: &PreTokenizer) -> &'static Splitter {
+        static COMPILED: [OnceLock<Splitter>; PRE_TOKENIZERS.len()] = [const { OnceLock::new() }; PRE_TOKENIZERS.len()];
+        let row = PreTokenizer::all().position(|other| other.names == pre.names).expect("each is a row of the table");
+        COMPILED[row].get_or_init(|| Splitter::new(pre))
+    }
+
+    fn new(pre: &PreTokenizer) -> Splitter {
         let compile = |&stage: &Stage<'static>| {
             let (Stage::Isolate(pattern) | Stage::StartAt(pattern)) = stage;
             let regex = match pattern.strip_suffix(WHITESPACE) {

@@ -95,7 +95,7 @@ fn characters_without_tokens_are_named_and_get_stand_ins() {
 }
 
 fn words(pre: &PreTokenizer, texts: &[String]) -> Vec<String> {
-    let (splitter, mut words) = (Splitter::new(pre), Vec::new());
+    let (splitter, mut words) = (Splitter::of(pre), Vec::new());
     let mut keep = |word: &str| {
         words.push(word.to_owned());
         Ok(())

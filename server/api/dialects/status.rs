@@ -21,7 +21,9 @@ pub(super) fn routes() -> Router<Arc<Service>> {
 }
 
 async fn health(State(service): State<Arc<Service>>) -> (StatusCode, Json<Value>) {
-    if service.model.engine.is_healthy() {
+    if let Err(changed) = service.model.files.check() {
+        (StatusCode::SERVICE_UNAVAILABLE, Json(json!({"status": changed.to_string()})))
+    } else if service.model.engine.is_healthy() {
         (StatusCode::OK, Json(json!({"status": "ok"})))
     } else {
         (StatusCode::SERVICE_UNAVAILABLE, Json(json!({"status": "the engine has stopped"})))
@@ -35,5 +37,5 @@ async fn context(State(service): State<Arc<Service>>) -> Response {
 async fn metrics(State(service): State<Arc<Service>>) -> impl IntoResponse {
     let model = &service.model;
     let text = model.metrics.render(&model.plan, &model.engine.stats(), service.admitted());
-    ([(CONTENT_TYPE, "text/plain; version=0.0.4")], text)
+    ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text)
 }

@@ -8,9 +8,11 @@ mod formats;
 use std::fmt;
 
 use axum::http::{Method, StatusCode};
+use candor_models::gguf::FileChanged;
 use serde::Serialize;
 
 pub(super) use self::formats::{ErrorFormat, write_errors};
+use crate::allowance::work::Interrupted;
 use crate::chat::TemplateError;
 use crate::plan::LimitedBy;
 
@@ -19,13 +21,15 @@ pub(super) enum ApiError {
     #[error("the request's body must be a JSON object: {0}")]
     Body(String),
     #[error(
-        "the request is over this server's limit of {0} bytes, in which each JSON value counts as several dozen. Send \
+        "the request is over this server's limit of {0} bytes, in which each JSON value counts as 16 more. Send \
          less, or give the server more memory"
     )]
     TooLarge(usize),
+    #[error("the request was given up: {0}")]
+    Interrupted(#[from] Interrupted),
     #[error(
-        "the replies would take {needed} bytes, and this server has {limit} for them. Ask for fewer prompts, samples \
-         or log-probabilities at a time, or give the server more memory"
+        "the replies would take at least {needed} bytes, and this server has {limit} for one request's. Ask for fewer \
+         prompts, samples or log-probabilities at a time, or give the server more memory"
     )]
     ReplyTooLarge { needed: usize, limit: usize },
     #[error("the request's body arrived too slowly. Send it again")]
@@ -33,7 +37,7 @@ pub(super) enum ApiError {
     #[error("`{field}` {problem}")]
     Field { field: String, problem: String },
     #[error(transparent)]
-    Template(#[from] TemplateError),
+    Template(TemplateError),
     #[error("{0}")]
     Overflow(Overflow),
     #[error("there is no route {0}. Chat is at /v1/chat/completions, and raw prompts at /v1/completions")]
@@ -54,8 +58,19 @@ pub(super) enum ApiError {
     NoSlot,
     #[error("the server shut down before the reply was complete. Send the request again")]
     ShutDown,
+    #[error(transparent)]
+    FileChanged(#[from] FileChanged),
     #[error("the request failed inside the server: {0}")]
     Internal(String),
+}
+
+impl From<TemplateError> for ApiError {
+    fn from(error: TemplateError) -> ApiError {
+        match error {
+            TemplateError::Interrupted(interrupted) => interrupted.into(),
+            other => ApiError::Template(other),
+        }
+    }
 }
 
 impl ApiError {
@@ -69,6 +84,10 @@ impl ApiError {
             field,
             "is not supported with this value, and ignoring it would change the result. Leave it out",
         )
+    }
+
+    pub(super) fn unenforceable(field: &str, cause: &str) -> ApiError {
+        ApiError::field(field, format!("cannot be enforced: {cause}"))
     }
 
     /// The same error about a field of the object `parent`.
@@ -87,15 +106,17 @@ impl ApiError {
             | ApiError::Overflow(_)
             | ApiError::ReplyTooLarge { .. } => StatusCode::BAD_REQUEST,
             ApiError::Stalled => StatusCode::REQUEST_TIMEOUT,
-            ApiError::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
+            ApiError::TooLarge(_) | ApiError::Interrupted(_) => StatusCode::PAYLOAD_TOO_LARGE,
             ApiError::NoRoute(_) => StatusCode::NOT_FOUND,
             ApiError::WrongMethod(..) => StatusCode::METHOD_NOT_ALLOWED,
             ApiError::NotServed(..) => StatusCode::NOT_IMPLEMENTED,
             ApiError::Unauthorized => StatusCode::UNAUTHORIZED,
             ApiError::Foreign { .. } => StatusCode::FORBIDDEN,
-            ApiError::Loading | ApiError::QueueFull(_) | ApiError::NoSlot | ApiError::ShutDown => {
-                StatusCode::SERVICE_UNAVAILABLE
-            }
+            ApiError::Loading
+            | ApiError::QueueFull(_)
+            | ApiError::NoSlot
+            | ApiError::ShutDown
+            | ApiError::FileChanged(_) => StatusCode::SERVICE_UNAVAILABLE,
             ApiError::Internal(_) => StatusCode::INTERNAL_SERVER_ERROR,
         }
     }

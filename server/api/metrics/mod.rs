@@ -4,13 +4,43 @@ mod timings;
 
 use std::sync::{Mutex, PoisonError};
 
+use prometheus::core::Collector;
+use prometheus::{Counter, Gauge, Histogram, HistogramOpts, TextEncoder};
+
 use self::timings::PhaseTiming;
 pub(super) use self::timings::Timings;
 use crate::engine::EngineStats;
+use crate::log_sink;
 use crate::plan::Plan;
 
-#[derive(Default)]
-pub(super) struct Metrics(Mutex<Totals>);
+/// From a token on a GPU to a long prompt on a CPU, in seconds.
+const BUCKETS: [f64; 18] =
+    [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 25.0, 50.0, 100.0, 250.0, 1000.0];
+const WELL_FORMED: &str = "the series' names are valid";
+
+pub(super) struct Metrics {
+    totals: Mutex<Totals>,
+    pub(super) to_first_token: Histogram,
+    pub(super) between_tokens: Histogram,
+    pub(super) in_queue: Histogram,
+}
+
+impl Default for Metrics {
+    fn default() -> Metrics {
+        let histogram = |name, help| {
+            Histogram::with_opts(HistogramOpts::new(name, help).buckets(BUCKETS.into())).expect(WELL_FORMED)
+        };
+        Metrics {
+            totals: Mutex::default(),
+            to_first_token: histogram(
+                "candor:time_to_first_token_seconds",
+                "From a request's arrival to a first token.",
+            ),
+            between_tokens: histogram("candor:inter_token_latency_seconds", "From one token of a reply to the next."),
+            in_queue: histogram("candor:queue_wait_seconds", "What a finished reply waited for a slot or for pages."),
+        }
+    }
+}
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Totals {
@@ -28,12 +58,23 @@ pub(super) struct Totals {
 
 impl Metrics {
     pub(super) fn count<T>(&self, change: impl FnOnce(&mut Totals) -> T) -> T {
-        change(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
+        change(&mut self.totals.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// `admitted` requests are running or waiting.
     pub(super) fn render(&self, plan: &Plan, engine: &EngineStats, admitted: usize) -> String {
-        render(self.count(|all| *all), plan, engine, admitted)
+        let mut families = Vec::new();
+        for (name, value, help) in figures(self.count(|all| *all), plan, engine, admitted) {
+            let family = match name.ends_with("_total") {
+                true => Counter::new(name, help).inspect(|counter| counter.inc_by(value)).map(|it| it.collect()),
+                false => Gauge::new(name, help).inspect(|gauge| gauge.set(value)).map(|it| it.collect()),
+            };
+            families.extend(family.expect(WELL_FORMED));
+        }
+        families.extend(
+            [&self.to_first_token, &self.between_tokens, &self.in_queue].into_iter().flat_map(Collector::collect),
+        );
+        TextEncoder::new().encode_to_string(&families).expect(WELL_FORMED)
     }
 }
 
@@ -47,7 +88,13 @@ impl Totals {
     }
 }
 
-fn render(totals: Totals, plan: &Plan, engine: &EngineStats, admitted: usize) -> String {
+/// The name, value and help of each counter and gauge.
+fn figures(
+    totals: Totals,
+    plan: &Plan,
+    engine: &EngineStats,
+    admitted: usize,
+) -> Vec<(&'static str, f64, &'static str)> {
     let (Totals { prompt, reply, .. }, pages, running) = (totals, engine.pages, engine.running.len());
     let queued = admitted.saturating_sub(running);
     let ratio = |part: f64, whole: f64| part / whole.max(1.0);
@@ -80,10 +127,7 @@ fn render(totals: Totals, plan: &Plan, engine: &EngineStats, admitted: usize) ->
         ("candor:cache_pages_cached", pages.cached as f64, "Pages kept only for later prompts."),
         ("candor:queue_depth", queued as f64, "Requests that have been let in and are not running."),
         ("candor:queue_full_total", totals.turned_away as f64, "Requests refused because the queue was full."),
+        ("candor:log_lines_dropped_total", log_sink::dropped_lines() as f64, "Lines that the log had no room for."),
     ];
-    let lines = series.map(|(name, value, help)| {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        format!("# HELP {name} {help}\n# TYPE {name} {kind}\n{name} {value}\n")
-    });
-    lines.concat()
+    series.into()
 }

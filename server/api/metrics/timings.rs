@@ -105,7 +105,7 @@ impl Serialize for Timings {
 fn rates_count_only_the_tokens_that_took_the_time() {
     let (prompt_time, generation_time) = (Duration::from_millis(500), Duration::from_secs(2));
     let stats =
-        JobStats { cached_tokens: 60, completion_tokens: 11, prompt_time, generation_time, reasoning_tokens: 0 };
+        JobStats { cached_tokens: 60, completion_tokens: 11, prompt_time, generation_time, ..JobStats::default() };
     let timings = json!(Timings::new(100, &stats));
     assert_eq!([&timings["prompt_n"], &timings["predicted_n"]], [40, 11]);
     assert_eq!([&timings["prompt_per_second"], &timings["predicted_per_second"]], [80.0, 5.0]);

@@ -1,5 +1,6 @@
 //! From a request's input to tokens that fit the window, or to the overflow error.
 
+mod chat;
 mod report;
 
 use std::collections::BTreeSet;
@@ -8,21 +9,19 @@ use std::sync::Arc;
 use candor_models::Token;
 use candor_models::tokenizer::{AtLeast, Tokenizer};
 
+pub(super) use self::chat::rendered;
 pub(super) use self::report::{Report, Warning};
 use super::error::{ApiError, Overflow, WindowLimit};
-use super::request::{OnOverflow, Options, RawPrompt, RequestInput, known};
+use super::request::{Options, RawPrompt, RequestInput, known};
 use super::served::ServedModel;
-use crate::chat::{Conversation, Role, Room, trim};
+use crate::allowance::work;
 use crate::engine::Constraint;
 use crate::output::OutputFormat;
 
 /// An overflow is counted exactly up to this many windows, and at least this many tokens.
 const COUNTED_WINDOWS: usize = 4;
 const COUNTED_TOKENS: usize = 1 << 16;
-const HUGE_BYTES: usize = 1 << 20;
 
-const CHAT_ADVICE: &str = "Shorten the chat, or set truncation to auto to have its oldest messages dropped.";
-const TRIMMED_ADVICE: &str = "Trimming cannot help, because the messages that must stay do not fit.";
 const RAW_ADVICE: &str = "Shorten the prompt: a raw one is never trimmed.";
 
 /// Tokens that leave room in the window for a reply.
@@ -33,7 +32,7 @@ pub(super) struct Prompt {
     pub(super) format: Arc<OutputFormat>,
     /// The control tokens that the parser must see in the replies.
     pub(super) markers: Arc<[Token]>,
-    pub(super) constraint: Option<Constraint>,
+    pub(super) constraint: Option<Arc<Constraint>>,
 }
 
 /// The window that one request has.
@@ -58,7 +57,7 @@ pub(super) fn prepare(
     };
     let not_granted = window_not_granted(model, options);
     let (prompts, mut report) = match input {
-        RequestInput::Chat(conversation) => chat(window, conversation, options),
+        RequestInput::Chat(conversation) => chat::prepare(window, conversation, options),
         RequestInput::Raw(prompts) => raw(window, prompts, options),
     }?;
     not_granted.into_iter().for_each(|asked| report.warn(Warning::WindowNotGranted(asked)));
@@ -76,78 +75,11 @@ pub(super) fn window_not_granted(model: &ServedModel, options: &Options) -> Opti
     })
 }
 
-/// The text that a whole chat would be given as, whether or not it fits. Its control tokens are to be parsed.
-pub(super) fn rendered(model: &ServedModel, mut chat: Conversation) -> Result<String, ApiError> {
-    model.defaults.complete(&mut chat);
-    Ok(legible(model, model.templates.renderer(chat)?.render(&[])?).0)
-}
-
-/// A chat's prompt with a stand-in for each character that the vocabulary lacks, and those characters.
-fn legible(model: &ServedModel, text: String) -> (String, BTreeSet<char>) {
-    let unknown = model.tokenizer.unknown_characters(&text);
-    (model.tokenizer.with_stand_ins(text, &unknown), unknown)
-}
-
-fn chat(window: Window, mut chat: Conversation, options: &Options) -> Result<(Vec<Prompt>, Report), ApiError> {
-    let model = window.model;
-    model.defaults.complete(&mut chat);
-    let may_trim = options.on_overflow.unwrap_or(model.on_overflow) == OnOverflow::Truncate;
-    let advice = if may_trim { TRIMMED_ADVICE } else { CHAT_ADVICE };
-    // Rendering copies a message several times, so a question that alone is many windows long is refused before that.
-    let question = chat.messages.iter().rfind(|message| message.role == Role::User).map(|user| user.content.trim());
-    if let Some(question) = question.filter(|question| question.len() > HUGE_BYTES)
-        && let counted @ Err(_) = encode(model, question, window.counting_limit())
-    {
-        return Err(window.overflow(&counted, "messages", advice));
-    }
-
-    let renderer = model.templates.renderer(chat)?;
-    let encode_without = |dropped: &[usize], limit| {
-        let (text, unknown) = legible(model, renderer.render(dropped)?);
-        Ok::<_, ApiError>((encode_after(model, &options.history, &text, limit), unknown, renderer.start(&text)))
-    };
-    let (mut counted, mut unknown, start) = encode_without(&[], window.counting_limit())?;
-
-    let room = Room::new(window.size, options.max_tokens);
-    let mut truncation = if may_trim && !room.holds(length(&counted)) {
-        trim(renderer.messages(), room, |dropped, limit| {
-            encode_without(dropped, limit).map(|(counted, ..)| length(&counted))
-        })?
-    } else {
-        None
-    };
-    let dropped = truncation.as_ref().map_or(&[][..], |cut| &cut.dropped_messages);
-    if !dropped.is_empty() {
-        (counted, unknown, _) = encode_without(dropped, window.size)?;
-    }
-    let tokens = window.admit(counted, "messages", advice)?;
-
-    let about = |messages: Vec<usize>, warning: fn(Vec<usize>) -> Warning| {
-        (!messages.is_empty()).then(|| warning(renderer.origins(&messages)))
-    };
-    let warnings = [
-        about(renderer.skipped(dropped), Warning::NotRendered),
-        about(renderer.given_as_text(dropped), Warning::ToolsAsText),
-        about(renderer.unnamed(dropped), Warning::NamesNotRendered),
-        about(renderer.sealed(dropped), Warning::SealedReasoning),
-        (!unknown.is_empty()).then_some(Warning::UnknownCharacters { unknown, replaced: true }),
-        renderer.unheeded().map(Warning::ReasoningNotSet),
-    ];
-    if let Some(cut) = &mut truncation {
-        cut.dropped_messages = renderer.origins(&cut.dropped_messages);
-    }
-    model.metrics.count(|totals| totals.truncations += u64::from(truncation.is_some()));
-    let mut report = Report::new(window.size, tokens.len(), truncation);
-    warnings.into_iter().flatten().for_each(|warning| report.warn(warning));
-    let format = renderer.into_output_format(start, options.output.clone());
-    if format.misses_calls() {
-        report.warn(Warning::ToolCallsNotParsed);
-    }
-    let (markers, constraint) = (Arc::clone(&model.structure.markers), constraint(model, &format, options)?);
-    Ok((vec![Prompt { tokens, echo: None, format, markers, constraint }], report))
-}
-
-fn constraint(model: &ServedModel, format: &OutputFormat, options: &Options) -> Result<Option<Constraint>, ApiError> {
+fn constraint(
+    model: &ServedModel,
+    format: &OutputFormat,
+    options: &Options,
+) -> Result<Option<Arc<Constraint>>, ApiError> {
     let constraint = model.structure.constraint(format)?;
     if constraint.is_some() && (options.ignore_eos || options.min_tokens > 0) {
         let problem = "decides where the reply ends, so it cannot go with `ignore_eos` or `min_tokens`";
@@ -161,6 +93,7 @@ fn raw(window: Window, prompts: Vec<RawPrompt>, options: &Options) -> Result<(Ve
     let constraint = constraint(window.model, &format, options)?;
     let mut unknown = BTreeSet::new();
     let prepare = |prompt| {
+        work::check()?;
         let (counted, text) = match prompt {
             RawPrompt::Text(text) => (encode(model, &text, window.counting_limit()), Some(text)),
             RawPrompt::Tokens(tokens) => (Ok(tokens), None),
@@ -198,14 +131,6 @@ pub(super) fn add_bos(tokenizer: &Tokenizer, tokens: &mut Vec<Token>) {
     if let Some(bos) = tokenizer.bos().filter(|bos| tokenizer.adds_bos() && tokens.first() != Some(bos)) {
         tokens.insert(0, bos);
     }
-}
-
-/// As [`encode`], for a text that continues `history`, which has had its BOS.
-fn encode_after(model: &ServedModel, history: &[Token], text: &str, limit: usize) -> Counted {
-    let mut tokens = encode(model, text, limit)?;
-    let repeats_bos = !history.is_empty() && model.tokenizer.bos().is_some_and(|bos| tokens.starts_with(&[bos]));
-    tokens.splice(..usize::from(repeats_bos && model.tokenizer.adds_bos()), history.iter().copied());
-    Ok(tokens)
 }
 
 fn length(counted: &Counted) -> usize {

@@ -33,6 +33,7 @@ struct WireWarning {
 
 pub(in crate::api) enum Warning {
     WindowReached,
+    MemoryReached,
     /// The positions of messages that the template leaves out of the prompt.
     NotRendered(Vec<usize>),
     /// Those of tool calls and results that the model sees as plain text.
@@ -76,6 +77,12 @@ impl Report {
             Warning::WindowReached => (
                 "context_window_reached",
                 format!("the reply was cut off at the end of the context window of {} tokens", self.context.window),
+            ),
+            Warning::MemoryReached => (
+                "reply_memory_reached",
+                "the reply was cut off at the memory that one request may use. Stream it, ask for fewer choices or \
+                 log-probabilities, or give the server more memory"
+                    .into(),
             ),
             Warning::WindowNotGranted(asked) => (
                 "num_ctx_above_window",

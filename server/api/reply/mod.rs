@@ -7,12 +7,11 @@ pub(super) mod wire;
 
 use std::mem;
 use std::sync::Arc;
+use std::time::Instant;
 
 use axum::body::Bytes;
 use candor_models::Token;
 use candor_models::tokenizer::Tokenizer;
-use futures_util::StreamExt;
-use futures_util::stream::{self, BoxStream, SelectAll};
 use tokio::sync::{OwnedSemaphorePermit, watch};
 
 use super::error::ApiError;
@@ -20,7 +19,8 @@ use super::metrics::Timings;
 use super::prompt::{Prompt, Report, Warning};
 use super::request::Options;
 use super::served::ServedModel;
-use crate::engine::{CacheScope, Event, FinishReason, Job, JobStats, Logprobs};
+use crate::allowance::Holding;
+use crate::engine::{CacheScope, Event, Events, FinishReason, Job, JobStats, Logprobs};
 use crate::output::{Delta, Utf8Decoder};
 
 /// A request that the engine is working on. Dropping it cancels that work.
@@ -32,18 +32,20 @@ pub(super) struct Reply {
     pub(super) timings: Option<Timings>,
     pub(super) options: Options,
     choices: Vec<ChoiceState>,
-    events: SelectAll<BoxStream<'static, (usize, Event)>>,
+    events: Events,
+    /// The request's field that its constraint comes from.
+    demanding_field: &'static str,
     pub(super) model: Arc<ServedModel>,
     ticket: Ticket,
 }
 
 /// What a request runs under.
 pub(super) struct Ticket {
+    pub(super) arrived: Instant,
     pub(super) scope: Option<CacheScope>,
     /// Turns true when a server that is shutting down can wait no longer.
     pub(super) closing: watch::Receiver<bool>,
-    /// Its share of the memory for replies, and its place in the queue.
-    pub(super) memory: OwnedSemaphorePermit,
+    /// Its place in the queue.
     pub(super) _place: OwnedSemaphorePermit,
 }
 
@@ -98,6 +100,7 @@ struct ChoiceState {
     scored_prompt: usize,
     characters: Utf8Decoder,
     offset: usize,
+    last_token: Option<Instant>,
     finished: bool,
 }
 
@@ -108,33 +111,26 @@ impl Reply {
         report: Report,
         options: Options,
         ticket: Ticket,
+        holding: Holding,
     ) -> Reply {
-        let mut choices = Vec::new();
-        let mut events = SelectAll::new();
+        let (mut choices, mut jobs) = (Vec::new(), Vec::new());
         for prompt in &prompts {
             for sample in 0..options.samples {
-                let index = choices.len();
-                choices.push(ChoiceState::new(index, prompt, &options, &model.tokenizer));
-                let mut receiver = model.engine.submit(job(prompt, &options, sample, report.window(), ticket.scope));
-                events.push(stream::poll_fn(move |cx| receiver.poll_recv(cx)).map(move |event| (index, event)).boxed());
+                choices.push(ChoiceState::new(choices.len(), prompt, &options, &model.tokenizer));
+                jobs.push(job(prompt, &options, sample, report.window(), ticket.scope));
             }
         }
         let usage = Usage { prompt_tokens: prompts.iter().map(|prompt| prompt.tokens.len()).sum(), ..Usage::default() };
-        Reply { report, usage, timings: None, options, choices, events, model, ticket }
+        let demanding_field = prompts[0].format.demanding_field();
+        // A constraint that only one job has is not copied.
+        drop(prompts);
+        let events = model.engine.submit(jobs, holding);
+        Reply { report, usage, timings: None, options, choices, events, demanding_field, model, ticket }
     }
 
-    /// The body of a whole reply, which keeps its share of memory until the client has read it.
+    /// The body of a whole reply.
     pub(super) fn into_body(self, json: Vec<u8>) -> Bytes {
-        struct Held {
-            json: Vec<u8>,
-            _memory: OwnedSemaphorePermit,
-        }
-        impl AsRef<[u8]> for Held {
-            fn as_ref(&self) -> &[u8] {
-                &self.json
-            }
-        }
-        Bytes::from_owner(Held { json, _memory: self.ticket.memory })
+        wire::held(json, self.events.into_holding())
     }
 
     /// The next part, or `None` when every choice has finished. Benchmarks time the first part, so none comes before
@@ -144,7 +140,12 @@ impl Reply {
             let choice = &mut self.choices[index];
             match event {
                 Event::PromptScores(scores) => choice.score_prompt(scores),
-                Event::Token { token, delta, scored } => {
+                Event::Token { token, delta, scored, at } => {
+                    let metrics = &self.model.metrics;
+                    match choice.last_token.replace(at) {
+                        Some(last) => metrics.between_tokens.observe((at - last).as_secs_f64()),
+                        None => metrics.to_first_token.observe((at - self.ticket.arrived).as_secs_f64()),
+                    }
                     choice.add(token, delta, scored, &self.model.tokenizer);
                     let part = &mut choice.part;
                     // An id waits for the next text, because llama-benchy counts only the ids that come with some.
@@ -158,7 +159,12 @@ impl Reply {
                     warnings.into_iter().for_each(|warning| self.report.warn(Warning::Reply(warning)));
                     return Ok(Some(self.finish(index, finish, &stats)));
                 }
-                Event::Failed(cause) => return Err(ApiError::Internal(cause)),
+                Event::Unenforceable(cause) => return Err(ApiError::unenforceable(self.demanding_field, &cause)),
+                Event::AllBanned => return Err(ApiError::field("logit_bias", "bans every token that could come next")),
+                Event::Failed(cause) => {
+                    self.model.files.check()?;
+                    return Err(ApiError::Internal(cause));
+                }
             }
         }
         if self.choices.iter().all(|choice| choice.finished) {
@@ -190,8 +196,9 @@ impl Reply {
     fn finish(&mut self, index: usize, finish: FinishReason, stats: &JobStats) -> Part {
         let choice = &mut self.choices[index];
         let timings = Timings::new(choice.prompt_tokens, stats);
-        timings.log(self.report.is_truncated() || finish == FinishReason::Window);
+        timings.log(self.report.is_truncated() || matches!(finish, FinishReason::Window | FinishReason::Memory));
         self.model.metrics.count(|totals| totals.add(&timings));
+        self.model.metrics.in_queue.observe(stats.queue_time.as_secs_f64());
         if index == 0 {
             self.timings = Some(timings);
         }
@@ -199,8 +206,10 @@ impl Reply {
         if index.is_multiple_of(self.options.samples) {
             self.usage.cached_tokens += stats.cached_tokens;
         }
-        if matches!(finish, FinishReason::Window) {
-            self.report.warn(Warning::WindowReached);
+        match finish {
+            FinishReason::Window => self.report.warn(Warning::WindowReached),
+            FinishReason::Memory => self.report.warn(Warning::MemoryReached),
+            _ => {}
         }
         self.usage.reasoning_tokens += stats.reasoning_tokens;
         if let Some(budget) = self.options.reasoning_budget.filter(|&budget| stats.reasoning_tokens > budget) {
@@ -254,6 +263,7 @@ impl ChoiceState {
             scored_prompt: 1,
             characters: Utf8Decoder::default(),
             offset: text.chars().count(),
+            last_token: None,
             finished: false,
             part: Part {
                 choice: index,

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use axum::http::HeaderName;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::sse::{Event, KeepAlive};
@@ -13,6 +13,8 @@ use serde::Serialize;
 use serde_json::Value;
 use tokio::time::timeout;
 
+use crate::allowance::Holding;
+
 pub(in crate::api) const JSON: [(HeaderName, &str); 1] = [(CONTENT_TYPE, "application/json")];
 
 /// Filler goes out after this much silence, so that no proxy gives up on a long prefill or a queue.
@@ -21,6 +23,22 @@ const STRING_KEYS: &str = "every key in a reply is a string";
 
 pub(in crate::api) fn encode(data: impl Serialize) -> Vec<u8> {
     serde_json::to_vec(&data).expect(STRING_KEYS)
+}
+
+/// A body that keeps its request's memory, down to its own length, until the client has read it.
+pub(in crate::api) fn held(mut json: Vec<u8>, mut holding: Holding) -> Bytes {
+    struct Held {
+        json: Vec<u8>,
+        _holding: Holding,
+    }
+    impl AsRef<[u8]> for Held {
+        fn as_ref(&self) -> &[u8] {
+            &self.json
+        }
+    }
+    json.shrink_to_fit();
+    holding.try_resize(json.len());
+    Bytes::from_owner(Held { json, _holding: holding })
 }
 
 /// An object with the fields of another added.

@@ -10,12 +10,15 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
+use crate::allowance::work;
 use crate::api::error::ApiError;
 
 /// Messages, tools or prompts.
 const MAX_ITEMS: usize = 100_000;
 /// Once built, a key or a value takes as much memory as this many bytes of text do.
-const VALUE_BYTES: usize = 32;
+const VALUE_BYTES: usize = 16;
+/// Parsing, rendering and tokenizing a body take about this many times its size.
+pub(in crate::api) const BODY_COPIES: usize = 16;
 /// A parser's complaint quotes the value, which may be huge.
 const MAX_COMPLAINT_CHARS: usize = 300;
 
@@ -47,7 +50,11 @@ impl<'a> Fields<'a> {
     /// Counts anything else that the body makes the server build.
     pub(in crate::api) fn charge_bytes(&self, bytes: usize) -> Result<(), ApiError> {
         self.size.update(|size| size + bytes);
-        if self.size.get() <= self.limit { Ok(()) } else { Err(ApiError::TooLarge(self.limit)) }
+        if self.size.get() <= self.limit {
+            Ok(work::hold(self.size.get() * BODY_COPIES)?)
+        } else {
+            Err(ApiError::TooLarge(self.limit))
+        }
     }
 
     /// The field as it was written, for one that may have several types.

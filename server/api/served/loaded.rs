@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use candor_models::gguf::{Gguf, Metadata, type_name};
+use candor_models::gguf::{FileWatch, Gguf, Metadata, type_name};
 use candor_models::source::Stored;
 use candor_models::tokenizer::Tokenizer;
 
@@ -14,6 +14,7 @@ use crate::plan::Plan;
 pub(crate) struct LoadedModel {
     pub(crate) name: String,
     pub(crate) path: PathBuf,
+    pub(crate) files: FileWatch,
     pub(crate) plan: Plan,
     pub(crate) engine: Engine,
     pub(crate) tokenizer: Arc<Tokenizer>,

@@ -7,7 +7,7 @@ use std::error::Error;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use candor_models::gguf::Metadata;
+use candor_models::gguf::{FileWatch, Metadata};
 use candor_models::tokenizer::Tokenizer;
 
 pub(crate) use self::loaded::{LoadedModel, WeightsSummary};
@@ -52,6 +52,7 @@ impl ServedArgs {
 pub(super) struct ServedModel {
     pub(super) name: String,
     pub(super) path: PathBuf,
+    pub(super) files: FileWatch,
     pub(super) plan: Plan,
     pub(super) engine: Engine,
     pub(super) tokenizer: Arc<Tokenizer>,
@@ -68,7 +69,7 @@ pub(super) struct ServedModel {
 
 impl ServedModel {
     pub(super) fn new(args: ServedArgs, loaded: LoadedModel) -> Result<ServedModel, Box<dyn Error>> {
-        let LoadedModel { name, path, plan, engine, tokenizer, vocabulary, metadata, weights, sampling, stored } =
+        let LoadedModel { name, path, files, plan, engine, tokenizer, vocabulary, metadata, weights, sampling, stored } =
             loaded;
         let templates = args.templates(&metadata, &tokenizer)?;
         Ok(ServedModel {
@@ -78,6 +79,7 @@ impl ServedModel {
             on_overflow: args.on_overflow,
             metrics: Metrics::default(),
             path,
+            files,
             plan,
             engine,
             tokenizer,

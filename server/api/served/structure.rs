@@ -6,10 +6,11 @@ use std::sync::{Arc, OnceLock};
 use candor_models::Token;
 use candor_models::tokenizer::Tokenizer;
 
+use crate::allowance::heap;
 use crate::api::error::ApiError;
 use crate::chat::Templates;
 use crate::engine::{Constraint, GrammarCompiler};
-use crate::output::OutputFormat;
+use crate::output::{GrammarError, OutputFormat};
 
 pub(in crate::api) struct Structure {
     pub(in crate::api) markers: Arc<[Token]>,
@@ -24,14 +25,18 @@ impl Structure {
         Structure { markers: templates.markers(&tokenizer).into(), tokenizer, vocabulary, compiler: OnceLock::new() }
     }
 
-    pub(in crate::api) fn constraint(&self, format: &OutputFormat) -> Result<Option<Constraint>, ApiError> {
-        let refuse = |cause: &str| ApiError::field(format.demanding_field(), format!("cannot be enforced: {cause}"));
-        let Some(grammar) = format.grammar().map_err(|cause| refuse(&cause.0))? else { return Ok(None) };
+    pub(in crate::api) fn constraint(&self, format: &OutputFormat) -> Result<Option<Arc<Constraint>>, ApiError> {
+        let refuse = |error| match error {
+            GrammarError::Unenforceable(cause) => ApiError::unenforceable(format.demanding_field(), &cause),
+            GrammarError::Interrupted(interrupted) => interrupted.into(),
+        };
+        let Some(grammar) = format.grammar().map_err(refuse)? else { return Ok(None) };
         let tokenizer = &self.tokenizer;
         let printed =
             |token| if self.markers.contains(&token) { tokenizer.spelling(token) } else { tokenizer.piece(token) };
         let build = || GrammarCompiler::new((0..self.vocabulary as Token).map(printed), tokenizer.end_tokens());
-        let compiler = self.compiler.get_or_init(build).as_ref().map_err(|cause| refuse(cause))?;
-        compiler.compile(grammar).map(Some).map_err(|cause| refuse(&cause))
+        let compiler = heap::uncounted(|| self.compiler.get_or_init(build)).as_ref();
+        let compiler = compiler.map_err(|cause| refuse(GrammarError::Unenforceable(cause.clone())))?;
+        Ok(Some(Arc::new(compiler.compile(grammar).map_err(refuse)?)))
     }
 }

@@ -1,24 +1,30 @@
 //! Takes a request from its body to its reply, within the queue's length and the memory that requests may use.
 
-mod allowance;
+mod reservation;
+mod upload;
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Instant;
 
-use axum::body::Body;
-use axum::extract::FromRequest;
+use axum::body::Bytes;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
-use self::allowance::Allowance;
+use self::reservation::reservation;
+pub(super) use self::upload::Upload;
 use super::access::{Caller, discard};
 use super::error::ApiError;
 use super::prompt;
-use super::reply::{Reply, Ticket, off_thread};
-use super::request::fields::Fields;
+use super::reply::{Reply, Ticket, off_thread, wire};
+use super::request::fields::{BODY_COPIES, Fields};
 use super::request::{Options, Request};
 use super::served::ServedModel;
+use crate::allowance::work::Workspace;
+use crate::allowance::{Allowance, heap};
 use crate::engine::CacheScope;
+
+/// Requests are prepared in lanes by the length of their bodies, so that one waits only for others of about its size.
+const LANE_BYTES: [usize; 4] = [8 << 10, 64 << 10, 512 << 10, usize::MAX];
+const THREADS_PER_LANE: usize = 4;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -41,7 +47,8 @@ pub(super) struct Service {
     pub(super) shows_slots: bool,
     pub(super) shows_page: bool,
     pub(super) started: jiff::Timestamp,
-    allowance: Allowance,
+    pub(super) allowance: Arc<Allowance>,
+    lanes: [Arc<Semaphore>; LANE_BYTES.len()],
     /// A permit for each request that may be running or waiting, and how many that makes.
     places: Arc<Semaphore>,
     capacity: usize,
@@ -49,27 +56,33 @@ pub(super) struct Service {
     closing: watch::Receiver<bool>,
 }
 
-/// A request's body, not yet read, and who sent it.
-pub(super) struct Upload {
-    body: Body,
-    caller: Caller,
-}
-
-impl<S: Sync> FromRequest<S> for Upload {
-    type Rejection = Infallible;
-
-    async fn from_request(mut request: axum::extract::Request, _: &S) -> Result<Upload, Infallible> {
-        let caller = request.extensions_mut().remove().expect("access has been checked");
-        Ok(Upload { caller, body: request.into_body() })
-    }
-}
-
 /// What a request holds from the moment that its body has been read.
 pub(super) struct Admission {
     pub(super) arrived: Instant,
     caller: Caller,
     place: OwnedSemaphorePermit,
-    body_memory: OwnedSemaphorePermit,
+    lane: Arc<Semaphore>,
+    workspace: Workspace,
+}
+
+impl Admission {
+    async fn prepare<T: Send + 'static>(
+        self,
+        work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<(T, Admission), ApiError> {
+        let turn = match self.workspace.holding.is_exclusive() {
+            true => None,
+            false => Arc::clone(&self.lane).acquire_owned().await.ok(),
+        };
+        let done = self.workspace.run(move || (work(), drop(turn)).0).await;
+        let (result, workspace) = done.map_err(|error| ApiError::Internal(error.to_string()))?;
+        Ok((result?, Admission { workspace, ..self }))
+    }
+
+    /// The body of an answer that needs no engine.
+    pub(super) fn into_body(self, json: Vec<u8>) -> Bytes {
+        wire::held(json, self.workspace.holding)
+    }
 }
 
 impl Service {
@@ -80,6 +93,7 @@ impl Service {
             shows_page: !args.no_webui,
             started: jiff::Timestamp::now(),
             allowance: Allowance::new(model.plan.request_bytes),
+            lanes: LANE_BYTES.map(|_| Arc::new(Semaphore::new(THREADS_PER_LANE))),
             places: Arc::new(Semaphore::new(capacity)),
             capacity,
             closing,
@@ -104,40 +118,54 @@ impl Service {
         self.submit(request, admission).await
     }
 
-    /// Takes a place in the queue, and gives what `read` makes of the body.
+    /// Reads the body, takes a place in the queue, and gives what `read` makes of the body.
     pub(super) async fn admit<T: Send + 'static>(
         &self,
-        Upload { body, caller }: Upload,
+        Upload { body, caller, connection }: Upload,
         read: impl FnOnce(&ServedModel, &Fields) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<(T, Admission), ApiError> {
         let arrived = Instant::now();
-        let Ok(place) = Arc::clone(&self.places).try_acquire_owned() else {
-            self.model.metrics.count(|totals| totals.turned_away += 1);
+        if let Err(refusal) = self.place() {
             discard(body.into_data_stream());
-            return Err(ApiError::QueueFull(self.capacity));
+            return Err(refusal);
+        }
+        let (mut holding, limit) = (self.allowance.holding(), self.allowance.limit() / BODY_COPIES);
+        let body = upload::read(body, &connection, limit, &mut holding).await?;
+        let place = self.place()?;
+        holding.resize(body.len() * BODY_COPIES).await;
+
+        let lane = Arc::clone(&self.lanes[LANE_BYTES.partition_point(|&most| most < body.len())]);
+        let (workspace, model) = (Workspace { holding, used: body.capacity() }, Arc::clone(&self.model));
+        let work = move || {
+            heap::uncounted(|| model.tokenizer.prepare());
+            read(&model, &Fields::parse(&body, limit)?)
         };
-        let (body, body_memory) = self.allowance.read(body).await?;
-        let (model, limit) = (Arc::clone(&self.model), self.allowance.body_limit());
-        off_thread(move || {
-            Ok((read(&model, &Fields::parse(&body, limit)?)?, Admission { arrived, caller, place, body_memory }))
+        Admission { arrived, caller, place, lane, workspace }.prepare(work).await
+    }
+
+    fn place(&self) -> Result<OwnedSemaphorePermit, ApiError> {
+        self.model.files.check()?;
+        Arc::clone(&self.places).try_acquire_owned().map_err(|_| {
+            self.model.metrics.count(|totals| totals.turned_away += 1);
+            ApiError::QueueFull(self.capacity)
         })
-        .await
     }
 
     pub(super) async fn submit(&self, request: Request, admission: Admission) -> Result<Reply, ApiError> {
         let model = Arc::clone(&self.model);
-        let ((prompts, report), options, Admission { caller, place, body_memory, .. }) = off_thread(move || {
+        let work = move || {
             request.validate(model.vocabulary)?;
-            Ok((prompt::prepare(&model, request.input, &request.options)?, request.options, admission))
-        })
-        .await?;
+            Ok((prompt::prepare(&model, request.input, &request.options)?, request.options))
+        };
+        let (((prompts, report), options), admission) = admission.prepare(work).await?;
 
-        let memory = self.allowance.reply(&prompts, &options, report.window()).await?;
-        drop(body_memory);
+        let Admission { arrived, caller, place, workspace: Workspace { mut holding, used }, .. } = admission;
+        holding.resize(reservation(&prompts, &options, report.window(), (used, holding.limit()))?).await;
         let (model, closing) = (Arc::clone(&self.model), self.closing.clone());
         off_thread(move || {
             let scope = options.use_cache.then(|| CacheScope::of((caller, &options.cache_salt)));
-            Ok(Reply::submit(model, prompts, report, options, Ticket { scope, closing, memory, _place: place }))
+            let ticket = Ticket { arrived, scope, closing, _place: place };
+            Ok(Reply::submit(model, prompts, report, options, ticket, holding))
         })
         .await
     }

@@ -2,10 +2,6 @@
 
 use super::*;
 
-fn holding(schema: Value) -> Arc<OutputFormat> {
-    OutputFormat::raw(OutputOptions { schema: Some(Schema { field: "", value: schema }), ..OutputOptions::default() })
-}
-
 #[track_caller]
 fn check(schema: Value, valid: &[&str], invalid: &[&str]) {
     let expected = holding(schema.clone());

@@ -2,13 +2,13 @@
 
 mod grammar;
 mod json;
+mod limits;
 mod parsing;
 
 use candor_models::Token;
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use serde_json::json;
 
-use super::parser::Parser;
 use super::*;
 use crate::engine::{Constraint, GrammarCompiler};
 
@@ -92,6 +92,10 @@ fn expect(signs: &str, output: OutputOptions) -> Arc<OutputFormat> {
     OutputFormat::new(Syntax::detect(signs), Start::Turn, tools(false), output)
 }
 
+fn holding(schema: Value) -> Arc<OutputFormat> {
+    OutputFormat::raw(OutputOptions { schema: Some(Schema { field: "", value: schema }), ..OutputOptions::default() })
+}
+
 fn required() -> OutputOptions {
     OutputOptions { tool_choice: ToolChoice::Required, ..OutputOptions::default() }
 }
@@ -141,8 +145,8 @@ fn parsed(expected: &Arc<OutputFormat>, reply: &str) -> Parsed {
 /// One token for each byte, and an end token.
 fn compile(expected: &OutputFormat) -> Result<Constraint, String> {
     let bytes: Vec<u8> = (0..=u8::MAX).collect();
-    let grammar = expected.grammar().map_err(|cause| cause.0)?.unwrap();
-    GrammarCompiler::new(bytes.chunks(1).chain([&[][..]]), &[END])?.compile(grammar)
+    let compiler = GrammarCompiler::new(bytes.chunks(1).chain([&[][..]]), &[END])?;
+    expected.grammar().and_then(|grammar| compiler.compile(grammar.unwrap())).map_err(|cause| cause.to_string())
 }
 
 fn allows(expected: &OutputFormat, reply: &str) -> bool {

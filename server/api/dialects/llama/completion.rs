@@ -78,14 +78,14 @@ fn piece<'a>(part: &'a Part, reply: &'a Reply) -> impl Serialize + 'a {
         let (stop_type, stopping_word) = match finish {
             FinishReason::EndToken => ("eos", ""),
             FinishReason::StopString(word) => ("word", word.as_str()),
-            FinishReason::MaxTokens | FinishReason::Window => ("limit", ""),
+            FinishReason::MaxTokens | FinishReason::Window | FinishReason::Memory => ("limit", ""),
         };
         json!({
             "model": model.name,
             "tokens_predicted": timings.reply.tokens,
             "tokens_evaluated": timings.prompt_tokens(),
             "tokens_cached": timings.cached,
-            "truncated": *finish == FinishReason::Window,
+            "truncated": matches!(finish, FinishReason::Window | FinishReason::Memory),
             "stop_type": stop_type,
             "stopping_word": stopping_word,
             "generation_settings": settings(&reply.options, model.plan.window),

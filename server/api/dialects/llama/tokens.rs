@@ -109,5 +109,6 @@ async fn answer(
     upload: Upload,
     work: fn(&ServedModel, &Fields) -> Result<Vec<u8>, ApiError>,
 ) -> Result<Response, ApiError> {
-    Ok((wire::JSON, service.admit(upload, work).await?.0).into_response())
+    let (json, admission) = service.admit(upload, work).await?;
+    Ok((wire::JSON, admission.into_body(json)).into_response())
 }

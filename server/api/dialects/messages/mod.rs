@@ -114,7 +114,7 @@ fn content(block: &ContentBlock) -> Value {
 fn stop(transcript: &Transcript) -> Value {
     let (reason, sequence) = match &transcript.finish {
         None => (None, None),
-        Some(FinishReason::MaxTokens) => (Some("max_tokens"), None),
+        Some(FinishReason::MaxTokens | FinishReason::Memory) => (Some("max_tokens"), None),
         Some(FinishReason::Window) => (Some("model_context_window_exceeded"), None),
         Some(_) if transcript.has_calls() => (Some("tool_use"), None),
         Some(FinishReason::StopString(sequence)) => (Some("stop_sequence"), Some(sequence)),

@@ -12,18 +12,28 @@ use futures_util::stream;
 use serde_json::{Value, json};
 
 use self::read::ResponseEcho;
+use crate::allowance::heap;
 use crate::api::error::{ApiError, ErrorFormat};
 use crate::api::reply::blocks::{self, BlockWriter, ContentBlock, Transcript};
 use crate::api::reply::wire::{self, merged};
+use crate::api::request::fields::Fields;
+use crate::api::served::ServedModel;
 use crate::api::service::{Service, Upload};
+
+/// A stream repeats the request's tools and instructions in three of its events.
+const ECHO_COPIES: usize = 3;
 
 pub(super) fn routes() -> Router<Arc<Service>> {
     Router::new().route("/v1/responses", post(create)).route("/responses", post(create))
 }
 
 async fn create(State(service): State<Arc<Service>>, upload: Upload) -> Result<Response, ApiError> {
-    let ((request, echo), admission) =
-        service.admit(upload, |model, fields| read::request(fields, &model.defaults.options)).await?;
+    let read = |model: &ServedModel, fields: &Fields| {
+        let (request, echo) = read::request(fields, &model.defaults.options)?;
+        heap::add((ECHO_COPIES * json!(echo.echoed).to_string().len()) as isize);
+        Ok((request, echo))
+    };
+    let ((request, echo), admission) = service.admit(upload, read).await?;
     let streamed = request.options.stream;
     let (id, created) = (format!("{:032x}", rand::random::<u128>()), jiff::Timestamp::now().as_second());
     let writer = ResponsesWriter { id, created, model: service.model.name.clone(), echo };
