@@ -70,7 +70,7 @@ fn a_file_that_is_written_to_is_named_and_serves_nothing() {
         change(File::options().write(true).open(&*model).unwrap());
         assert!(running.text().unwrap().contains("model.gguf has changed"));
         for reply in [server.complete("Hi", json!({})), server.get("/health")] {
-            assert!(reply.error(503)["message"].as_str().unwrap().contains("model.gguf has changed"));
+            assert!(reply.status == 503 && reply.text.contains("model.gguf has changed"), "{}", reply.text);
         }
         assert!(server.log().contains("model.gguf has changed"));
     }

@@ -1,18 +1,27 @@
 //! Holds a reply to a grammar, with llguidance.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::{fmt, panic, thread};
 
 use candor_models::Token;
-use llguidance::api::TopLevelGrammar;
+use llguidance::api::{GrammarInit, ParserLimits, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, InferenceCapabilities, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory};
+use llguidance::{Logger, Matcher, ParserFactory};
 
 use crate::allowance::{heap, work};
 use crate::output::{GRAMMAR_STACK_BYTES, Grammar, GrammarError, LEVEL_STACK_BYTES};
 
-/// The most that compiling takes at once: for any grammar, and for each byte of its text.
-const COMPILING_BYTES: (usize, usize) = (1 << 20, 200);
+/// The most that compiling takes at once: for any grammar, for each byte of its text, and for each unit of fuel.
+const BASE_BYTES: usize = 4 << 20;
+const TEXT_BYTES: usize = 112;
+const FUEL_BYTES: usize = 48;
+/// The work that a lexer's expressions may take to build, and llguidance's words for when they need more.
+const LEXER_FUEL: RangeInclusive<usize> = 20_000..=1_000_000;
+const OUT_OF_FUEL: [&str; 3] = ["fuel", "too big", "too many expressions"];
+/// llguidance refuels its lexer only for a mask, so a reply that needs none still gets one every so many tokens.
+const MASK_FUEL: u64 = 1_000_000;
+const TOKENS_PER_MASK: usize = 256;
 /// What the parser may consider at one place, and for one mask. They allow for the widest schema that is accepted.
 const MAX_ITEMS: (usize, usize) = (40_000, 500_000);
 /// The longest token that llguidance can index.
@@ -38,7 +47,7 @@ impl GrammarCompiler {
         // Slices would copy the index several times over to speed up masks, which few tokens need here.
         let mut factory = ParserFactory::new(&vocabulary, InferenceCapabilities::default(), &[]).map_err(first_line)?;
         let limits = factory.quiet().limits_mut();
-        (limits.max_items_in_row, limits.step_max_items) = MAX_ITEMS;
+        ((limits.max_items_in_row, limits.step_max_items), limits.step_lexer_fuel) = (MAX_ITEMS, MASK_FUEL);
         // The states are counted in their request's memory.
         (limits.max_lexer_states, limits.verbose_errors) = (i32::MAX as usize, false);
         Ok(GrammarCompiler(factory))
@@ -48,43 +57,46 @@ impl GrammarCompiler {
         &self,
         Grammar { whole, direct, ordered, depth }: Grammar,
     ) -> Result<Constraint, GrammarError> {
-        let matcher = |lark| self.matcher(lark, depth);
+        let matcher = |lark: String| self.matcher(&lark, depth);
         let (whole, direct) = (matcher(whole)?, direct.map(matcher).transpose()?);
         // The order is only a preference, so a reply can do without it.
-        Ok(Constraint { matcher: whole, direct, ordered: ordered.and_then(|ordered| matcher(ordered).ok()) })
+        Ok(Constraint { matcher: whole, direct, ordered: ordered.and_then(|ordered| matcher(ordered).ok()), tokens: 0 })
     }
 
-    fn matcher(&self, lark: String, depth: usize) -> Result<Matcher, GrammarError> {
-        work::reserve(COMPILING_BYTES.0 + COMPILING_BYTES.1 * lark.len() + LEVEL_STACK_BYTES * depth)?;
-        let len = lark.len();
-        let compile = || {
-            let mut matcher = Matcher::new(self.0.create_parser(TopLevelGrammar::from_lark(lark)));
-            // Some faults only show in the first mask, and now they can still be the request's error.
-            matcher.compute_mask_or_eos().map(|_| matcher).map_err(first_line)
-        };
-        let (matcher, bytes) = thread::scope(|scope| {
-            let thread = thread::Builder::new().stack_size(GRAMMAR_STACK_BYTES);
-            let thread = thread.spawn_scoped(scope, || {
-                let t = std::time::Instant::now();
-                #[cfg(test)]
-                let (r, peak) = heap::peak(|| heap::growth(compile));
-                #[cfg(not(test))]
-                let (r, peak) = (heap::growth(compile), 0);
-                eprintln!(
-                    "  CAL text {len} depth {depth} peak {peak} ({}/B) kept {} {:?} {:?}",
-                    peak / len,
-                    r.1,
-                    t.elapsed(),
-                    r.0.as_ref().err()
-                );
-                r
-            });
-            thread.map(|thread| thread.join().unwrap_or_else(|panic| panic::resume_unwind(panic)))
-        })
-        .map_err(|error| GrammarError::Unenforceable(format!("no thread can be started to compile it: {error}")))?;
-        heap::add(bytes);
-        matcher.map_err(GrammarError::Unenforceable)
+    /// A short pattern can take much memory, in proportion to its fuel. So a grammar gets more fuel only if it needs it.
+    fn matcher(&self, lark: &str, depth: usize) -> Result<Matcher, GrammarError> {
+        let mut fuel = LEXER_FUEL.start() + lark.len();
+        loop {
+            work::reserve(BASE_BYTES + TEXT_BYTES * lark.len() + FUEL_BYTES * fuel + LEVEL_STACK_BYTES * depth)?;
+            match with_a_deep_stack(|| self.build(lark, fuel))? {
+                Err(cause) if fuel < *LEXER_FUEL.end() && OUT_OF_FUEL.iter().any(|sign| cause.contains(sign)) => {
+                    fuel = (4 * fuel).min(*LEXER_FUEL.end());
+                }
+                built => return built.map_err(GrammarError::Unenforceable),
+            }
+        }
     }
+
+    fn build(&self, lark: &str, fuel: usize) -> Result<Matcher, String> {
+        let limits =
+            ParserLimits { initial_lexer_fuel: fuel as u64, max_grammar_size: fuel / 2, ..self.0.limits().clone() };
+        let grammar = GrammarInit::Serialized(TopLevelGrammar::from_lark(lark.to_owned()));
+        let (quiet, capabilities) = (Logger::new(0, 0), InferenceCapabilities::default());
+        let mut matcher = Matcher::new(self.0.create_parser_from_init_ext(grammar, quiet, capabilities, limits));
+        // Some faults only show in the first mask, and now they can still be the request's error.
+        matcher.compute_mask_or_eos().map(|_| matcher).map_err(first_line)
+    }
+}
+
+/// Runs `work` on a thread that has the stack for any grammar, and counts what it keeps as this thread's.
+fn with_a_deep_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T, GrammarError> {
+    let (result, bytes) = thread::scope(|scope| {
+        let thread = thread::Builder::new().stack_size(GRAMMAR_STACK_BYTES).spawn_scoped(scope, || heap::growth(work));
+        thread.map(|thread| thread.join().unwrap_or_else(|panic| panic::resume_unwind(panic)))
+    })
+    .map_err(|error| GrammarError::Unenforceable(format!("no thread can be started to compile it: {error}")))?;
+    heap::add(bytes);
+    Ok(result)
 }
 
 /// llguidance goes on to quote the grammar, which the client did not write and which may be huge.
@@ -102,6 +114,7 @@ pub(crate) struct Constraint {
     /// Each follows its part of the [`Grammar`] until the reply leaves that.
     direct: Option<Matcher>,
     ordered: Option<Matcher>,
+    tokens: usize,
 }
 
 impl Constraint {
@@ -115,6 +128,12 @@ impl Constraint {
         let takes = |matcher: &mut Matcher, token: Option<Token>| {
             matcher.try_consume_tokens(token.as_slice()).map(|taken| taken == 1).map_err(first_line)
         };
+        self.tokens += 1;
+        if self.tokens.is_multiple_of(TOKENS_PER_MASK) {
+            // A fault stays, and shows below.
+            let matchers = [&mut self.matcher].into_iter().chain(&mut self.direct).chain(&mut self.ordered);
+            matchers.for_each(|matcher| _ = matcher.compute_mask_or_eos());
+        }
         let mut token = draw(logits);
         if !takes(&mut self.matcher, token)? {
             token = self.steer(logits, draw)?;

@@ -14,6 +14,8 @@ use super::{OutputFormat, Start, Tool, ToolChoice};
 use crate::allowance::work::Interrupted;
 
 const TERMINALS: &str = "SPACE: /[ \\n]{1,4}/\nTEXT: /(?s:.*)/\nWORD: /[a-zA-Z0-9]{1,12}/\n";
+/// llguidance takes quadratic time to put an object's keys in order.
+const MAX_ORDERED_KEYS: usize = 500;
 
 pub(crate) struct Grammar {
     pub(crate) whole: String,
@@ -60,20 +62,23 @@ impl OutputFormat {
         let mut rules = ReplyRules { format: self, lark: Lark::default() };
         let calls = self.calls().map(|syntax| rules.calls(syntax, !forces_call && schema.is_none())).transpose()?;
         let schema = schema.as_ref().filter(|_| !forces_call).map(|schema| &schema.value);
-        let json = schema.map(|schema| rules.lark.whole_json(schema)).transpose()?;
-        let has_keys = |schema: &&Value| schema.to_string().contains("\"properties\"");
         let reasoning = rules.reasoning();
-        let start = |rules: &ReplyRules, reasoning: &str, json: Option<&str>| {
+        let mut in_order = rules.lark.clone();
+        let json = schema.map(|schema| rules.lark.whole_json(schema)).transpose()?;
+        rules.lark.spend(0)?;
+        let has_order = (1..=MAX_ORDERED_KEYS).contains(&rules.lark.size.most_properties);
+        let ordered = schema.filter(|_| has_order).map(|schema| in_order.preferred_json(schema));
+        let start = |lark: &Lark, reasoning: &str, json: Option<&str>| {
             let answers = Vec::from_iter(calls.clone().into_iter().chain(json.map(|json| rules.answer(json))));
-            format!("start: {reasoning} ({})\n{TERMINALS}{}", answers.join(" | "), rules.lark.text)
+            format!("start: {reasoning} ({})\n{TERMINALS}{}", answers.join(" | "), lark.text)
         };
         let is_optional = self.start == Start::Turn && matches!(self.syntax.reasoning, Some(Reasoning::Tags(_)));
-        let whole = start(&rules, &reasoning, json.as_deref());
-        let direct = is_optional.then(|| start(&rules, "", json.as_deref()));
-        let ordered = schema.filter(has_keys).map(|schema| rules.lark.preferred_json(schema));
-        let ordered = ordered.map(|json| start(&rules, &reasoning, Some(&json)));
-        rules.lark.spend(0)?;
-        Ok(Some(Grammar { whole, direct, ordered, depth: rules.lark.depth }))
+        Ok(Some(Grammar {
+            whole: start(&rules.lark, &reasoning, json.as_deref()),
+            direct: is_optional.then(|| start(&rules.lark, "", json.as_deref())),
+            ordered: ordered.map(|json| start(&in_order, &reasoning, Some(&json))),
+            depth: rules.lark.depth,
+        }))
     }
 
     /// The request's field to blame if there can be no grammar.

@@ -14,13 +14,13 @@ const TRACKED_ITEMS: usize = 64;
 
 pub(super) type Rule = Result<String, GrammarError>;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Lark {
     pub text: String,
     /// The name of each rule, by its kind and its body.
     names: HashMap<(&'static str, String), String>,
     rules: usize,
-    /// The bytes that were written, those of rules that were already there included.
+    /// The bytes that were written, and a little for each rule that was already there.
     spent: usize,
     interrupted: Option<Interrupted>,
     /// The size of the schema that is being written, and the rule for each of its references.
@@ -63,7 +63,7 @@ impl Lark {
     pub fn define(&mut self, kind: &'static str, body: &str) -> String {
         let key = (kind, body.to_owned());
         if let Some(name) = self.names.get(&key) {
-            self.spent += body.len();
+            self.spent += body.len().div_ceil(16);
             return name.clone();
         }
         let name = self.declare(kind);
@@ -85,13 +85,8 @@ impl Lark {
 
     /// Any text up to and including the first `marker`.
     pub fn through(&mut self, marker: &str) -> String {
-        self.lazy(&format!("TEXT {}", quote(marker)))
-    }
-
-    /// A lexeme that ends as soon as it matches.
-    pub fn lazy(&mut self, body: &str) -> String {
-        let (lexeme, name) = (self.define("LAZY", body), self.declare("lazy"));
-        self.add(&format!("{name}[lazy]"), &lexeme);
+        let name = self.declare("through");
+        self.add(&format!("{name}[lazy]"), &format!("TEXT {}", quote(marker)));
         name
     }
 

@@ -12,6 +12,9 @@ pub(super) const MAX_WIDTH: usize = 5000;
 pub(super) const MAX_VALUES: usize = 100_000;
 /// The levels of a schema, plus those of each part that it refers to, since references may lead through them all.
 pub(super) const MAX_DEPTH: usize = 4096;
+/// The lexer has a state for each remainder of a `multipleOf` without its point, and computes in 32 bits.
+const MAX_REMAINDERS: usize = 100_000;
+const MAX_DECIMALS: usize = 8;
 /// The rules that are written for a request.
 pub(super) const MAX_RULE_BYTES: usize = 4 << 20;
 
@@ -20,13 +23,14 @@ pub(crate) const LEVEL_STACK_BYTES: usize = 12 << 10;
 /// For any thread that compiles or follows a grammar. Only what is touched takes memory.
 pub(crate) const GRAMMAR_STACK_BYTES: usize = MAX_DEPTH * LEVEL_STACK_BYTES + (16 << 20);
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct SchemaSize {
     pub values: usize,
     /// As [`MAX_DEPTH`] counts it.
     pub depth: usize,
     /// The largest `minLength` or `maxLength`.
     pub longest_string: u64,
+    pub most_properties: usize,
 }
 
 impl SchemaSize {
@@ -34,7 +38,7 @@ impl SchemaSize {
     pub fn of(root: &Value, earlier_values: usize) -> Result<SchemaSize, GrammarError> {
         let (mut size, mut references) =
             (SchemaSize { values: earlier_values, ..SchemaSize::default() }, HashSet::new());
-        let mut pending = vec![("", root)];
+        let (mut pending, mut remainders) = (vec![("", root)], 0usize);
         while let Some((key, value)) = pending.pop() {
             let before = pending.len();
             match (key, value) {
@@ -42,12 +46,22 @@ impl SchemaSize {
                 ("minLength" | "maxLength", Value::Number(length)) => {
                     size.longest_string = size.longest_string.max(length.as_u64().unwrap_or(0));
                 }
+                ("multipleOf", Value::Number(step)) => {
+                    let step = step.as_f64().unwrap_or(f64::MAX).abs().to_string();
+                    let (whole, decimals) = step.split_once('.').unwrap_or((&step, ""));
+                    remainders = remainders.saturating_add([whole, decimals].concat().parse().unwrap_or(usize::MAX));
+                    within(decimals.len(), MAX_DECIMALS, "decimals in a `multipleOf`")?;
+                    within(remainders, MAX_REMAINDERS, "possible remainders under `multipleOf`")?;
+                }
                 (_, Value::Array(items)) => pending.extend(items.iter().map(|item| ("", item))),
                 (_, Value::Object(items)) => pending.extend(items.iter().map(|(key, item)| (key.as_str(), item))),
                 _ => {}
             }
             size.values += 1;
             within(size.values, MAX_VALUES, "JSON values")?;
+            if key == "properties" {
+                size.most_properties = size.most_properties.max(pending.len() - before);
+            }
             if key != "enum" || !value.is_array() {
                 within(pending.len() - before, MAX_WIDTH, "keys or choices in one place")?;
             }

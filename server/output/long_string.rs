@@ -1,18 +1,14 @@
-//! Strings whose length has a high bound, as a series of short lexemes.
+//! JSON strings whose length has a high bound, as a series of short lexemes.
 //!
 //! A lexer that counts needs new states for each character, about 2 KB of them. So it counts only a chunk, and the
 //! parser counts the chunks.
 
 use super::json_string::ANY;
-use super::lark::{Lark, quote, repeated, without};
-use super::syntax::Pair;
+use super::lark::{Lark, repeated};
 
-/// A JSON string's first chunk, which most strings end inside, and each later one.
+/// A string's first chunk, which most strings end inside, and each later one.
 pub(super) const HEAD_CHARACTERS: u64 = 256;
 const CHUNK_CHARACTERS: u64 = 64;
-
-/// A chunk of a tagged string must not end inside a marker, so its length is in a range.
-const TAGGED_CHUNK_CHARACTERS: (u64, u64) = (1024, 1056);
 
 impl Lark {
     /// A JSON string of `least` to `most` characters.
@@ -34,28 +30,6 @@ impl Lark {
             }
         }
         self.define("string", &ways.join(" | "))
-    }
-
-    /// A tagged string, with its padding and its closing marker, if it is long enough to need chunks. Each chunk counts
-    /// as the longest that it could be, so the string may have to end 3% before `most`.
-    pub(super) fn long_text(&mut self, pair: &Pair, least: u64, most: u64) -> Option<String> {
-        let (shortest, longest) = TAGGED_CHUNK_CHARACTERS;
-        let chunks = Some(most / longest).filter(|&chunks| chunks >= 2 && least <= shortest)?;
-        let ending = [pair.padding, pair.close].concat();
-        let beginnings = [&ending, pair.close, pair.open]
-            .into_iter()
-            .flat_map(|marker| marker.char_indices().skip(1).map(|(length, _)| quote(&marker[..length])));
-        let text = |least, most| {
-            format!("{} & {}", repeated("/(?s:.)/", least, Some(most)), without(&[pair.open, pair.close]))
-        };
-        let chunk = format!("{} & ~(TEXT ({}))", text(shortest, longest), Vec::from_iter(beginnings).join(" | "));
-        let [head, chunk] = [pair.padding, ""].map(|before| self.lazy(&format!("{} ({chunk})", quote(before))));
-        let mut end = |before, least, most| {
-            self.define("STRING", &format!("{} ({}) {}", quote(before), text(least, most), quote(&ending)))
-        };
-        let (short, tail, last) = (end(pair.padding, least, longest), end("", 0, longest), end("", 0, most % longest));
-        let (some, all) = (repeated(&chunk, 0, Some(chunks - 2)), repeated(&chunk, chunks - 1, Some(chunks - 1)));
-        Some(self.define("string", &format!("{short} | {head} ({some} {tail} | {all} {last})")))
     }
 }
 

@@ -46,15 +46,11 @@ impl Lark {
             alternatives = vec![Alternative { kind: Some("string"), schema: anything }];
             alternatives.extend(pair.types.map(|_| Alternative { kind: None, schema: anything }));
         }
-        // The lexer takes the longest match, so a string that is one lexeme would shut out one in chunks.
-        let has_one_string = alternatives.iter().filter(|one| one.kind == Some("string")).count() == 1;
         for schema in alternatives.iter().map(Alternative::narrowed) {
             self.spend(0)?;
             if schema["type"] == "string" {
-                let whole = format!("{padding} ({}) {padding} {close}", text(pair, &schema)?);
-                let most = schema["maxLength"].as_u64().filter(|_| has_one_string && schema::listed(&schema).is_none());
-                let long = most.and_then(|most| self.long_text(pair, schema["minLength"].as_u64().unwrap_or(0), most));
-                rules.push(format!("{string} {}", long.unwrap_or_else(|| self.define("STRING", &whole))));
+                let text = self.define("STRING", &format!("{padding} ({}) {padding} {close}", text(pair, &schema)?));
+                rules.push(format!("{string} {text}"));
                 continue;
             }
             if schema.get("type").is_none() && pair.types.is_none() {

@@ -116,10 +116,22 @@ impl Fitter<'_> {
 
     fn fit(&self, whole: String) -> Fitted {
         let whole = self.encode(whole, self.window.counting_limit());
-        let Some(room) = self.room.filter(|room| !room.holds(length(&whole.counted))) else { return Ok((whole, None)) };
-        match trim(self.renderer.messages(), room, |dropped, limit| self.count(dropped, limit))? {
-            Some(cut) => Ok((self.encode_without(&cut.dropped_messages, self.window.size)?, Some(cut))),
+        match self.room.filter(|room| !room.holds(length(&whole.counted))) {
+            Some(room) => self.trimmed(room, whole, |dropped, limit| self.count(dropped, limit)),
             None => Ok((whole, None)),
+        }
+    }
+
+    /// Gives `longer` if trimming does not help.
+    fn trimmed(
+        &self,
+        room: Room,
+        longer: EncodedChat,
+        count: impl FnMut(&[usize], usize) -> Result<usize, ApiError>,
+    ) -> Fitted {
+        match trim(self.renderer.messages(), room, count)? {
+            Some(cut) => Ok((self.encode_without(&cut.dropped_messages, self.window.size)?, Some(cut))),
+            None => Ok((longer, None)),
         }
     }
 
@@ -128,16 +140,20 @@ impl Fitter<'_> {
         let (messages, size) = (self.renderer.messages(), self.window.size);
         let survey = Survey::new(messages, |dropped| self.count(dropped, usize::MAX))?;
         let original = survey.count(&[])?;
-        if let Some(room) = self.room.filter(|room| !room.holds(original)) {
-            let mut missed = 0;
-            while let Some(cut) = trim(messages, room, |dropped, _| survey.count(dropped).map(|sum| sum + missed))? {
-                let kept = self.encode_without(&cut.dropped_messages, usize::MAX)?;
-                let (tokens, expected) = (length(&kept.counted), cut.original_prompt_tokens - cut.dropped_tokens);
-                if tokens <= expected || room.holds(tokens) {
-                    return Ok((kept, Some(Truncation { original_prompt_tokens: tokens + cut.dropped_tokens, ..cut })));
-                }
-                missed += tokens - expected;
+        if let Some(room) = self.room.filter(|room| !room.holds(original))
+            && let Some(cut) = trim(messages, room, |dropped, _| survey.count(dropped))?
+        {
+            let kept = self.encode_without(&cut.dropped_messages, usize::MAX)?;
+            let (tokens, expected) = (length(&kept.counted), original - cut.dropped_tokens);
+            let corrected = Truncation { original_prompt_tokens: tokens + cut.dropped_tokens, ..cut };
+            if tokens <= expected || room.holds(tokens) {
+                return Ok((kept, Some(corrected)));
             }
+            // The sums fall short, so the later cuts are counted exactly.
+            return self.trimmed(room, kept, |dropped, limit| match dropped.len() > corrected.dropped_messages.len() {
+                true => self.count(dropped, limit),
+                false => survey.count(dropped).map(|sum| sum + (tokens - expected)),
+            });
         }
         // A sum that is near the window is not sure enough to refuse a chat by.
         if original > size + size / 8 {
