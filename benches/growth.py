@@ -13,9 +13,8 @@ from contextlib import closing
 from http.client import HTTPConnection
 from typing import Any
 
-from soak import PATIENCE, peak_bytes, serving
+from soak import CHAT, PATIENCE, form, peak_bytes, serving, shaped
 
-CHAT = "/v1/chat/completions"
 MESSAGES = [1_000, 10_000, 100_000]
 BYTES = [100_000, 1_000_000, 10_000_000]
 
@@ -35,6 +34,7 @@ CASES: dict[str, tuple[str, int, list[int], Callable[[int], dict[str, Any]]]] = 
     "messages, refused": (CHAT, 400, MESSAGES, chat),
     "messages, trimmed": (CHAT, 200, MESSAGES, lambda size: chat(size) | {"truncation": "auto"}),
     "messages, tokenized": ("/tokenize", 200, MESSAGES, chat),
+    "properties, compiled": (CHAT, 200, [50, 500, 5000], lambda size: shaped(form(size), 0)),
     "bytes in one word, refused": (CHAT, 400, BYTES, lambda size: {"messages": [{"role": "user", "content": word(size)}]}),
     "bytes in one word, tokenized": ("/tokenize", 200, BYTES, lambda size: {"content": word(size)}),
 }

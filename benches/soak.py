@@ -2,6 +2,7 @@
 
     python3 benches/soak.py --seconds 600 -- target/release/candor serve --model M --ctx 1024 --memory-limit 400MiB
 
+One request in five is heavy: a large schema, a huge reply, a long chat, or connections that say nothing.
 Every request must end in a complete reply or a clear error, peak memory must stay inside the plan, every page must be
 free or cached at the end, and SIGTERM must then end the server cleanly.
 """
@@ -18,7 +19,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection, HTTPException, HTTPResponse
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,39 @@ from typing import Any
 PATIENCE = 600
 MOST_REQUESTS_PER_CLIENT = 100_000
 KINDS = {"whole": 5, "stream": 5, "trimmed chat": 2, "overflow": 2, "disconnect": 3, "stalled reader": 1}
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+HELLO = [{"role": "user", "content": "Hello"}]
+# What each of so many connections sends before it falls silent.
+SILENT = {
+    "idle connections": (200, b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"),
+    "stalled uploads": (5, b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n1\r\n{\r\n"),
+}
+
+
+def shaped(schema: dict[str, Any], max_tokens: int = 4) -> dict[str, Any]:
+    return {"messages": HELLO, "max_tokens": max_tokens, "json_schema": schema}
+
+
+def form(fields: int) -> dict[str, Any]:
+    return {"type": "object", "properties": {f"field_{n}": {"type": "string"} for n in range(fields)}}
+
+
+def chain(links: int) -> dict[str, Any]:
+    parts = {f"d{n}": {"properties": {"next": {"$ref": f"#/$defs/d{(n + 1) % links}"}}} for n in range(links)}
+    return {"$ref": "#/$defs/d0", "$defs": parts}
+
+
+# Each may be served or refused, as memory allows.
+HEAVY = {
+    "chained references": shaped(chain(250)),
+    "200 properties": shaped(form(200)),
+    "7000 properties": shaped(form(7000)),
+    "long string": shaped({"type": "string", "minLength": 90_000, "maxLength": 100_000}, 200),
+    "128 choices": {"messages": HELLO, "n": 128, "max_tokens": 2},
+    "huge reply": {"messages": HELLO, "n": 48, "logprobs": True, "top_logprobs": 100, "ignore_eos": True},
+    "scores without a ceiling": {"messages": HELLO, "logprobs": True, "top_logprobs": 100},
+    "9001 messages": {"messages": HELLO * 9001, "max_tokens": 1, "truncation": "auto"},
+}
 
 
 class Wrong(Exception):
@@ -45,25 +79,37 @@ class Client:
         outcomes: Counter[str] = Counter()
         while time.monotonic() < deadline and outcomes.total() < MOST_REQUESTS_PER_CLIENT:
             kind = self.random.choices(list(KINDS), list(KINDS.values()))[0]
+            if self.random.random() < 0.2:
+                kind = self.random.choice([*HEAVY, *SILENT])
             try:
-                outcomes[self.attempt(kind)] += 1
+                outcomes[self.fall_silent(kind) if kind in SILENT else self.attempt(kind)] += 1
             except (Wrong, OSError, HTTPException, ValueError, LookupError) as error:
                 outcomes[f"FAILED {kind}: {error!r}"] += 1
                 time.sleep(1)
         return outcomes
 
+    def fall_silent(self, kind: str) -> str:
+        count, opening = SILENT[kind]
+        with ExitStack() as sockets:
+            for _ in range(count):
+                sockets.enter_context(socket.create_connection(("127.0.0.1", self.port), PATIENCE)).sendall(opening)
+            time.sleep(self.random.uniform(2, 10))
+        return kind
+
     def request(self, kind: str) -> tuple[str, dict[str, Any]]:
+        if kind in HEAVY:
+            return CHAT, HEAVY[kind]
         body: dict[str, Any] = {"max_tokens": self.random.choice([1, 8, 32, 100]), "ignore_eos": True}
         if kind == "trimmed chat":
             messages = [{"role": "user", "content": f"{turn}, {self.random.random()}"} for turn in range(self.window // 8)]
-            return "/v1/chat/completions", body | {"messages": messages, "truncation": "auto"}
+            return CHAT, body | {"messages": messages, "truncation": "auto"}
         length = self.window + 5 if kind == "overflow" else self.random.choice([1, 20, 100, 100, self.window - 20])
         # Half of the prompts open alike, so that pages are shared as well as evicted.
         shared = [7] * (length // 2) if self.random.random() < 0.5 else []
         body["prompt"] = shared + self.random.choices(range(32, 127), k=length - len(shared))
         body["stream"] = kind in ("stream", "disconnect", "stalled reader")
         # Long events fill the socket of a reader that has stalled.
-        return "/v1/completions", body | ({"logprobs": 100} if kind == "stalled reader" else {})
+        return COMPLETIONS, body | ({"logprobs": 100} if kind == "stalled reader" else {})
 
     def attempt(self, kind: str) -> str:
         path, body = self.request(kind)
@@ -76,6 +122,10 @@ class Client:
                 require("queue is full" in response.read().decode(), "503 for another reason")
                 time.sleep(int(response.headers["Retry-After"]))
                 return "queue full"
+            if kind in HEAVY:
+                answer = json.load(response)
+                require(answer["choices"] if response.status == 200 else response.status in (400, 413), answer)
+                return f"{kind}: {response.status}"
             if kind == "overflow":
                 require(json.load(response)["error"]["code"] == "context_length_exceeded", response.status)
                 return kind
@@ -158,6 +208,7 @@ def main() -> None:
 
     planned = sum(plan["devices"][0][f"{share}_bytes"] for share in ("weights", "scratch", "reserve", "kv"))
     print(f"{outcomes.total()} requests from {args.clients} clients in {elapsed:.0f} s")
+    print("{available_bytes} bytes available, measured by {measured_by}".format(**plan["devices"][0]))
     for outcome, times in sorted(outcomes.items()):
         print(f"{times:8} {outcome}")
     held = metrics["cache_pages_in_use"] + metrics["requests_processing"] + metrics["queue_depth"]

@@ -1,6 +1,6 @@
 //! Runs the work that prepares a request on a thread of its own, with its memory counted, until its client leaves.
 //!
-//! A template or a grammar is many calls away from the request, so it finds the [`Workspace`] through its thread. On
+//! A template or a grammar is many calls away from the request, so it finds the [`RequestMemory`] through its thread. On
 //! any other thread, [`check`] and its kin succeed.
 
 use std::cell::RefCell;
@@ -26,14 +26,14 @@ pub(crate) enum Interrupted {
 }
 
 /// A request's memory while it is being prepared.
-pub(crate) struct Workspace {
+pub(crate) struct RequestMemory {
     pub(crate) holding: Holding,
     /// How much of it is allocated.
     pub(crate) used: usize,
 }
 
 struct CurrentWork {
-    workspace: Workspace,
+    memory: RequestMemory,
     /// The thread's balance when the work began.
     base: isize,
     /// It lasts while somebody waits for the result.
@@ -53,20 +53,20 @@ impl Drop for Leave {
     }
 }
 
-impl Workspace {
+impl RequestMemory {
     /// Dropping the future cancels the work at its next check. The memory stays held until then.
     pub(crate) async fn run<T: Send + 'static>(
         self,
         work: impl FnOnce() -> T + Send + 'static,
-    ) -> Result<(T, Workspace), JoinError> {
+    ) -> Result<(T, RequestMemory), JoinError> {
         let waiting = Arc::new(());
         let awaited = Arc::downgrade(&waiting);
         let task = spawn_blocking(move || {
             let _leave = Leave;
-            CURRENT.set(Some(CurrentWork { workspace: self, base: heap::balance(), awaited }));
+            CURRENT.set(Some(CurrentWork { memory: self, base: heap::balance(), awaited }));
             let result = work();
             let current = CURRENT.take().expect("work does not nest");
-            (result, Workspace { used: current.used(), holding: current.workspace.holding })
+            (result, RequestMemory { used: current.used(), holding: current.memory.holding })
         });
         task.await
     }
@@ -74,17 +74,17 @@ impl Workspace {
 
 impl CurrentWork {
     fn used(&self) -> usize {
-        self.workspace.used.saturating_add_signed(heap::balance().wrapping_sub(self.base))
+        self.memory.used.saturating_add_signed(heap::balance().wrapping_sub(self.base))
     }
 
     fn hold(&mut self, bytes: usize) -> Result<(), Interrupted> {
-        let (holding, limit) = (self.workspace.holding.bytes(), self.workspace.holding.limit());
+        let (holding, limit) = (self.memory.holding.bytes(), self.memory.holding.limit());
         loop {
             if self.awaited.strong_count() == 0 {
                 return Err(Interrupted::Cancelled);
             } else if bytes > limit {
                 return Err(Interrupted::OutOfMemory(limit));
-            } else if bytes <= holding || self.workspace.holding.try_resize((bytes + bytes / 8).min(limit)) {
+            } else if bytes <= holding || self.memory.holding.try_resize((bytes + bytes / 8).min(limit)) {
                 return Ok(());
             }
             thread::sleep(RETRY);
@@ -115,23 +115,23 @@ mod tests {
     use super::super::Allowance;
     use super::*;
 
-    fn workspace() -> Workspace {
-        Workspace { holding: Allowance::new(2 << 20).holding(), used: 0 }
+    fn memory() -> RequestMemory {
+        RequestMemory { holding: Allowance::new(2 << 20).holding(), used: 0 }
     }
 
     #[tokio::test]
     async fn what_work_allocates_is_held_up_to_the_limit() {
         let allocate = || (vec![1u8; 600 << 10], check());
-        let ((_first, verdict), workspace) = workspace().run(allocate).await.unwrap();
-        assert!(verdict.is_ok() && (600 << 10..=workspace.holding.bytes()).contains(&workspace.used));
-        assert_eq!(workspace.run(allocate).await.unwrap().0.1, Err(Interrupted::OutOfMemory(1 << 20)));
+        let ((_first, verdict), memory) = memory().run(allocate).await.unwrap();
+        assert!(verdict.is_ok() && (600 << 10..=memory.holding.bytes()).contains(&memory.used));
+        assert_eq!(memory.run(allocate).await.unwrap().0.1, Err(Interrupted::OutOfMemory(1 << 20)));
     }
 
     #[tokio::test]
     async fn work_that_nobody_waits_for_is_cancelled() {
         let (sender, ended) = mpsc::channel();
         let endless = move || sender.send(std::iter::repeat_with(check).find(Result::is_err));
-        assert!(workspace().run(endless).now_or_never().is_none());
+        assert!(memory().run(endless).now_or_never().is_none());
         assert_eq!(ended.recv().unwrap(), Some(Err(Interrupted::Cancelled)));
     }
 }

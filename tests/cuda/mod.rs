@@ -308,10 +308,10 @@ fn without_cublas_or_a_known_architecture_it_still_runs_and_without_nvrtc_it_say
 
 #[test]
 #[ignore = "needs a C++ compiler"]
-fn a_device_error_fails_the_request_and_the_health_check() {
+fn a_device_error_fails_the_request_and_ends_the_process() {
     let folder = TempDir::new().unwrap();
     let switch = folder.path().join("fault");
-    let server = serve(&format!("FAULT={}", switch.display()), BYTE_MODEL, &[]);
+    let mut server = serve(&format!("FAULT={}", switch.display()), BYTE_MODEL, &[]);
     server.complete(prompt(10), json!({})).ok();
     fs::write(&switch, "").unwrap();
     let failed = server.complete(prompt(20), json!({"max_tokens": 5}));
@@ -320,10 +320,8 @@ fn a_device_error_fails_the_request_and_the_health_check() {
         "{}",
         failed.text
     );
-    // What the device computes after a fault cannot be trusted, even if it seems well again.
-    fs::remove_file(&switch).unwrap();
-    assert!(server.complete(prompt(10), json!({})).status >= 500);
-    assert_eq!(server.get("/health").status, 503);
+    assert_eq!(server.process.wait().unwrap().code(), Some(1));
+    assert!(server.log().contains("illegal memory access"));
 }
 
 #[test]

@@ -11,17 +11,17 @@ const NEXT_REQUEST_GRACE: Duration = Duration::from_millis(250);
 const BODY_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Default)]
-pub(in crate::api) struct Activity(Arc<(Mutex<Waiting>, Notify)>);
+pub(in crate::api) struct Activity(Arc<(Mutex<WorkCount>, Notify)>);
 
-struct Waiting {
+struct WorkCount {
     /// The server waits while this is not above zero.
     work: isize,
     safe_until: Instant,
 }
 
-impl Default for Waiting {
-    fn default() -> Waiting {
-        Waiting { work: 0, safe_until: Instant::now() + FIRST_REQUEST_GRACE }
+impl Default for WorkCount {
+    fn default() -> WorkCount {
+        WorkCount { work: 0, safe_until: Instant::now() + FIRST_REQUEST_GRACE }
     }
 }
 
@@ -33,13 +33,13 @@ pub(super) struct Busy {
 }
 
 impl Activity {
-    fn waiting(&self) -> MutexGuard<'_, Waiting> {
+    fn count(&self) -> MutexGuard<'_, WorkCount> {
         self.0.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn add(&self, work: isize, grace: Duration) {
-        let mut waiting = self.waiting();
-        *waiting = Waiting { work: waiting.work + work, safe_until: Instant::now() + grace };
+        let mut count = self.count();
+        *count = WorkCount { work: count.work + work, safe_until: Instant::now() + grace };
     }
 
     fn change(&self, work: isize, grace: Duration) -> Busy {
@@ -66,8 +66,8 @@ impl Activity {
 
     /// From when it may be closed, unless it is busy.
     pub(super) fn closable_from(&self) -> Option<Instant> {
-        let waiting = self.waiting();
-        (waiting.work <= 0).then_some(waiting.safe_until)
+        let count = self.count();
+        (count.work <= 0).then_some(count.safe_until)
     }
 
     pub(super) fn dismiss(&self) {

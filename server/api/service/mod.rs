@@ -18,7 +18,7 @@ use super::reply::{Reply, Ticket, off_thread, wire};
 use super::request::fields::{BODY_COPIES, Fields};
 use super::request::{Options, Request};
 use super::served::ServedModel;
-use crate::allowance::work::Workspace;
+use crate::allowance::work::RequestMemory;
 use crate::allowance::{Allowance, heap};
 use crate::engine::CacheScope;
 
@@ -62,7 +62,7 @@ pub(super) struct Admission {
     caller: Caller,
     place: OwnedSemaphorePermit,
     lane: Arc<Semaphore>,
-    workspace: Workspace,
+    memory: RequestMemory,
 }
 
 impl Admission {
@@ -70,18 +70,18 @@ impl Admission {
         self,
         work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
     ) -> Result<(T, Admission), ApiError> {
-        let turn = match self.workspace.holding.is_exclusive() {
+        let turn = match self.memory.holding.is_exclusive() {
             true => None,
             false => Arc::clone(&self.lane).acquire_owned().await.ok(),
         };
-        let done = self.workspace.run(move || (work(), drop(turn)).0).await;
-        let (result, workspace) = done.map_err(|error| ApiError::Internal(error.to_string()))?;
-        Ok((result?, Admission { workspace, ..self }))
+        let done = self.memory.run(move || (work(), drop(turn)).0).await;
+        let (result, memory) = done.map_err(|error| ApiError::Internal(error.to_string()))?;
+        Ok((result?, Admission { memory, ..self }))
     }
 
     /// The body of an answer that needs no engine.
     pub(super) fn into_body(self, json: Vec<u8>) -> Bytes {
-        wire::held(json, self.workspace.holding)
+        wire::held(json, self.memory.holding)
     }
 }
 
@@ -135,12 +135,12 @@ impl Service {
         holding.resize(body.len() * BODY_COPIES).await;
 
         let lane = Arc::clone(&self.lanes[LANE_BYTES.partition_point(|&most| most < body.len())]);
-        let (workspace, model) = (Workspace { holding, used: body.capacity() }, Arc::clone(&self.model));
+        let (memory, model) = (RequestMemory { holding, used: body.capacity() }, Arc::clone(&self.model));
         let work = move || {
             heap::uncounted(|| model.tokenizer.prepare());
             read(&model, &Fields::parse(&body, limit)?)
         };
-        Admission { arrived, caller, place, lane, workspace }.prepare(work).await
+        Admission { arrived, caller, place, lane, memory }.prepare(work).await
     }
 
     fn place(&self) -> Result<OwnedSemaphorePermit, ApiError> {
@@ -159,7 +159,7 @@ impl Service {
         };
         let (((prompts, report), options), admission) = admission.prepare(work).await?;
 
-        let Admission { arrived, caller, place, workspace: Workspace { mut holding, used }, .. } = admission;
+        let Admission { arrived, caller, place, memory: RequestMemory { mut holding, used }, .. } = admission;
         holding.resize(reservation(&prompts, &options, report.window(), (used, holding.limit()))?).await;
         let (model, closing) = (Arc::clone(&self.model), self.closing.clone());
         off_thread(move || {
