@@ -123,7 +123,6 @@ fn with_template(opening: &str, message: &str) -> (Server, [TempFile; 2]) {
 
 #[test]
 fn a_template_that_is_slow_on_the_whole_chat_is_trimmed_alike() {
-    // At this length, the whole is more work than a template is allowed.
     let chat = Vec::from_iter(
         (0..20_001).map(|turn| if turn % 2 == 0 { user("a") } else { json!({"role": "assistant", "content": "bc"}) }),
     );

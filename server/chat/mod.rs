@@ -2,12 +2,12 @@
 //!
 //! Every dialect reads its request into a [`Conversation`]. [`Templates`] binds that to a `template` in a `renderer`,
 //! which renders any subset of the messages, and [`trim()`] chooses the subset when all of them are too long, with
-//! a [`Survey`] of their lengths if rendering them all is slow. `probe`
-//! finds out what a template needs, and `rearrange` moves what it has no place for. `jinja` and `python` make it render
-//! as it does in transformers.
+//! a [`Survey`] of their lengths if rendering them all takes much `fuel`. `probe` finds out what a template needs, and
+//! `rearrange` moves what it has no place for. `jinja` and `python` make it render as it does in transformers.
 
 mod builtin;
 mod conversation;
+mod fuel;
 mod jinja;
 mod probe;
 mod python;

@@ -10,18 +10,13 @@ use minijinja::{ErrorKind, Value};
 use serde_json::{Value as Json, json};
 
 use super::conversation::{Conversation, Ending, Message, Role, Thinking, ToolCall};
+use super::fuel::Fuel;
 use super::template::{NAME, Template, TemplateError};
 use super::trim::CutPoints;
 use super::{jinja, python};
 use crate::allowance::work::{self, Interrupted};
 use crate::output::{OutputFormat, OutputOptions, Start};
 
-/// A rendering's work is bounded in proportion to its input, far above what published templates need.
-const BASE_FUEL: u64 = 2_000_000;
-const FUEL_PER_ITEM: u64 = 20_000;
-const FUEL_PER_BYTE: u64 = 4;
-/// Enough for a template that looks at each message once or twice, and not at all the others each time.
-const LINEAR_FUEL_PER_ITEM: u64 = 400;
 /// Stands in for a message's text, to see whether and where the template writes it.
 const PROBE: &str = "candorprobe";
 
@@ -124,8 +119,8 @@ impl<'a> Renderer<'a> {
         }
         let shows_tools = |dropped: &[usize]| {
             let messages = self.shown(dropped);
-            let without = self.run(messages.clone(), Some(("tools", ().into())), FUEL_PER_ITEM);
-            self.run(messages, None, FUEL_PER_ITEM).map(|with| without.ok() != Some(with))
+            let without = self.run(messages.clone(), Some(("tools", ().into())), Fuel::Full);
+            self.run(messages, None, Fuel::Full).map(|with| without.ok() != Some(with))
         };
         // The shortest form of the chat nearly always settles it.
         if tools.is_empty() || shows_tools(CutPoints::new(self.messages()).most()).is_ok_and(|shows| shows) {
@@ -161,19 +156,19 @@ impl<'a> Renderer<'a> {
 
     /// The prompt, to be tokenized with control tokens parsed.
     pub(crate) fn render(&self, dropped: &[usize]) -> Result<String, TemplateError> {
-        self.render_with(dropped, FUEL_PER_ITEM)
+        self.render_with(dropped, Fuel::Full)
     }
 
     /// The whole prompt, unless the template's work grows faster than the chat and the chat is long.
     pub(crate) fn render_if_quick(&self) -> Result<Option<String>, TemplateError> {
-        match self.render_with(&[], LINEAR_FUEL_PER_ITEM) {
+        match self.render_with(&[], Fuel::Quick) {
             Err(TemplateError::Runaway) => Ok(None),
             rendered => rendered.map(Some),
         }
     }
 
-    fn render_with(&self, dropped: &[usize], fuel_per_item: u64) -> Result<String, TemplateError> {
-        let mut text = self.run(self.shown(dropped), None, fuel_per_item)?;
+    fn render_with(&self, dropped: &[usize], fuel: Fuel) -> Result<String, TemplateError> {
+        let mut text = self.run(self.shown(dropped), None, fuel)?;
         if self.conversation.ending == Ending::Continued {
             let cause = || TemplateError::Failed("it leaves out the message that is to be continued".into());
             text.truncate(text.rfind(PROBE).ok_or_else(cause)?);
@@ -234,7 +229,7 @@ impl<'a> Renderer<'a> {
             message
         });
         // A template that inspects the text may refuse the stand-ins, which shows nothing about the real messages.
-        let Ok(text) = self.run(self.convert(stand_ins), None, FUEL_PER_ITEM) else { return Vec::new() };
+        let Ok(text) = self.run(self.convert(stand_ins), None, Fuel::Full) else { return Vec::new() };
         let seen: HashSet<usize> = text.split(PROBE).filter_map(|rest| rest.split_once('_')?.0.parse().ok()).collect();
         let mut skipped: Vec<_> = (0..owners.len()).filter(|n| !seen.contains(n)).map(|n| owners[n]).collect();
         skipped.dedup();
@@ -261,10 +256,10 @@ impl<'a> Renderer<'a> {
         (0..self.messages().len()).filter(move |index| dropped.next_if_eq(&index).is_none())
     }
 
-    fn run(&self, messages: Value, other: Option<(&str, Value)>, fuel_per_item: u64) -> Result<String, TemplateError> {
+    fn run(&self, messages: Value, other: Option<(&str, Value)>, fuel: Fuel) -> Result<String, TemplateError> {
         work::check()?;
         let (mut env, items) = (self.converter.template.env.clone(), self.values.len() + self.conversation.tools.len());
-        env.set_fuel(Some(BASE_FUEL + fuel_per_item * items as u64 + FUEL_PER_BYTE * self.converter.bytes));
+        env.set_fuel(Some(fuel.amount(items as u64, self.converter.bytes)));
         let last = other.into_iter().chain([("messages", messages)]).map(|(name, value)| (Value::from(name), value));
         let context = Value::from_pairs(self.context.iter().cloned().chain(last));
         env.get_template(NAME).and_then(|template| template.render(context)).map_err(|error| {
