@@ -30,7 +30,7 @@ use crate::signals::StopSignals;
 
 /// Connections that the kernel keeps until they are accepted.
 const BACKLOG: i32 = 4096;
-/// For every lane of preparation, and as many again to write whole replies.
+/// For every lane of preparation, and the rest to write whole replies.
 const BLOCKING_THREADS: usize = 32;
 
 /// How long the errors of replies that were cut off get to reach their clients.

@@ -42,7 +42,7 @@ impl OutputFormat {
     /// The grammar, if the request asks for anything that needs one.
     pub(crate) fn grammar(&self) -> Result<Option<Grammar>, GrammarError> {
         let (forces_call, schema) = (self.options.tool_choice != ToolChoice::Auto, &self.options.schema);
-        if !forces_call && schema.is_none() && !self.tools.iter().any(|tool| tool.strict) {
+        if !self.options.needs_grammar(self.tools.iter().any(|tool| tool.strict)) {
             return Ok(None);
         }
         if self.start == Start::Text {

@@ -45,6 +45,12 @@ pub(crate) struct OutputOptions {
     pub(crate) inline_reasoning: bool,
 }
 
+impl OutputOptions {
+    pub(crate) fn needs_grammar(&self, has_strict_tool: bool) -> bool {
+        has_strict_tool || self.tool_choice != ToolChoice::Auto || self.schema.is_some()
+    }
+}
+
 /// A JSON schema for a reply's text, and the request's field that gave it.
 #[derive(Clone, Debug)]
 pub(crate) struct Schema {

@@ -81,6 +81,11 @@ pub(super) enum OnOverflow {
 }
 
 impl Request {
+    pub(super) fn needs_grammar(&self) -> bool {
+        let tools = if let RequestInput::Chat(chat) = &self.input { &chat.tools[..] } else { &[] };
+        self.options.output.needs_grammar(tools.iter().any(|tool| tool["function"]["strict"] == true))
+    }
+
     pub(super) fn validate(&self, vocabulary: usize) -> Result<(), ApiError> {
         let Options { samples, min_tokens, max_tokens, sampling, stop, logprobs, .. } = &self.options;
         within("n", *samples, 1..=MAX_SAMPLES)?;

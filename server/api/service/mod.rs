@@ -24,6 +24,8 @@ use crate::engine::CacheScope;
 
 /// Requests are prepared in lanes by the length of their bodies, so that one waits only for others of about its size.
 const LANE_BYTES: [usize; 4] = [8 << 10, 64 << 10, 512 << 10, usize::MAX];
+/// One more is for the shortest bodies that need a grammar, which can be slow to compile all the same.
+const LANES: usize = LANE_BYTES.len() + 1;
 const THREADS_PER_LANE: usize = 4;
 
 #[derive(clap::Args)]
@@ -48,7 +50,7 @@ pub(super) struct Service {
     pub(super) shows_page: bool,
     pub(super) started: jiff::Timestamp,
     pub(super) allowance: Arc<Allowance>,
-    lanes: [Arc<Semaphore>; LANE_BYTES.len()],
+    lanes: [Arc<Semaphore>; LANES],
     /// A permit for each request that may be running or waiting, and how many that makes.
     places: Arc<Semaphore>,
     capacity: usize,
@@ -93,7 +95,7 @@ impl Service {
             shows_page: !args.no_webui,
             started: jiff::Timestamp::now(),
             allowance: Allowance::new(model.plan.request_bytes),
-            lanes: LANE_BYTES.map(|_| Arc::new(Semaphore::new(THREADS_PER_LANE))),
+            lanes: [(); LANES].map(|()| Arc::new(Semaphore::new(THREADS_PER_LANE))),
             places: Arc::new(Semaphore::new(capacity)),
             capacity,
             closing,
@@ -151,7 +153,10 @@ impl Service {
         })
     }
 
-    pub(super) async fn submit(&self, request: Request, admission: Admission) -> Result<Reply, ApiError> {
+    pub(super) async fn submit(&self, request: Request, mut admission: Admission) -> Result<Reply, ApiError> {
+        if request.needs_grammar() && Arc::ptr_eq(&admission.lane, &self.lanes[0]) {
+            admission.lane = Arc::clone(&self.lanes[LANES - 1]);
+        }
         let model = Arc::clone(&self.model);
         let work = move || {
             request.validate(model.vocabulary)?;
