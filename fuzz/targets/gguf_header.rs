@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = candor::fuzzing::gguf_header(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    candor::fuzzing::gguf_header(bytes);
+});

@@ -14,7 +14,7 @@ static ALLOCATOR: CountingAllocator = CountingAllocator;
 thread_local! {
     /// The bytes that this thread has allocated, less those that it has freed.
     static BALANCE: Cell<isize> = const { Cell::new(0) };
-    #[cfg(any(test, fuzzing))]
+    #[cfg(test)]
     static PEAK: Cell<isize> = const { Cell::new(0) };
 }
 
@@ -52,7 +52,7 @@ pub(super) fn balance() -> isize {
 /// Counts bytes as this thread's, such as those that another has allocated for it.
 pub(crate) fn add(bytes: isize) {
     BALANCE.set(BALANCE.get().wrapping_add(bytes));
-    #[cfg(any(test, fuzzing))]
+    #[cfg(test)]
     PEAK.set(PEAK.get().max(BALANCE.get()));
 }
 
@@ -63,7 +63,7 @@ pub(crate) fn growth<T>(work: impl FnOnce() -> T) -> (T, isize) {
 }
 
 /// What `work` gives, and the most that it had allocated at once.
-#[cfg(any(test, fuzzing))]
+#[cfg(test)]
 pub(crate) fn peak<T>(work: impl FnOnce() -> T) -> (T, usize) {
     let before = balance();
     PEAK.set(before);
