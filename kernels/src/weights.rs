@@ -107,6 +107,13 @@ impl Matrix {
         assert!(part < self.parts && rows.end <= self.rows);
         &self.bytes()[part * self.part_stride + rows.start * self.row_bytes()..][..rows.len() * self.row_bytes()]
     }
+
+    /// The bytes of some parts: in one run, unless the parts are slices with other rows between them.
+    pub(crate) fn runs_of_bytes(&self, parts: Range<usize>) -> impl Iterator<Item = &[u8]> {
+        let part_bytes = self.rows * self.row_bytes();
+        let joined = if part_bytes == self.part_stride { parts.len().max(1) } else { 1 };
+        parts.step_by(joined).map(move |part| &self.bytes()[part * self.part_stride..][..joined * part_bytes])
+    }
 }
 
 /// Weights that are used one by one, as `f32`: norms, biases, sinks.

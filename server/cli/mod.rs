@@ -56,7 +56,7 @@ enum Command {
     /// Write a model with a real one's shape and random weights, to measure speed without a download
     Synth(synth::SynthArgs),
     /// Compare every CUDA kernel with the CPU reference, on each GPU
-    CheckGpu(check_gpu::CheckGpuArgs),
+    CheckGpu,
     /// Print a script that makes a shell complete candor's commands and flags
     Completions { shell: Shell },
 }
@@ -95,7 +95,7 @@ fn start(started_log: &mut Option<log::Log>) -> Result<(), Box<dyn Error>> {
         Command::Tokenize(args) => tokenize::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Synth(args) => synth::run(args),
-        Command::CheckGpu(args) => check_gpu::run(args),
+        Command::CheckGpu => check_gpu::run(),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "candor", &mut script);

@@ -40,7 +40,7 @@ impl<'a> CudaDevice<'a> {
     /// The cards that work, the one with the most free memory first, or else why there is none.
     pub(crate) fn find(spec: &'a Spec) -> Result<Vec<Self>, DeviceError> {
         let mut found = Vec::new();
-        for gpu in cuda::gpus()? {
+        for gpu in cuda::gpus().map_err(|none| DeviceError(none.to_string()))? {
             let (free, total) = gpu.memory()?;
             let [shown_free, shown_total] = [free, total].map(|bytes| ByteSize(bytes).display().iec());
             tracing::info!("{gpu}, {shown_free} free of {shown_total}");
@@ -144,7 +144,7 @@ impl Device for CudaDevice<'_> {
                 None => GpuWeights::load(self.gpu()?, &needs.weights)?,
             };
             let (_, weights) = self.loaded.insert((layers, weights));
-            cuda::backend(weights, Allocation { layout: &needs.layout, limits, kv, pages })
+            cuda::backend(weights, Allocation { layout: &needs.layout, limits, kv, pages }, None)
         })
     }
 }

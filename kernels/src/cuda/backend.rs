@@ -7,10 +7,9 @@
 use std::ops::Range;
 
 use super::driver::{DevicePtr, LaunchConfig, PinnedBuffer};
-use super::matmul::Slots;
+use super::host_experts::HostExperts;
 use super::modules::Module;
 use super::queue::{arguments, int};
-use super::scratch::FEW_ROWS;
 use super::state::{CudaState, Destination, Picked};
 use super::weights::{GpuWeights, Planes};
 use crate::error::{DeviceError, Result};
@@ -19,9 +18,10 @@ use crate::{
     Linear, Matrix, Output, PageId, RmsNorm, Router,
 };
 
-/// A back end that has these weights and no others. Any number of back ends may share a card, or the weights.
-pub fn backend(weights: &GpuWeights, allocation: Allocation) -> Result<Box<dyn Backend>> {
-    Ok(Box::new(CudaBackend::new(weights, allocation).map_err(|error| weights.gpu().blame(error))?))
+/// A back end that has these weights, those experts on the host, and no others.
+/// Any number of back ends may share a card, or the weights.
+pub fn backend(weights: &GpuWeights, allocation: Allocation, host: Option<HostExperts>) -> Result<Box<dyn Backend>> {
+    Ok(Box::new(CudaBackend::new(weights, allocation, host).map_err(|error| weights.gpu().blame(error))?))
 }
 
 /// The host's side of what goes to and from the device.
@@ -30,10 +30,6 @@ struct HostBuffers {
     outputs: PinnedBuffer,
     /// A batch's rows of embeddings.
     embeddings: Vec<u8>,
-    activations: Vec<f32>,
-    picks: Vec<ExpertPick>,
-    /// The picks as the device has them: all the experts, and then all the weights.
-    pick_words: Vec<u32>,
 }
 
 pub(super) struct CudaBackend {
@@ -45,24 +41,22 @@ pub(super) struct CudaBackend {
 }
 
 impl CudaBackend {
-    pub fn new(weights: &GpuWeights, allocation: Allocation) -> Result<CudaBackend> {
+    pub fn new(weights: &GpuWeights, allocation: Allocation, experts: Option<HostExperts>) -> Result<CudaBackend> {
         let Allocation { layout, limits, .. } = allocation;
         let (tokens, residual) = (limits.batch_tokens, layout.buffers.first().copied().unwrap_or(0));
         let host = HostBuffers {
             outputs: PinnedBuffer::new(weights.gpu().context(), limits.logit_rows * layout.output_width)?,
             embeddings: Vec::with_capacity(tokens * residual * size_of::<f32>()),
-            activations: Vec::with_capacity(tokens * layout.widest()),
-            picks: Vec::with_capacity(tokens * layout.experts_used),
-            pick_words: Vec::with_capacity(2 * tokens * layout.experts_used),
         };
         let most_picked = Picked { experts: layout.experts, used: layout.experts_used };
-        Ok(CudaBackend { state: CudaState::new(weights, allocation)?, host, most_picked, fault: None })
+        Ok(CudaBackend { state: CudaState::new(weights, allocation, experts)?, host, most_picked, fault: None })
     }
 
     fn attempt(&mut self, operation: impl FnOnce(&mut CudaState, &mut HostBuffers) -> Result<()>) {
         if self.fault.is_none() {
             self.state.staged_before = self.state.staged_after.take();
-            let result = operation(&mut self.state, &mut self.host);
+            let stored = self.state.unstored.take().map_or(Ok(()), |store| self.state.store_kv(store));
+            let result = stored.and_then(|()| operation(&mut self.state, &mut self.host));
             self.fault = result.err().map(|error| self.state.weights.gpu().blame(error).0);
         }
     }
@@ -80,7 +74,9 @@ impl CudaBackend {
         self.attempt(|cuda, host| {
             let start = cuda.scratch.read_back.room::<f32>(count)?;
             operation(cuda, start)?;
-            cuda.download(start, &mut host.outputs.floats()[..count])
+            cuda.queue.download(start, &mut host.outputs.floats()[..count])?;
+            cuda.queue.start_step(None);
+            Ok(())
         });
         self.health().map(|()| &mut self.host.outputs.floats()[..count])
     }
@@ -90,7 +86,8 @@ impl CudaState {
     fn upload_batch(&mut self, chunks: &[Chunk]) -> Result<()> {
         self.picked = None;
         self.table.set(&mut self.queue, &self.batch, chunks)?;
-        self.queue.deferring = self.batch.rows() <= FEW_ROWS;
+        let decodes = chunks.iter().all(|chunk| chunk.tokens.len() == 1 && chunk.outputs == 1);
+        self.queue.start_step(decodes.then_some(chunks.len()));
         Ok(())
     }
 
@@ -155,7 +152,10 @@ impl Backend for CudaBackend {
     }
 
     fn store_kv(&mut self, cache: &KvCache, keys: Buffer, values: Buffer) {
-        self.attempt(|cuda, _| cuda.store_kv(cache, cuda.source(keys).0, cuda.source(values).0));
+        self.attempt(|cuda, _| {
+            cuda.unstored = Some(cuda.kv_store(cache, cuda.source(keys).0, cuda.source(values).0)?);
+            Ok(())
+        });
     }
 
     fn attend(
@@ -167,7 +167,8 @@ impl Backend for CudaBackend {
         gate: Option<Buffer>,
         out: Buffer,
     ) {
-        self.attempt(|cuda, _| cuda.attend(attention, cache, queries, gate, out));
+        let unstored = self.state.unstored.take();
+        self.attempt(|cuda, _| cuda.attend(unstored, (attention, cache), queries, gate, out));
     }
 
     fn compress(&mut self, cache: &KvCache, values_and_gates: [Buffer; 2]) {
@@ -209,8 +210,11 @@ impl Backend for CudaBackend {
     fn logits(&mut self, x: Input, rows: Range<usize>, head: &Linear) -> Result<&mut [f32]> {
         self.health().and(self.state.batch.check_readable(&rows))?;
         self.read_back(rows.len() * head.weight.rows(), |cuda, start| {
-            let ((_, x), stride) = (cuda.stage_input(x, rows)?, head.weight.rows());
-            cuda.multiply(x, Slots::each_row(x), &[(head, Destination { start, stride, add: false })])
+            // A warm-up reads the logits of all its rows, once.
+            if rows.len() != cuda.batch.rows() {
+                cuda.queue.start_step(None);
+            }
+            cuda.project(x, rows, (head, Destination { start, stride: head.weight.rows(), add: false }))
         })
     }
 
@@ -218,6 +222,8 @@ impl Backend for CudaBackend {
         self.health().and(self.state.batch.check_readable(&rows))?;
         let stride = self.state.source(x).1;
         self.read_back(rows.len() * stride, |cuda, start| {
+            // No warm-up reads hidden states, so this way to end a step has no graph.
+            cuda.queue.start_step(None);
             cuda.rms_norm(x, rows, norm, Destination { start, stride, add: false })
         })
     }
@@ -229,12 +235,8 @@ impl Backend for CudaBackend {
     }
 
     fn read(&mut self, x: Buffer) -> Result<&[f32]> {
-        self.attempt(|cuda, host| {
-            let (x, width) = cuda.source(x);
-            host.activations.resize(cuda.batch.rows() * width, 0.0);
-            cuda.download(x, &mut host.activations)
-        });
-        self.health().map(|()| &self.host.activations[..])
+        self.attempt(|cuda, _| cuda.download_rows(x));
+        self.health().map(|()| &self.state.copies.rows[..])
     }
 
     fn write(&mut self, x: Buffer, width: usize, rows: &[f32]) {
@@ -245,28 +247,20 @@ impl Backend for CudaBackend {
     }
 
     fn read_picks(&mut self) -> Result<&[ExpertPick]> {
-        self.attempt(|cuda, HostBuffers { picks, pick_words, .. }| {
-            picks.clear();
-            let Some(picked) = cuda.picked else { return Ok(()) };
-            let count = cuda.batch.rows() * picked.used;
-            pick_words.resize(2 * count, 0);
-            cuda.download(cuda.route_lists(picked)?[0], pick_words)?;
-            let pick = |slot| ExpertPick { expert: pick_words[slot], weight: f32::from_bits(pick_words[count + slot]) };
-            picks.extend((0..count).map(pick));
-            Ok(())
-        });
-        self.health().map(|()| &self.host.picks[..])
+        self.attempt(|cuda, _| cuda.download_picks());
+        self.health().map(|()| &self.state.copies.picks[..])
     }
 
     fn write_picks(&mut self, picks: &[ExpertPick], experts: usize) -> Result<()> {
         let experts = experts.min(self.most_picked.experts);
         let picked = Picked { experts, used: self.state.batch.check_picks(picks, experts, self.most_picked.used)? };
-        self.attempt(|cuda, HostBuffers { pick_words, .. }| {
+        self.attempt(|cuda, _| {
+            let (start, pick_words) = (cuda.route_lists(picked)?[0], &mut cuda.copies.pick_words);
             pick_words.clear();
             pick_words.extend(picks.iter().map(|pick| pick.expert));
             pick_words.extend(picks.iter().map(|pick| pick.weight.to_bits()));
             cuda.picked = Some(picked);
-            cuda.queue.upload(cuda.route_lists(picked)?[0], pick_words)
+            cuda.queue.upload(start, pick_words)
         });
         self.health()
     }

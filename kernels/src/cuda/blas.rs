@@ -1,15 +1,38 @@
 //! cuBLAS, for matmuls of many rows with a panel of weights that was decoded to halves.
+//!
+//! It is loaded by its version, because a library of a later CUDA than the driver's loads and then fails. The numbers
+//! here are those of `cublas_api.h` and `library_types.h`.
 
+use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use cudarc::cublas::sys::{self, cublasOperation_t, cublasStatus_t, cudaDataType};
+use libloading::Library;
 
 use super::driver::{CudaContext, DevicePtr};
-use crate::error::{Result, fail};
+use super::modules::LEAST_CUDA;
+use crate::error::{DeviceError, Result, fail};
+
+const AS_STORED: c_int = 0;
+const TRANSPOSED: c_int = 1;
+const FLOAT: c_int = 0;
+const HALF: c_int = 2;
+const COMPUTE_FLOAT: c_int = 68;
+const ANY_ALGORITHM: c_int = -1;
+
+type BlasHandle = *mut c_void;
+/// The handle; A's and B's transposes; m, n and k; alpha; A and B, each with its type and stride; beta; C likewise; the
+/// type to compute in; and the algorithm.
+#[rustfmt::skip]
+type GemmEx = unsafe extern "C" fn(
+    BlasHandle, c_int, c_int, c_int, c_int, c_int, &f32, DevicePtr, c_int, c_int, DevicePtr, c_int, c_int,
+    &f32, DevicePtr, c_int, c_int, c_int, c_int,
+) -> c_int;
 
 pub(super) struct Blas {
     context: Arc<CudaContext>,
-    handle: sys::cublasHandle_t,
+    handle: BlasHandle,
+    gemm: GemmEx,
+    destroy: unsafe extern "C" fn(BlasHandle) -> c_int,
 }
 
 // SAFETY: a handle may be used from any thread, and this one's settings never change after it is made.
@@ -17,24 +40,39 @@ unsafe impl Send for Blas {}
 // SAFETY: as above.
 unsafe impl Sync for Blas {}
 
-fn check(call: &str, status: cublasStatus_t) -> Result<()> {
-    if status != cublasStatus_t::CUBLAS_STATUS_SUCCESS {
-        fail!("{call} failed with cuBLAS status {}", status as u32);
+fn check(call: &str, status: c_int) -> Result<()> {
+    if status != 0 {
+        fail!("{call} failed with cuBLAS status {status}");
     }
     Ok(())
 }
 
+/// # Safety
+/// `T` is the function's type.
+unsafe fn function<T: Copy>(library: &'static Library, name: &str) -> Result<T> {
+    // SAFETY: passed on to the caller.
+    unsafe { library.get(name) }.map(|found| *found).map_err(|_| DeviceError(format!("cuBLAS has no {name}")))
+}
+
 impl Blas {
-    pub fn open(context: &Arc<CudaContext>) -> Result<Blas> {
+    /// Takes the newest that a driver for this major version of CUDA runs. None if there is none.
+    pub fn open(context: &Arc<CudaContext>, cuda: i32) -> Result<Option<Blas>> {
+        let name =
+            |major| if cfg!(windows) { format!("cublas64_{major}.dll") } else { format!("libcublas.so.{major}") };
+        // SAFETY: loading NVIDIA's library has no precondition.
+        let found = (LEAST_CUDA..=cuda).rev().find_map(|major| unsafe { Library::new(name(major)) }.ok());
+        // It has given its kernels to the driver, so it stays loaded.
+        let Some(library) = found.map(|library| &*Box::leak(Box::new(library))) else { return Ok(None) };
         let (stream, mut handle) = (context.enter()?.raw(), std::ptr::null_mut());
-        // SAFETY: the library is there, the handle belongs to the current context, and so does the stream.
+        // SAFETY: the types are the header's, the handle belongs to the current context, and so does the stream.
         unsafe {
-            if !sys::is_culib_present() {
-                fail!("libcublas was not found");
-            }
-            check("cublasCreate", sys::cublasCreate_v2(&mut handle))?;
-            let blas = Blas { context: context.clone(), handle };
-            check("cublasSetStream", sys::cublasSetStream_v2(handle, stream.cast())).map(|()| blas)
+            let create: unsafe extern "C" fn(&mut BlasHandle) -> c_int = function(library, "cublasCreate_v2")?;
+            let set_stream: unsafe extern "C" fn(BlasHandle, *mut c_void) -> c_int =
+                function(library, "cublasSetStream_v2")?;
+            let (gemm, destroy) = (function(library, "cublasGemmEx")?, function(library, "cublasDestroy_v2")?);
+            check("cublasCreate", create(&mut handle))?;
+            let blas = Blas { context: context.clone(), handle, gemm, destroy };
+            check("cublasSetStream", set_stream(handle, stream.cast())).map(|()| Some(blas))
         }
     }
 
@@ -44,35 +82,17 @@ impl Blas {
         weights: DevicePtr,
         x: DevicePtr,
         shape: [usize; 3],
-        out: DevicePtr,
-        stride: usize,
+        (out, stride): (DevicePtr, usize),
     ) -> Result<()> {
         let _stream = self.context.enter()?;
-        let [tokens, rows, cols] = shape.map(|size| size as i32);
-        let (half, float) = (cudaDataType::CUDA_R_16F, cudaDataType::CUDA_R_32F);
+        let [tokens, rows, cols] = shape.map(|size| size as c_int);
         // cuBLAS stores columns, so it sees each matrix transposed: this is transpose(weights) * x in its terms.
+        #[rustfmt::skip]
         // SAFETY: the factors are host floats, as the compute type asks, and the rest is device memory.
         let status = unsafe {
-            sys::cublasGemmEx(
-                self.handle,
-                cublasOperation_t::CUBLAS_OP_T,
-                cublasOperation_t::CUBLAS_OP_N,
-                rows,
-                tokens,
-                cols,
-                std::ptr::from_ref(&1f32).cast(),
-                weights.0 as _,
-                half,
-                cols,
-                x.0 as _,
-                half,
-                cols,
-                std::ptr::from_ref(&0f32).cast(),
-                out.0 as _,
-                float,
-                stride as i32,
-                sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,
-                sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
+            (self.gemm)(
+                self.handle, TRANSPOSED, AS_STORED, rows, tokens, cols, &1.0, weights, HALF, cols, x, HALF, cols,
+                &0.0, out, FLOAT, stride as c_int, COMPUTE_FLOAT, ANY_ALGORITHM,
             )
         };
         check("cublasGemmEx", status)
@@ -83,6 +103,6 @@ impl Drop for Blas {
     fn drop(&mut self) {
         let _stream = self.context.enter();
         // SAFETY: the handle is not used again.
-        unsafe { sys::cublasDestroy_v2(self.handle) };
+        unsafe { (self.destroy)(self.handle) };
     }
 }

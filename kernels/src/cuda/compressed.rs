@@ -25,8 +25,6 @@ parameters! {
     struct CacheView {
         batch: BatchView,
         cache: CacheParams,
-        dim: i32,
-        q8: i32,
     }
 
     struct TopK {
@@ -38,8 +36,7 @@ parameters! {
 
 impl CudaState {
     fn cache_view(&self, spec: &KvCache) -> Result<CacheView> {
-        let (batch, cache) = (self.table.view(spec.group), self.caches.get(spec)?);
-        Ok(CacheView { batch, cache: cache.params, dim: int(spec.key_dim), q8: cache.tiling.q8.into() })
+        Ok(CacheView { batch: self.table.view(spec.group), cache: self.caches.get(spec)?.params })
     }
 
     pub(super) fn compress(&mut self, spec: &KvCache, x: [Buffer; 2]) -> Result<()> {
@@ -52,7 +49,7 @@ impl CudaState {
         let entries = self.scratch.panel.room::<f32>(self.batch.rows() * dim)?;
         let config = LaunchConfig::new([self.batch.chunks().len(), dim.div_ceil(THREADS), 1], THREADS);
         self.queue.launch(Module::Compressed, "compress", config, arguments![batch, inputs, ratio, entries])?;
-        self.store_kv(spec, entries, DevicePtr::NULL)
+        self.store_kv(self.kv_store(spec, entries, DevicePtr::NULL)?)
     }
 
     /// Gives the ranks of each row's best entries.

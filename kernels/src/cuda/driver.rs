@@ -36,17 +36,29 @@ fn output<T: Default>(call: impl FnOnce(&mut T) -> Result<()>) -> Result<T> {
     call(&mut value).map(|()| value)
 }
 
+pub(super) enum StartFailure {
+    NoLibrary,
+    NoDevice(DeviceError),
+    Other(DeviceError),
+}
+
 /// The newest CUDA that the driver supports, as major and minor, and its devices.
-pub(super) fn start() -> Result<((i32, i32), Vec<DeviceProperties>)> {
+pub(super) fn start() -> std::result::Result<((i32, i32), Vec<DeviceProperties>), StartFailure> {
     // SAFETY: loading NVIDIA's library has no precondition, and each call writes one integer.
     unsafe {
         if !sys::is_culib_present() {
-            fail!("no NVIDIA driver is installed (libcuda was not found)");
+            return Err(StartFailure::NoLibrary);
         }
-        call!(cuInit(0)).map_err(|error| DeviceError(format!("the NVIDIA driver has no GPU to offer: {error}")))?;
-        let version = output(|version| call!(cuDriverGetVersion(version)))?;
-        let cards = (0..output(|count| call!(cuDeviceGetCount(count)))?).map(DeviceProperties::describe);
-        Ok(((version / 1000, version % 1000 / 10), cards.collect::<Result<_>>()?))
+        let started = sys::cuInit(0);
+        // The toolkit has a library that is only for linking.
+        let absent = matches!(started, CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY);
+        check("cuInit", started).map_err(if absent { StartFailure::NoDevice } else { StartFailure::Other })?;
+        let describe = || {
+            let version = output(|version| call!(cuDriverGetVersion(version)))?;
+            let cards = (0..output(|count| call!(cuDeviceGetCount(count)))?).map(DeviceProperties::describe);
+            Ok(((version / 1000, version % 1000 / 10), cards.collect::<Result<_>>()?))
+        };
+        describe().map_err(StartFailure::Other)
     }
 }
 
@@ -61,9 +73,15 @@ pub(super) struct DeviceProperties {
     /// The most shared memory that a block may ask for.
     pub shared_bytes: usize,
     pub integrated: bool,
+    /// Whether the system ends kernels that run long, as it does on a card that draws a desktop.
+    pub watchdog: bool,
 }
 
 impl DeviceProperties {
+    pub fn dotted_capability(&self) -> String {
+        format!("{}.{}", self.capability / 10, self.capability % 10)
+    }
+
     fn describe(ordinal: c_int) -> Result<DeviceProperties> {
         let mut name = [0u8; 256];
         // SAFETY: the driver is started, and the name has the room that is stated, with a final zero to spare.
@@ -80,6 +98,7 @@ impl DeviceProperties {
                 multiprocessors: read(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
                 shared_bytes: read(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
                 integrated: read(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
+                watchdog: read(Attribute::CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT)? != 0,
             })
         }
     }
@@ -180,19 +199,25 @@ impl CudaContext {
         self.enter().ok().inspect(|stream| _ = stream.wait())
     }
 
-    /// Loads what NVRTC made, and finds its kernels, each of which may then use `shared_bytes` of shared memory.
-    /// Modules last as long as the context.
-    pub fn load(&self, image: &[u8], names: &[&str], shared_bytes: usize) -> Result<Vec<CudaFunction>> {
+    /// Has the driver compile PTX, and finds its kernels. Those that are `wide` may use all the shared memory that a
+    /// block can have. Modules last as long as the context.
+    pub fn load(&self, ptx: &CStr, names: &[&str], wide: &[&str]) -> Result<Vec<CudaFunction>> {
         let _stream = self.enter()?;
-        // SAFETY: the image is whole, and states its own length.
-        let module = unsafe { output(|module| call!(cuModuleLoadData(module, image.as_ptr().cast()))) }?;
+        // SAFETY: the text ends in a zero.
+        let module =
+            unsafe { output(|module| call!(cuModuleLoadData(module, ptx.as_ptr().cast()))) }.map_err(|error| {
+                DeviceError(format!("{error}; the driver must be installed whole, with its libnvidia-ptxjitcompiler"))
+            })?;
         let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         let find = |name: &&str| {
+            let is_wide = wide.contains(name);
             let name = CString::new(*name).expect("a kernel's name is an identifier");
             // SAFETY: the module is loaded and the name ends in a zero.
             unsafe {
                 let function = output(|function| call!(cuModuleGetFunction(function, module, name.as_ptr())))?;
-                call!(cuFuncSetAttribute(function, limit, shared_bytes as c_int))?;
+                if is_wide {
+                    call!(cuFuncSetAttribute(function, limit, self.properties.shared_bytes as c_int))?;
+                }
                 Ok(CudaFunction(DriverHandle(function)))
             }
         };

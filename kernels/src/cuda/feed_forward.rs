@@ -2,14 +2,14 @@
 //! where tokens went.
 
 use super::driver::{DevicePtr, LaunchConfig};
-use super::matmul::Slots;
+use super::matmul::{TileSlots, VectorSlots};
 use super::modules::Module;
 use super::queue::{arguments, int, parameters};
-use super::scratch::most_tiles;
-use super::staged::{RowSource, StagedRows};
+use super::scratch::{FEW_ROWS, most_tiles};
+use super::staged::{RowSource, StagedRows, WantedForms};
 use super::state::{CudaState, Destination, Picked};
 use crate::error::{Result, fail};
-use crate::{Activation, ExpertGroups, GatedMlp, Input, Output, Router};
+use crate::{ExpertGroups, GatedMlp, Input, Output, Router};
 
 parameters! {
     struct RoutingParams {
@@ -39,9 +39,16 @@ impl CudaState {
 
     pub(super) fn route(&mut self, x: Input, Router { logits: router, routing }: &Router) -> Result<()> {
         let (rows, experts) = (self.batch.rows(), router.weight.rows());
-        let (source, x) = self.stage_input(x, 0..rows)?;
-        let logits = self.scratch.router_logits.room::<f32>(rows * experts)?;
-        self.multiply(x, Slots::each_row(x), &[(router, Destination { start: logits, stride: experts, add: false })])?;
+        let (source, logits) = (self.row_source(x, 0)?, self.scratch.router_logits.room::<f32>(rows * experts)?);
+        let projection = [(router, Destination { start: logits, stride: experts, add: false })];
+        // A router is so small that each of a few tokens may as well read it for itself.
+        if rows <= FEW_ROWS && self.fits_vector(source, 1, router) {
+            self.multiply_vectors((source, rows), VectorSlots::PLAIN, &projection)?;
+        } else {
+            let x = self.stage_input(source, rows, WantedForms { bytes: true, halves: true })?;
+            self.multiply(x, TileSlots::each_row(x), &projection)?;
+            self.staged_after = Some((source, x));
+        }
 
         let picked = Picked { experts, used: routing.used };
         let ([parts, weights, ..], tokens) = (self.route_lists(picked)?, self.table.view(0).rows);
@@ -56,9 +63,16 @@ impl CudaState {
             groups: [groups.count, groups.used, groups.rated_by].map(int),
             scale: routing.scale,
         };
-        (self.picked, self.staged_after) = (Some(picked), Some((source, x)));
+        self.picked = Some(picked);
         let config = for_experts(rows, 32, experts);
         self.queue.launch(Module::Experts, "route", config, arguments![tokens, logits, routing, parts, weights])
+    }
+
+    pub(super) fn picked_among(&self, experts: &GatedMlp) -> Result<Picked> {
+        match self.picked.filter(|picked| picked.experts <= experts.down.weight.parts()) {
+            Some(picked) => Ok(picked),
+            None => fail!("the batch has not been routed to these experts"),
+        }
     }
 
     pub(super) fn feed_forward(
@@ -68,52 +82,93 @@ impl CudaState {
         experts: Option<&GatedMlp>,
         out: Output,
     ) -> Result<()> {
-        let (rows, width) = (self.batch.rows(), self.source(x.0).1);
-        let ((_, x), mut out) = (self.stage_input(x, 0..rows)?, self.destination(out, width)?);
-        if let Some(dense) = dense {
-            self.apply_mlp(x, Slots::each_row(x), dense, out)?;
+        if let Some(experts) = experts.filter(|experts| self.is_on_host(&experts.down.weight)) {
+            match self.streams() {
+                true => self.note_needed_experts(experts)?,
+                false => return self.feed_forward_on_host(x, dense, experts, out),
+            }
+        }
+        let (rows, source) = (self.batch.rows(), self.row_source(x, 0)?);
+        let picked = experts.map(|experts| self.picked_among(experts)).transpose()?;
+        let (mlps, mut out) = ([(dense, None), (experts, picked)], self.destination(out, source.cols as usize)?);
+
+        // The input may be the output, so all that reads it comes first.
+        let mut started = [None; 2];
+        for (index, (mlp, picked)) in mlps.into_iter().enumerate() {
+            let room = self.scratch.activated.start.after::<u8>(index * self.scratch.activated.bytes / 2);
+            started[index] = mlp.map_or(Ok(None), |mlp| self.start_as_vectors(source, mlp, picked, room))?;
+        }
+        let in_tiles = mlps.iter().zip(&started).filter_map(|((mlp, _), started)| mlp.filter(|_| started.is_none()));
+        let wanted = self.wanted_forms(rows, in_tiles.flat_map(|mlp| [&mlp.gate, &mlp.up]));
+        let staged = (wanted.bytes || wanted.halves).then(|| self.stage_input(source, rows, wanted)).transpose()?;
+
+        for ((mlp, picked), started) in mlps.into_iter().zip(started) {
+            let Some(mlp) = mlp else { continue };
+            match (started, staged, picked) {
+                (Some((hidden, slots)), ..) => self.multiply_vectors((hidden, rows), slots, &[(&mlp.down, out)])?,
+                (None, Some(x), Some(picked)) => self.apply_experts(x, picked, mlp, out)?,
+                (None, Some(x), None) => self.apply_mlp(x, TileSlots::each_row(x), mlp, out)?,
+                (None, None, _) => unreachable!("the input is staged for an MLP that is not started"),
+            }
             out.add = true;
         }
-        let Some(experts) = experts else { return Ok(()) };
-        let Some(picked) = self.picked.filter(|picked| picked.experts <= experts.down.weight.parts()) else {
-            fail!("the batch has not been routed to these experts")
-        };
-        let ([parts, weights, order, tiles], count) = (self.route_lists(picked)?, rows * picked.used);
+        Ok(())
+    }
+
+    /// If the matrix-vector kernels suit an MLP, runs its first half into `room`, and gives what the second reads.
+    fn start_as_vectors(
+        &mut self,
+        x: RowSource,
+        GatedMlp { gate, up, down, activation }: &GatedMlp,
+        picked: Option<Picked>,
+        room: DevicePtr,
+    ) -> Result<Option<(RowSource, VectorSlots)>> {
+        let (rows, hidden) = (self.batch.rows(), RowSource::plain(room, down.weight.cols()));
+        let (most, used) = picked.map_or((1, 1), |picked| (FEW_ROWS, picked.used));
+        let fits = self.fits_vector(x, 1, gate) && self.fits_vector(hidden, used, down);
+        if rows > most || !fits || gate.weight.format() != up.weight.format() {
+            return Ok(None);
+        }
+        self.scratch.activated.room::<f32>(2 * rows * used * down.weight.cols())?;
+        let [parts, weights, ..] = picked.map_or(Ok([DevicePtr::NULL; 4]), |picked| self.route_lists(picked))?;
+        let slots = VectorSlots { parts, used: int(used), ..VectorSlots::PLAIN };
+        let into = Destination { start: room, stride: down.weight.cols(), add: false };
+        let gated = VectorSlots { gating: (*activation).into(), ..slots };
+        self.multiply_vectors((x, rows), gated, &[(gate, into), (up, into)])?;
+        Ok(Some((hidden, VectorSlots { weights, ..slots })))
+    }
+
+    fn apply_experts(&mut self, x: StagedRows, picked: Picked, experts: &GatedMlp, out: Destination) -> Result<()> {
+        let ([parts, weights, order, tiles], count) = (self.route_lists(picked)?, x.rows * picked.used);
         let [groups, sharing] = [most_tiles(count, picked.experts), picked.used].map(int);
-        let slots = Slots { parts, order, tiles, count: int(count), heads: 1, sharing, groups };
+        let slots = TileSlots { order, tiles, count: int(count), sharing, groups, ..TileSlots::each_row(x) };
         self.queue.launch(
             Module::Experts,
             "sort_slots",
-            for_experts(usize::from(!x.few), 256, picked.experts),
+            for_experts(1, 256, picked.experts),
             arguments![parts, slots.count, int(picked.experts), order, tiles, groups],
         )?;
-        let results = self.scratch.results.room::<f32>(count * width)?;
-        self.apply_mlp(x, slots, experts, Destination { start: results, stride: width, add: false })?;
-        let (config, add) = (LaunchConfig::rows(rows, width, 1), i32::from(out.add));
+        let results = self.scratch.results.room::<f32>(count * x.cols)?;
+        self.apply_mlp(x, slots, experts, Destination { start: results, stride: x.cols, add: false })?;
+        let (config, add) = (LaunchConfig::rows(x.rows, x.cols, 1), i32::from(out.add));
         self.queue.launch(
             Module::Experts,
             "combine",
             config,
-            arguments![results, weights, sharing, int(width), out.start, add],
+            arguments![results, weights, sharing, int(x.cols), out.start, add],
         )
     }
 
     /// The activation is applied while the first half's results are staged for the second.
-    fn apply_mlp(&mut self, x: StagedRows, slots: Slots, mlp: &GatedMlp, out: Destination) -> Result<()> {
+    fn apply_mlp(&mut self, x: StagedRows, slots: TileSlots, mlp: &GatedMlp, out: Destination) -> Result<()> {
         let (count, hidden) = (slots.count as usize, mlp.down.weight.cols());
-        let (values, ups) =
+        let (gates, ups) =
             (self.scratch.gates.room::<f32>(count * hidden)?, self.scratch.ups.room::<f32>(count * hidden)?);
         let into = |start| Destination { start, stride: hidden, add: false };
-        self.multiply(x, slots, &[(&mlp.gate, into(values)), (&mlp.up, into(ups))])?;
-        let (activation, limit) = match mlp.activation {
-            Activation::Silu => (0, 0.0),
-            Activation::Gelu => (1, 0.0),
-            Activation::ClampedSilu => (2, 0.0),
-            Activation::BoundedSilu(limit) => (3, limit),
-        };
-        let (cols, stride) = (int(hidden), int(hidden));
-        let source = RowSource { values, ups, cols, stride, activation, limit, ..RowSource::default() };
-        let hidden = StagedRows::new(&mut self.queue, source, count, x.few, &self.scratch.hidden)?;
-        self.multiply(hidden, Slots { sharing: 1, ..slots }, &[(&mlp.down, out)])
+        self.multiply(x, slots, &[(&mlp.gate, into(gates)), (&mlp.up, into(ups))])?;
+        let (source, gated) = ((RowSource::plain(gates, hidden), count), Some((ups, mlp.activation.into())));
+        let wanted = self.wanted_forms(count, [&mlp.down]);
+        let hidden = StagedRows::new(&mut self.queue, source, gated, wanted, &self.scratch.hidden)?;
+        self.multiply(hidden, TileSlots { sharing: 1, ..slots }, &[(&mlp.down, out)])
     }
 }

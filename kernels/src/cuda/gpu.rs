@@ -1,42 +1,16 @@
-//! Finding the cards, and what each holds for the back ends that run on it.
+//! What a card holds for the back ends that run on it.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use super::blas::Blas;
-use super::compiler::{LEAST_CAPABILITY, LEAST_CUDA, Nvrtc};
-use super::driver::{self, CudaContext, CudaFunction, DeviceProperties};
-use super::modules::Module;
-use crate::error::{DeviceError, Result, fail};
-
-/// The cards that candor can run on, at least one, or else the reason that there is none.
-pub fn gpus() -> Result<Vec<Gpu>> {
-    let ((major, minor), cards) = driver::start()?;
-    if major < LEAST_CUDA {
-        fail!("the NVIDIA driver is too old: it runs CUDA {major}.{minor}, and candor needs {LEAST_CUDA} or later");
-    }
-    let compiler = Nvrtc::open()?;
-    if compiler.version.0 > major {
-        let theirs = compiler.version.0;
-        fail!(
-            "the NVIDIA driver (CUDA {major}.{minor}) is too old for NVRTC {theirs}; update it or install NVRTC {major}"
-        );
-    }
-    let (mut gpus, mut faults) = (Vec::new(), Vec::new());
-    for card in cards {
-        let name = format!("cuda{} ({})", card.ordinal, card.model);
-        match Gpu::open(card, &compiler) {
-            Ok(gpu) => gpus.push(gpu),
-            Err(error) => faults.push(format!("{name}: {error}")),
-        }
-    }
-    if gpus.is_empty() {
-        fail!("{}", if faults.is_empty() { "the NVIDIA driver has no GPU to offer".into() } else { faults.join("; ") });
-    }
-    faults.iter().for_each(|fault| tracing::warn!("not using {fault}"));
-    Ok(gpus)
-}
+use super::driver::{CudaContext, CudaFunction, DeviceProperties};
+use super::modules::{Module, PtxArchive, WIDE_KERNELS};
+use crate::Format;
+use crate::error::{DeviceError, Result};
 
 /// A handle to one card, which any number of models may use at once. Its context ends with the last of its users.
 #[derive(Clone)]
@@ -44,20 +18,18 @@ pub struct Gpu(Arc<GpuState>);
 
 struct GpuState {
     context: Arc<CudaContext>,
-    compiler: Nvrtc,
+    /// The major version of the newest CUDA that the driver runs.
+    cuda: i32,
     functions: Mutex<HashMap<Module, Vec<CudaFunction>>>,
     blas: OnceLock<Option<Blas>>,
+    blas_failed: AtomicBool,
+    graphs_failed: AtomicBool,
 }
 
 impl Gpu {
-    fn open(card: DeviceProperties, compiler: &Nvrtc) -> Result<Gpu> {
-        if card.capability < LEAST_CAPABILITY {
-            let (major, minor) = (card.capability / 10, card.capability % 10);
-            fail!("its compute capability of {major}.{minor} is too old; candor needs 7.5 or later");
-        }
-        let (context, compiler) = (CudaContext::open(card)?, compiler.clone());
-        let (functions, blas) = Default::default();
-        Ok(Gpu(Arc::new(GpuState { context, compiler, functions, blas })))
+    pub(super) fn open(card: DeviceProperties, cuda: i32) -> Result<Gpu> {
+        let (context, (functions, blas, blas_failed, graphs_failed)) = (CudaContext::open(card)?, Default::default());
+        Ok(Gpu(Arc::new(GpuState { context, cuda, functions, blas, blas_failed, graphs_failed })))
     }
 
     /// `cuda0` and so on, numbered as the driver numbers the visible cards.
@@ -68,6 +40,11 @@ impl Gpu {
     /// Whether its memory is the host's.
     pub fn is_integrated(&self) -> bool {
         self.context().properties.integrated
+    }
+
+    /// Whether a desktop is drawn on it, as far as the driver tells.
+    pub fn drives_display(&self) -> bool {
+        self.context().properties.watchdog
     }
 
     /// Free and total bytes, now. This process's own context is already taken out of the first.
@@ -83,25 +60,49 @@ impl Gpu {
         &self.0.context
     }
 
-    /// None if cuBLAS cannot be had, in which case the back end's own kernel takes its work.
-    pub(super) fn blas(&self) -> Option<&Blas> {
-        let warn = |error: &DeviceError| tracing::warn!("{}: long prompts will be slower: {error}", self.name());
-        self.0.blas.get_or_init(|| Blas::open(self.context()).inspect_err(warn).ok()).as_ref()
+    /// cuBLAS, if it is installed and should beat the back end's own kernel on many rows of this format.
+    ///
+    /// Scaling a quantized block's sums takes two or three multiply-adds for every 32 products. Only the data-centre
+    /// cards multiply halves so much faster than floats that decoding the weights for cuBLAS is the quicker way.
+    pub(super) fn blas(&self, format: Format) -> Option<&Blas> {
+        let data_centre = matches!(self.context().properties.capability, 80 | 90..120);
+        if !(data_centre || matches!(format, Format::F16 | Format::BF16)) || self.0.blas_failed.load(Ordering::Relaxed)
+        {
+            return None;
+        }
+        let open = || match Blas::open(self.context(), self.0.cuda) {
+            Ok(None) => {
+                let (name, cuda) = (self.name(), self.0.cuda);
+                tracing::info!("{name}: cuBLAS {cuda} is not installed; with it, long prompts may be faster");
+                None
+            }
+            opened => opened.inspect_err(|error| self.give_up_blas(error)).ok().flatten(),
+        };
+        self.0.blas.get_or_init(open).as_ref()
     }
 
-    /// Loads those of the modules that are not loaded yet, compiling them side by side.
+    pub(super) fn give_up_blas(&self, error: &DeviceError) {
+        self.0.blas_failed.store(true, Ordering::Relaxed);
+        tracing::warn!("{}: {error}; candor's own kernels take its work", self.name());
+    }
+
+    pub(super) fn makes_graphs(&self) -> bool {
+        !self.0.graphs_failed.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn give_up_graphs(&self, error: &DeviceError) {
+        self.0.graphs_failed.store(true, Ordering::Relaxed);
+        tracing::warn!("{}: {error}; kernels are launched one by one, which slows decoding", self.name());
+    }
+
+    /// Loads those of the modules that are not loaded yet.
     pub(super) fn load_modules(&self, modules: impl IntoIterator<Item = Module>) -> Result<()> {
-        let mut functions = self.0.functions.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut missing = Vec::new();
+        let (mut functions, mut archive) = (self.0.functions.lock().unwrap_or_else(PoisonError::into_inner), None);
         for module in modules {
-            if !functions.contains_key(&module) && !missing.contains(&module) {
-                missing.push(module);
+            if let Entry::Vacant(place) = functions.entry(module) {
+                let archive = archive.get_or_insert_with(|| PtxArchive::unpack(self.context().properties.capability));
+                place.insert(self.context().load(archive.get(module), module.kernels(), &WIDE_KERNELS)?);
             }
-        }
-        for (module, image) in
-            missing.iter().zip(self.0.compiler.images(&missing, self.context().properties.capability)?)
-        {
-            functions.insert(*module, self.context().load(&image, module.kernels(), module.shared_bytes())?);
         }
         Ok(())
     }
@@ -119,10 +120,8 @@ impl Gpu {
 
 impl fmt::Display for Gpu {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (DeviceProperties { model, capability, .. }, (major, minor)) =
-            (&self.context().properties, self.0.compiler.version);
-        let capability = format!("{}.{}", capability / 10, capability % 10);
-        write!(f, "{}: {model}, compute capability {capability}, NVRTC {major}.{minor}", self.name())
+        let (card, cuda) = (&self.context().properties, self.0.cuda);
+        write!(f, "{}: {}, compute capability {}, CUDA {cuda}", self.name(), card.model, card.dotted_capability())
     }
 }
 

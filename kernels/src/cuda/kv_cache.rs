@@ -3,12 +3,12 @@
 use std::f64::consts::TAU;
 use std::sync::Arc;
 
+use super::blocks::padded;
 use super::driver::{CudaContext, DeviceBuffer, DevicePtr};
-use super::modules::Tiling;
 use super::queue::{int, parameters};
 use crate::error::{Result, fail};
 use crate::kv_cache::ByCacheId;
-use crate::{Allocation, KvCache, PageId, RopeStyle};
+use crate::{Allocation, KvCache, KvType, PageId, RopeStyle};
 
 parameters! {
     pub(super) struct CacheParams {
@@ -17,6 +17,8 @@ parameters! {
         head_bytes: i32,
         ratio: i32,
         per_page: i32,
+        pub width: i32,
+        q8: i32,
     }
 
     pub(super) struct RopeParams {
@@ -33,7 +35,6 @@ parameters! {
 pub(super) struct CudaKvCache {
     pub params: CacheParams,
     pub rope: RopeParams,
-    pub tiling: Tiling,
     /// A compressor's running softmax in each page of its state's group.
     pub states: DevicePtr,
 }
@@ -72,10 +73,11 @@ impl CudaCaches {
             let [pairs, first] = [rope.frequencies.len(), rope.first].map(int);
             let [kv_heads, ratio, per_page] = [cache.kv_heads, cache.ratio(), cache.entries_per_page()].map(int);
             let interleaved = (rope.style == RopeStyle::Interleaved).into();
+            let width = int(padded(cache.key_dim) + if cache.latent { 0 } else { padded(cache.value_dim) });
+            let q8 = (kv == KvType::Q8_0).into();
             let made = CudaKvCache {
-                params: CacheParams { pages: start, kv_heads, head_bytes, ratio, per_page },
+                params: CacheParams { pages: start, kv_heads, head_bytes, ratio, per_page, width, q8 },
                 rope: RopeParams { rates, pairs, first, interleaved, magnitude: rope.magnitude as f32 },
-                tiling: Tiling::of(cache, kv, context.properties.shared_bytes)?,
                 states: start.after::<u8>(entry_bytes(cache)),
             };
             copied.extend(cache.compressor.is_none().then_some((cache.group, made.params)));

@@ -1,8 +1,9 @@
-//! The CUDA back end. The driver, NVRTC and cuBLAS are loaded at run time, so building needs no toolkit.
+//! The CUDA back end. It needs only NVIDIA's driver, which is loaded at run time: the kernels are in the binary, as PTX.
 //!
-//! [`gpus`] finds the cards. A [`Gpu`] holds what its models share: a context, and the kernels that it has compiled.
-//! [`GpuWeights`] are one model's weights on it, and a [`backend`] is made over those. The back end turns each
-//! operation into launches of the kernels in `kernels/`, and its `queue` replays a decode step's launches as a graph.
+//! [`gpus`] finds the cards. A [`Gpu`] holds what its models share: a context, and the kernels that it has loaded.
+//! [`GpuWeights`] are one model's weights on it, and a [`backend`] is made over those, with any [`HostExperts`] that
+//! found no room there. The back end turns each operation into launches of the kernels in `kernels/`, and its `queue`
+//! replays a decode step's launches as a graph.
 
 mod attention;
 mod backend;
@@ -10,11 +11,12 @@ mod batch;
 mod blas;
 mod blocks;
 mod check;
-mod compiler;
 mod compressed;
+mod discovery;
 mod driver;
 mod feed_forward;
 mod gpu;
+mod host_experts;
 mod hyper_connection;
 mod kv_cache;
 mod matmul;
@@ -27,7 +29,8 @@ mod weights;
 
 pub use backend::backend;
 pub use check::CheckOutcome;
-pub use compiler::compile_all;
-pub use gpu::{Gpu, gpus};
+pub use discovery::{NoGpu, gpus};
+pub use gpu::Gpu;
+pub use host_experts::{HostExperts, host_experts_layout, streaming_bytes, streaming_rows};
 pub use scratch::{FEW_ROWS, scratch_bytes, table_bytes_per_page};
 pub use weights::{GpuWeights, weights_bytes};

@@ -1,8 +1,11 @@
 //! Launching kernels, at once or as a graph.
 //!
-//! A decode step is hundreds of short kernels, and launching them one by one takes about as long as running them. So a
-//! small batch's launches are only written down. If they are, word for word, those of a graph that is already made,
+//! A decode step is hundreds of short kernels, and launching them one by one takes about as long as running them. So its
+//! launches are only written down. If they are, word for word, those of the graph that was made for as many sequences,
 //! that graph runs instead. Nothing that changes from step to step is an argument: it is in the batch's table.
+//!
+//! A step has one graph for each segment, which ends where the host reads something. Graphs take the card's memory, up
+//! to 64 KB for a launch, so there are none but those of the decodes that a warm-up runs, and none is ever replaced.
 
 use std::ffi::c_void;
 
@@ -11,10 +14,9 @@ use bytemuck::Pod;
 use super::driver::{CudaFunction, CudaGraph, DevicePtr, LaunchConfig, StreamGuard};
 use super::gpu::Gpu;
 use super::modules::Module;
+use super::scratch::FEW_ROWS;
 use crate::error::Result;
 
-/// The most graphs that are kept. A server needs one for each number of replies that decode together.
-const GRAPHS: usize = 24;
 /// No kernel has more parameters.
 const MOST_ARGUMENTS: usize = 12;
 
@@ -99,16 +101,21 @@ impl LaunchList {
 
 pub(super) struct Queue {
     gpu: Gpu,
-    /// Whether launches wait for [`Queue::replay`] or [`Queue::flush`].
-    pub deferring: bool,
+    /// In a decode of few sequences, their number and the segment. Launches then wait for a replay or a flush.
+    decode: Option<(usize, usize)>,
     waiting: LaunchList,
-    /// The last to be used comes last.
-    graphs: Vec<(LaunchList, CudaGraph)>,
+    /// By the number of sequences, and then by segment.
+    graphs: [Vec<(LaunchList, CudaGraph)>; FEW_ROWS + 1],
 }
 
 impl Queue {
     pub fn new(gpu: &Gpu) -> Queue {
-        Queue { gpu: gpu.clone(), deferring: false, waiting: LaunchList::default(), graphs: Vec::new() }
+        Queue { gpu: gpu.clone(), decode: None, waiting: LaunchList::default(), graphs: Default::default() }
+    }
+
+    /// `decodes` is the number of sequences, if each has one token in the batch and wants its output.
+    pub fn start_step(&mut self, decodes: Option<usize>) {
+        self.decode = decodes.filter(|count| *count <= FEW_ROWS && self.gpu.makes_graphs()).map(|count| (count, 0));
     }
 
     pub fn launch(&mut self, module: Module, name: &str, config: LaunchConfig, arguments: &[&[u8]]) -> Result<()> {
@@ -124,7 +131,7 @@ impl Queue {
             launch.arguments[index] = start as u32;
         }
         self.waiting.launches.push(launch);
-        if self.deferring { Ok(()) } else { self.flush() }
+        if self.decode.is_some() { Ok(()) } else { self.flush() }
     }
 
     /// Launches what is waiting, so that other work can follow it on the stream.
@@ -134,20 +141,39 @@ impl Queue {
         result
     }
 
-    /// Launches what is waiting as a graph.
-    pub fn replay(&mut self) -> Result<()> {
-        if self.waiting.launches.is_empty() {
-            return Ok(());
-        }
-        let entry = match self.graphs.iter().rposition(|(known, _)| *known == self.waiting) {
-            Some(index) => self.graphs.remove(index),
-            None => {
-                self.graphs.drain(..(self.graphs.len() + 1).saturating_sub(GRAPHS));
-                (self.waiting.clone(), CudaGraph::capture(self.gpu.context(), |stream| self.waiting.run(stream))?)
+    /// Ends a segment: launches what is waiting, as a graph if it can.
+    fn replay(&mut self) -> Result<()> {
+        match self.launch_graph() {
+            Ok(true) => self.waiting.clear(),
+            Ok(false) => self.flush()?,
+            Err(error) => {
+                // If the card itself has failed, this says so, and graphs are not to blame.
+                self.decode = None;
+                self.flush()?;
+                self.gpu.give_up_graphs(&error);
             }
+        }
+        Ok(())
+    }
+
+    /// Gives whether it did.
+    fn launch_graph(&mut self) -> Result<bool> {
+        let Some((sequences, segment)) = self.decode.as_mut().filter(|_| !self.waiting.launches.is_empty()) else {
+            return Ok(false);
         };
-        self.waiting.clear();
-        self.graphs.push_mut(entry).1.launch()
+        let (graphs, index) = (&mut self.graphs[*sequences], std::mem::replace(segment, *segment + 1));
+        if index == graphs.len() {
+            let graph = CudaGraph::capture(self.gpu.context(), |stream| self.waiting.run(stream))?;
+            graphs.push((self.waiting.clone(), graph));
+        }
+        let (known, graph) = &graphs[index];
+        if *known == self.waiting { graph.launch().map(|()| true) } else { Ok(false) }
+    }
+
+    /// Ends a segment, and copies values to the host.
+    pub fn download<T: Pod>(&mut self, from: DevicePtr, values: &mut [T]) -> Result<()> {
+        self.replay()?;
+        if values.is_empty() { Ok(()) } else { self.gpu.context().download(from, values) }
     }
 
     /// Copies values to the device, after what is waiting.

@@ -1,67 +1,110 @@
-//! A matmul's input, in the forms that its kernels read.
+//! A matmul's input, and the forms in which the tensor cores take it.
 
 use super::blocks::padded;
 use super::driver::{DeviceBuffer, DevicePtr, LaunchConfig};
 use super::modules::Module;
-use super::queue::{Queue, arguments, parameters};
+use super::queue::{Queue, arguments, int, parameters};
 use super::weights::NormParams;
+use crate::Activation;
 use crate::error::Result;
+
+/// With no more rows than this, several blocks share each.
+const SHARED_ROWS: usize = 32;
 
 parameters! {
     pub(super) struct RowSource {
         pub values: DevicePtr,
-        pub ups: DevicePtr,
         pub norm: NormParams,
         pub cols: i32,
         pub stride: i32,
-        pub activation: i32,
-        pub limit: f32,
+    }
+
+    pub(super) struct Gating {
+        activation: i32,
+        limit: f32,
     }
 
     pub(super) struct StagedForms {
-        floats: DevicePtr,
         codes: DevicePtr,
-        runs: DevicePtr,
+        scales: DevicePtr,
         pub halves: DevicePtr,
         pub factors: DevicePtr,
         cols: i64,
     }
 }
 
-/// Rows that are ready for matmuls.
+impl RowSource {
+    /// Rows that follow each other, with no norm.
+    pub fn plain(values: DevicePtr, cols: usize) -> RowSource {
+        RowSource { values, norm: NormParams::default(), cols: int(cols), stride: int(cols) }
+    }
+}
+
+impl Gating {
+    pub const NONE: Gating = Gating { activation: 0, limit: 0.0 };
+
+    pub fn is_set(self) -> bool {
+        self.activation != 0
+    }
+}
+
+impl From<Activation> for Gating {
+    fn from(activation: Activation) -> Gating {
+        let (activation, limit) = match activation {
+            Activation::Silu => (1, 0.0),
+            Activation::Gelu => (2, 0.0),
+            Activation::ClampedSilu => (3, 0.0),
+            Activation::BoundedSilu(limit) => (4, limit),
+        };
+        Gating { activation, limit }
+    }
+}
+
+/// Which forms some matmuls need.
+#[derive(Clone, Copy, Default)]
+pub(super) struct WantedForms {
+    pub bytes: bool,
+    pub halves: bool,
+}
+
+/// Rows that are ready for the tensor cores.
 #[derive(Clone, Copy)]
 pub(super) struct StagedRows {
     pub forms: StagedForms,
     pub rows: usize,
     pub cols: usize,
-    /// Whether they come from few enough tokens for the matrix-vector kernels.
-    pub few: bool,
 }
 
 impl StagedRows {
+    /// With `gated`, the source has the gates of a gated MLP, and these are its `ups`.
     pub fn new(
         queue: &mut Queue,
-        source: RowSource,
-        rows: usize,
-        few: bool,
+        (source, rows): (RowSource, usize),
+        gated: Option<(DevicePtr, Gating)>,
+        wanted: WantedForms,
         room: &DeviceBuffer,
     ) -> Result<StagedRows> {
         let (cols, width) = (source.cols as usize, padded(source.cols as usize));
         let (count, mut forms) = (rows * width, StagedForms { cols: width as i64, ..StagedForms::default() });
-        if few {
-            forms.floats = room.room::<u8>(5 * count + count / 2)?;
-            (forms.codes, forms.runs) = (forms.floats.after::<f32>(count), forms.floats.after::<u8>(5 * count));
-            queue.launch(Module::Rows, "stage_few", LaunchConfig::rows(rows, width, 4), arguments![source, forms])?;
-        } else {
-            forms.halves = room.room::<u16>(count + 2 * rows)?;
-            forms.factors = forms.halves.after::<u16>(count);
-            queue.launch(
-                Module::Rows,
-                "stage_many",
-                LaunchConfig::whole_rows(rows, width),
-                arguments![source, forms],
-            )?;
+        let start = room.room::<u8>(3 * count + count / 4 + 4 * rows)?;
+        if wanted.bytes {
+            (forms.codes, forms.scales) = (start.after::<u16>(count), start.after::<u8>(3 * count));
         }
-        Ok(StagedRows { forms, rows, cols, few })
+        if wanted.halves {
+            (forms.halves, forms.factors) = (start, start.after::<u8>(3 * count + count / 4));
+        }
+        let config = if rows <= SHARED_ROWS {
+            LaunchConfig::rows(rows, width, 4)
+        } else {
+            LaunchConfig::whole_rows(rows, width)
+        };
+        let (ups, gating) = gated.unwrap_or_default();
+        queue.launch(Module::Rows, "stage", config, arguments![source, ups, gating, forms])?;
+        Ok(StagedRows { forms, rows, cols })
+    }
+
+    pub fn has(&self, wanted: WantedForms) -> bool {
+        let has = |form: DevicePtr| form != DevicePtr::NULL;
+        wanted.bytes <= has(self.forms.codes) && wanted.halves <= has(self.forms.halves)
     }
 }

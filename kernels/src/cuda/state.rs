@@ -1,7 +1,9 @@
 //! What every operation works with: a model's weights, caches and scratch memory on a card, and the current batch.
 
+use super::attention::KvStore;
 use super::batch::BatchTable;
 use super::driver::{DeviceBuffer, DevicePtr};
+use super::host_experts::{ExpertOffload, HostExperts};
 use super::kv_cache::CudaCaches;
 use super::queue::Queue;
 use super::scratch::{CudaScratch, SPLIT_BLOCKS};
@@ -9,7 +11,7 @@ use super::staged::{RowSource, StagedRows};
 use super::weights::GpuWeights;
 use crate::error::Result;
 use crate::flat_batch::FlatBatch;
-use crate::{Allocation, Buffer, Output};
+use crate::{Allocation, Buffer, ExpertPick, Output};
 
 /// Where results go: a row for each slot.
 #[derive(Clone, Copy, Default)]
@@ -26,6 +28,14 @@ pub(super) struct Picked {
     pub used: usize,
 }
 
+/// The host's side of activations and picks that cross the bus.
+pub(super) struct HostCopies {
+    pub rows: Vec<f32>,
+    pub picks: Vec<ExpertPick>,
+    /// The picks as the device has them: all the experts, and then all the weights.
+    pub pick_words: Vec<u32>,
+}
+
 pub(super) struct CudaState {
     pub weights: GpuWeights,
     pub queue: Queue,
@@ -33,7 +43,11 @@ pub(super) struct CudaState {
     pub table: BatchTable,
     pub scratch: CudaScratch<DeviceBuffer>,
     pub caches: CudaCaches,
-    /// Contexts are split until a launch has about this many blocks. The checks vary it.
+    pub offload: Option<ExpertOffload>,
+    pub copies: HostCopies,
+    /// Keys and values that wait for the next operation, which may store them in its own launch.
+    pub unstored: Option<KvStore>,
+    /// Four for each multiprocessor: launches are sized and split by it. The checks vary it.
     pub busy_blocks: usize,
     /// The most rows in a panel, if the scratch has room for them. The checks lower it.
     pub panel_rows: usize,
@@ -47,9 +61,9 @@ pub(super) struct CudaState {
 }
 
 impl CudaState {
-    pub fn new(weights: &GpuWeights, allocation: Allocation) -> Result<CudaState> {
+    pub fn new(weights: &GpuWeights, allocation: Allocation, host: Option<HostExperts>) -> Result<CudaState> {
         let (context, Allocation { layout, limits, .. }) = (weights.gpu().context(), allocation);
-        let batch = FlatBatch::new(allocation)?;
+        let (batch, slots) = (FlatBatch::new(allocation)?, limits.batch_tokens * layout.experts_used);
         Ok(CudaState {
             weights: weights.clone(),
             queue: Queue::new(weights.gpu()),
@@ -57,6 +71,13 @@ impl CudaState {
             batch,
             scratch: CudaScratch::sizes(layout, limits).allocate(context)?,
             caches: CudaCaches::new(context, allocation)?,
+            offload: host.map(|experts| ExpertOffload::new(context, layout, experts)).transpose()?,
+            copies: HostCopies {
+                rows: Vec::with_capacity(limits.batch_tokens * layout.widest()),
+                picks: Vec::with_capacity(slots),
+                pick_words: Vec::with_capacity(2 * slots),
+            },
+            unstored: None,
             busy_blocks: SPLIT_BLOCKS.min(4 * context.properties.multiprocessors),
             panel_rows: usize::MAX,
             picked: None,
@@ -78,9 +99,23 @@ impl CudaState {
         Ok(Destination { start, stride: width, add: matches!(out, Output::Add(_)) })
     }
 
-    /// Runs what is waiting, and copies values to the host.
-    pub fn download<T: bytemuck::Pod>(&mut self, from: DevicePtr, values: &mut [T]) -> Result<()> {
-        self.queue.replay()?;
-        if values.is_empty() { Ok(()) } else { self.weights.gpu().context().download(from, values) }
+    /// Copies a buffer to [`HostCopies::rows`].
+    pub fn download_rows(&mut self, x: Buffer) -> Result<()> {
+        let (x, width) = self.source(x);
+        self.copies.rows.resize(self.batch.rows() * width, 0.0);
+        self.queue.download(x, &mut self.copies.rows)
+    }
+
+    /// Copies the routing, if there is one, to [`HostCopies::picks`].
+    pub fn download_picks(&mut self) -> Result<()> {
+        self.copies.picks.clear();
+        let Some(picked) = self.picked else { return Ok(()) };
+        let (count, start) = (self.batch.rows() * picked.used, self.route_lists(picked)?[0]);
+        let HostCopies { picks, pick_words, .. } = &mut self.copies;
+        pick_words.resize(2 * count, 0);
+        self.queue.download(start, pick_words)?;
+        let pick = |slot| ExpertPick { expert: pick_words[slot], weight: f32::from_bits(pick_words[count + slot]) };
+        picks.extend((0..count).map(pick));
+        Ok(())
     }
 }

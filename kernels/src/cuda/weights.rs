@@ -1,6 +1,7 @@
 //! Weights on a device. Operations are given views of the file, so a model keeps a map from each view to its copy.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::blocks::DeviceBlocks;
@@ -25,7 +26,7 @@ parameters! {
 
     pub(super) struct NormParams {
         weight: DevicePtr,
-        len: i32,
+        pub len: i32,
         epsilon: f32,
     }
 }
@@ -46,6 +47,22 @@ impl Planes {
         let blocks = DeviceBlocks::of(matrix.format());
         let count = rows * blocks.per_row(matrix);
         Planes { body: self.body.after::<u8>(count * blocks.body), rest: self.rest.after::<u8>(count * blocks.rest) }
+    }
+
+    /// Fills the planes with some parts of the matrix.
+    pub fn upload(
+        self,
+        queue: &mut Queue,
+        matrix: &Matrix,
+        parts: Range<usize>,
+        transfer: &DeviceBuffer,
+    ) -> Result<()> {
+        let (step, mut done) = (transfer.bytes / matrix.row_bytes() * matrix.row_bytes(), 0);
+        for rows in matrix.runs_of_bytes(parts).flat_map(|run| run.chunks(step)) {
+            self.skip_rows(matrix, done).fill(queue, matrix, rows, transfer)?;
+            done += rows.len() / matrix.row_bytes();
+        }
+        Ok(())
     }
 
     /// Fills the planes with whole rows of the matrix, as the file has them, by way of `transfer`.
@@ -78,8 +95,8 @@ fn vector_bytes(vector: &Vector) -> usize {
     aligned(size_of_val(&**vector))
 }
 
-fn transfer_bytes(matrix: &Matrix) -> usize {
-    (matrix.rows() * matrix.row_bytes()).min(TRANSFER_BYTES).max(matrix.row_bytes())
+pub(super) fn transfer_bytes(matrix: &Matrix) -> usize {
+    matrix.size_bytes().min(TRANSFER_BYTES).max(matrix.row_bytes())
 }
 
 /// What weights take on a card.
@@ -109,13 +126,7 @@ impl Resident {
         let (mut matrices, mut vectors) = (HashMap::new(), HashMap::new());
         for matrix in &weights.matrices {
             let planes = Planes::at(next, matrix, matrix.parts() * matrix.rows());
-            let step = transfer.bytes / matrix.row_bytes();
-            for part in 0..matrix.parts() {
-                for first in (0..matrix.rows()).step_by(step) {
-                    let rows = matrix.bytes_of(part, first..matrix.rows().min(first + step));
-                    planes.skip_rows(matrix, part * matrix.rows() + first).fill(&mut queue, matrix, rows, &transfer)?;
-                }
-            }
+            planes.upload(&mut queue, matrix, 0..matrix.parts(), &transfer)?;
             matrices.insert(matrix.key(), planes);
             next = next.after::<u8>(matrix_bytes(matrix));
         }

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::case::{CheckCase, OUT, PAGES, X, Y, Z, chunk, norm, read};
-use crate::cuda::modules::KNOWN_HEADS;
+use super::case::{CheckCase, OUT, PAGES, SPARE, X, Y, Z, chunk, norm, read};
+use crate::cuda::modules::HeadWidths;
 use crate::{Attention, CacheId, KvCache, KvType, PAGE_TOKENS, PageId, Rope, RopeStyle, SynthRng, Temperature};
 
 /// Each step's new tokens in two sequences. The long step is only stored, to spare the reference.
@@ -14,9 +14,10 @@ const FAR: usize = 1_000_000;
 
 pub(super) fn all() -> Vec<CheckCase> {
     let mut cases = Vec::new();
-    for (index, (key_dim, value_dim, latent)) in
-        KNOWN_HEADS.into_iter().chain([(100, 48, false), (8, 8, false)]).enumerate()
-    {
+    let widest = HeadWidths::ALL.map(|widths| (widths.key, widths.value, widths.latent));
+    // Narrower heads are padded, and a small latent cache is read as keys and again as values.
+    let narrower = [(100, 48, false), (8, 8, false), (96, 64, true), (288, 160, true)];
+    for (index, (key_dim, value_dim, latent)) in widest.into_iter().chain(narrower).enumerate() {
         let (pairs, odd) = (key_dim.min(64) / 2, index % 2 == 1);
         let frequencies = (0..pairs).map(|pair| 1e4f64.powf(-(pair as f64) / pairs as f64)).collect();
         let (style, first) = if latent { (RopeStyle::Interleaved, value_dim) } else { (RopeStyle::Neox, 0) };
@@ -24,15 +25,15 @@ pub(super) fn all() -> Vec<CheckCase> {
             query_norm: odd.then(|| norm(key_dim)),
             temperature: odd.then_some(Temperature { beta: 0.1, length: 1 }),
             sinks: (!odd).then(|| vec![].into()),
-            ..Attention::plain([16, 2, 3, 5, 20, 6, 1][index], key_dim)
+            ..Attention::plain([16, 2, 3, 5, 20, 2, 6, 1, 4, 2][index], key_dim)
         };
         let rope = Arc::new(Rope { frequencies, magnitude: 1.0, style, first });
         let cache = KvCache {
             value_dim,
             latent,
-            window: [Some(50), None, Some(32), None, None, None, Some(1)][index],
+            window: [Some(50), None, Some(32), None, None, None, None, Some(1), None, None][index],
             key_norm: (odd || latent).then(|| norm(value_dim)),
-            ..KvCache::plain(CacheId(0), [2, 2, 1, 1, 1, 2, 1][index], key_dim, rope)
+            ..KvCache::plain(CacheId(0), [2, 2, 1, 1, 1, 1, 2, 1, 1, 1][index], key_dim, rope)
         };
         cases.extend([KvType::F16, KvType::Q8_0].map(|kv| like(&attention, &cache, kv)));
     }
@@ -85,13 +86,13 @@ pub(super) fn like(attention: &Attention, cache: &KvCache, kv: KvType) -> CheckC
             backend.begin(&chunks)?;
             backend.write(Y, kv_heads * key_dim, &values(kv_heads * key_dim));
             backend.write(Z, kv_heads * value_dim, &values(kv_heads * value_dim));
+            // No gate, one for each head, and one for each output.
+            let gates = [0, heads, heads * value_dim][step % 3];
+            backend.write(X, heads * key_dim, &values(heads * key_dim));
+            backend.write(SPARE, gates.max(1), &values(gates.max(1)));
             backend.store_kv(&cache, Y, Z);
             if attends {
-                // No gate, one for each head, and one for each output.
-                let gates = [0, heads, heads * value_dim][step % 3];
-                backend.write(X, heads * key_dim, &values(heads * key_dim));
-                backend.write(Z, gates.max(1), &values(gates.max(1)));
-                backend.attend(&chunks, &attention, &cache, X, (gates > 0).then_some(Z), OUT);
+                backend.attend(&chunks, &attention, &cache, X, (gates > 0).then_some(SPARE), OUT);
                 results.push(read(backend, OUT)?);
             }
             starts = [starts[0] + counts[0], starts[1] + counts[1]];

@@ -4,16 +4,19 @@ use std::fmt;
 
 use crate::cuda::backend::CudaBackend;
 use crate::cuda::gpu::Gpu;
+use crate::cuda::host_experts::{HostExperts, host_experts_layout};
 use crate::cuda::weights::GpuWeights;
 use crate::error::Result;
 use crate::{
-    Allocation, Backend, BackendNeeds, Buffer, Chunk, KvType, Limits, PageId, Recorder, Reference, RmsNorm, SynthRng,
+    Allocation, Backend, BackendNeeds, Buffer, Chunk, GatedMlp, KvType, Limits, PageId, Recorder, Reference, RmsNorm,
+    SynthRng,
 };
 
 pub(super) const X: Buffer = Buffer(0);
 pub(super) const Y: Buffer = Buffer(1);
 pub(super) const Z: Buffer = Buffer(2);
-pub(super) const OUT: Buffer = Buffer(3);
+pub(super) const SPARE: Buffer = Buffer(3);
+pub(super) const OUT: Buffer = Buffer(4);
 
 /// The tokens of a case's batch are below this.
 pub(super) const TOKEN_IDS: usize = 7;
@@ -27,6 +30,8 @@ type CaseOperations = dyn Fn(&mut dyn Backend) -> Result<CaseResults>;
 pub(super) struct CheckCase {
     pub name: String,
     pub kv: KvType,
+    /// Experts that the card is not given.
+    pub on_host: Option<GatedMlp>,
     batch_tokens: usize,
     tolerance: f32,
     run: Box<CaseOperations>,
@@ -39,24 +44,32 @@ impl CheckCase {
         tolerance: f32,
         run: impl Fn(&mut dyn Backend) -> Result<CaseResults> + 'static,
     ) -> CheckCase {
-        CheckCase { name, kv: KvType::F16, batch_tokens, tolerance, run: Box::new(run) }
+        CheckCase { name, kv: KvType::F16, on_host: None, batch_tokens, tolerance, run: Box::new(run) }
     }
 
     pub fn judge(self, gpu: &Gpu) -> Result<CheckOutcome> {
         let mut recorder = Recorder::default();
         (self.run)(&mut recorder)?;
-        let BackendNeeds { weights, mut layout, .. } = recorder.finish();
+        let BackendNeeds { mut weights, mut layout, .. } = recorder.finish();
         // A model's first buffer is its residual, which sizes other scratch memory. A case uses any buffer for that.
         layout.buffers = vec![layout.widest(); OUT.0 + 1];
         let limits = Limits { batch_tokens: self.batch_tokens, logit_rows: 16, sequences: 4 };
         let allocation = Allocation { layout: &layout, limits, kv: self.kv, pages: &[PAGES; 2] };
+        if let Some(GatedMlp { gate, up, down, .. }) = &self.on_host {
+            weights.matrices.retain(|matrix| [gate, up, down].iter().all(|own| own.weight.key() != matrix.key()));
+        }
         let (expected, weights) = ((self.run)(&mut Reference::new(allocation)?)?, GpuWeights::load(gpu, &weights)?);
-        // Attention takes another path when there are enough queries to keep the card busy without splitting.
-        let (splits, mut error): (&[usize], _) = (if layout.caches.is_empty() { &[0] } else { &[0, 24] }, 0f32);
-        for busy_blocks in splits {
-            let mut backend = CudaBackend::new(&weights, allocation)?;
-            // Small matrices are to go through cuBLAS in several panels, as the largest real ones do.
-            (backend.state.busy_blocks, backend.state.panel_rows) = (*busy_blocks, 64);
+        let (host_layout, mut error) = (host_experts_layout(&layout), 0f32);
+        // Launches are split only where they would leave some of the card idle.
+        for busy_blocks in [0, 24] {
+            let host = |stack: &GatedMlp| -> Result<_> {
+                let backend = Box::new(Reference::new(Allocation { layout: &host_layout, pages: &[], ..allocation })?);
+                Ok(HostExperts { stacks: vec![stack.clone()], backend })
+            };
+            let mut backend = CudaBackend::new(&weights, allocation, self.on_host.as_ref().map(host).transpose()?)?;
+            // Small matrices are to go through cuBLAS, or over the bus, in several pieces, as large ones do.
+            (backend.state.busy_blocks, backend.state.panel_rows) = (busy_blocks, 64);
+            backend.state.offload.iter_mut().for_each(|offload| offload.most_parts = 5);
             let found = (self.run)(&mut backend)?;
             error =
                 found.iter().zip(&expected).map(|(found, expected)| distance(found, expected)).fold(error, f32::max);

@@ -1,6 +1,6 @@
 //! Cases for the operations that are made of matmuls.
 
-use super::case::{CheckCase, OUT, TOKEN_IDS, X, Y, Z, begin, chunk, norm, read};
+use super::case::{CheckCase, OUT, SPARE, TOKEN_IDS, X, Y, Z, begin, chunk, norm, read};
 use crate::cuda::matmul::BLAS_ROWS;
 use crate::cuda::scratch::FEW_ROWS;
 use crate::error::Result;
@@ -9,12 +9,12 @@ use crate::{
     SynthRng,
 };
 
-/// The tensor cores take weights and activations rounded to halves.
+/// The tensor cores take floats, and cuBLAS all weights, rounded to halves, and their activations likewise.
 const HALVES: f32 = 4e-3;
-/// The matrix-vector kernels take activations rounded to bytes, twice over in a gated MLP.
+/// Quantized weights take activations rounded to bytes, as on the CPU, and twice over in a gated MLP.
 const BYTES: f32 = 0.06;
 /// Batches that take each kernel, with a remainder.
-const BATCHES: [usize; 4] = [1, FEW_ROWS - 1, 70, BLAS_ROWS + 1];
+const BATCHES: [usize; 4] = [1, FEW_ROWS - 1, 90, BLAS_ROWS + 1];
 
 pub(super) fn all() -> Vec<CheckCase> {
     use Format::*;
@@ -36,6 +36,9 @@ pub(super) fn all() -> Vec<CheckCase> {
     let routed = [
         experts(&plain, 4, [Q4_K, Q6_K, Q8_0]),
         experts(&plain, 12, [MXFP4; 3]),
+        experts(&plain, 5, [Q4_K, Q4_K, Q6_K]),
+        experts_on_host(&plain, 12, [Q4_K, Q4_K, Q6_K]),
+        experts_on_host(&grouped(1, Scoring::Softmax), 16, [MXFP4; 3]),
         experts(&grouped(1, Scoring::Softmax), 40, [BF16, F16, Q5_1]),
         experts(&Routing { used: 8, ..grouped(2, Scoring::Sigmoid) }, 256, [F32; 3]),
         // With this many experts some logits are equal, and both sides must break the tie alike.
@@ -70,9 +73,9 @@ pub(super) fn format(format: Format) -> Vec<CheckCase> {
     let mut rng = SynthRng(format as u64);
     let mut case = |tokens: usize| {
         // Rows long enough for every loop of the matrix-vector kernels; or more than a tile in each direction.
-        let [rows, cols] = if tokens <= FEW_ROWS { [11, cols(format, 5120)] } else { [67, cols(format, 128)] };
+        let [rows, cols] = if tokens <= FEW_ROWS { [11, cols(format, 5120)] } else { [131, cols(format, 128)] };
         let (linear, mut x) = (linear(&mut rng, format, [1, rows, cols]), signs(&mut rng, tokens * cols));
-        for run in x.chunks_mut(cols).flat_map(|row| row.chunks_mut(16)) {
+        for run in x.chunks_mut(cols).flat_map(|row| row.chunks_mut(32)) {
             let size = rng.value();
             run.iter_mut().for_each(|value| *value *= size);
         }
@@ -112,18 +115,20 @@ pub(super) fn fused(format: Format) -> Vec<CheckCase> {
         let [a, b, c] = [width, 3 * (width + 8), 5].map(|rows| linear(&mut rng, format, [1, rows, width]));
         let stack = rng.matrix(format, [1, 3 * 12, width]).split(3).slice(2..12);
         let dense = mlp(&mut rng, [format; 3], [1, width, width], activation);
-        let tolerance = if tokens <= FEW_ROWS { BYTES } else { 2.0 * HALVES };
+        let tolerance = if format.block_weights() > 1 { BYTES } else { 2.0 * HALVES };
         let name = format!("{format:?} layer with {activation:?} times {tokens}");
         cases.push(CheckCase::new(name, tokens, tolerance, move |backend| {
             begin(backend, width, &x)?;
             backend.matmul(Input(X, Some(&norm)), &[(&a, Output::Add(X)), (&b, Output::Set(Y)), (&c, Output::Set(Z))]);
             backend.matmul_heads(Y, &stack, OUT);
+            backend.matmul(Input(X, Some(&norm)), &[(&c, Output::Add(Z)), (&a, Output::Set(SPARE))]);
             backend.feed_forward(Input(X, Some(&norm)), Some(&dense), None, Output::Set(Y));
             backend.rms_norm(Y, &norm, Output::Add(X));
-            [X, Y, Z, OUT].into_iter().map(|buffer| read(backend, buffer)).collect()
+            [X, Y, Z, SPARE, OUT].into_iter().map(|buffer| read(backend, buffer)).collect()
         }));
     }
-    let (x, norm, head) = (rng.values(20 * width), norm(width), linear(&mut rng, format, [1, 30, width]));
+    // One block's warps go through more than 32 runs of these rows each.
+    let (x, norm, head) = (rng.values(20 * width), norm(width), linear(&mut rng, format, [1, 1031, width]));
     cases.push(CheckCase::new(format!("{format:?} logits"), 20, BYTES, move |backend| {
         let chunk = |(sequence, count, outputs)| Chunk { outputs, ..chunk(sequence, 0, count, &[]) };
         let chunks = [(0, 3, 1), (1, 2, 0), (2, 15, 13)].map(chunk);
@@ -131,7 +136,7 @@ pub(super) fn fused(format: Format) -> Vec<CheckCase> {
         backend.write(X, width, &x);
         backend.keep_outputs(&chunks, X);
         let mut results = Vec::new();
-        for rows in [0..2, 2..14] {
+        for rows in [0..1, 1..14] {
             results.push(backend.logits(Input(X, Some(&norm)), rows.clone(), &head)?.to_vec());
             results.push(backend.hidden_states(X, &norm, rows)?.to_vec());
         }
@@ -140,8 +145,20 @@ pub(super) fn fused(format: Format) -> Vec<CheckCase> {
     cases
 }
 
-/// The router's logits are exact in any arithmetic, so that no rounding can change a pick.
 pub(super) fn experts(routing: &Routing, count: usize, formats: [Format; 3]) -> CheckCase {
+    mixture(routing, count, formats).0
+}
+
+/// The host computes them for the smaller batches, and the largest streams them.
+fn experts_on_host(routing: &Routing, count: usize, formats: [Format; 3]) -> CheckCase {
+    let (mut case, experts) = mixture(routing, count, formats);
+    case.name += ", on the host";
+    case.on_host = Some(experts);
+    case
+}
+
+/// The router's logits are exact in any arithmetic, so that no rounding can change a pick.
+fn mixture(routing: &Routing, count: usize, formats: [Format; 3]) -> (CheckCase, GatedMlp) {
     let (mut rng, width) = (SynthRng(200), formats[0].block_weights().max(64));
     let Routing { used, scoring, groups, normalize, .. } = *routing;
     let bias = (routing.bias.is_some() || groups.is_some())
@@ -153,18 +170,23 @@ pub(super) fn experts(routing: &Routing, count: usize, formats: [Format; 3]) -> 
     let router: Vec<f32> = (0..count * width).map(|_| (rng.value() * 100.0).round() / 1024.0).collect();
     let logits = Matrix::new(Format::F32, [1, count, width], bytemuck::cast_slice(&router).to_vec().into()).into();
     let router = Router { logits, routing: Routing { bias, by_token, ..routing.clone() } };
-    let experts = mlp(&mut rng, formats, [count, width, 32], Activation::Silu);
-    let dense = groups.is_none().then(|| mlp(&mut rng, formats, [1, width, 64], Activation::Silu));
+    let hidden = formats[2].block_weights().max(32);
+    let stack = mlp(&mut rng, formats, [count, width, hidden], Activation::Silu);
+    let dense = groups.is_none().then(|| mlp(&mut rng, formats, [1, width, 2 * hidden], Activation::Silu));
     let inputs = [1, 3, 90].map(|tokens| signs(&mut rng, tokens * width));
-    CheckCase::new(name, 90, BYTES, move |backend| {
+    let experts = stack.clone();
+    let case = CheckCase::new(name, 90, BYTES, move |backend| {
         let run = |x: &Vec<f32>| {
             begin(backend, width, x)?;
             backend.route(Input(X, None), &router);
             backend.feed_forward(Input(X, None), dense.as_ref(), Some(&experts), Output::Set(OUT));
-            read(backend, OUT)
+            let first = read(backend, OUT)?;
+            backend.feed_forward(Input(X, None), dense.as_ref(), Some(&experts), Output::Add(X));
+            Ok([first, read(backend, X)?])
         };
-        inputs.iter().map(run).collect()
-    })
+        Ok(inputs.iter().map(run).collect::<Result<Vec<_>>>()?.concat())
+    });
+    (case, stack)
 }
 
 /// Some models' activations pass the largest half. These rows are also wide enough for several warps.

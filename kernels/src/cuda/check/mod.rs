@@ -11,14 +11,14 @@ use std::collections::HashSet;
 use std::time::Instant;
 
 use super::gpu::Gpu;
-use super::modules::{Module, Tiling};
+use super::modules::{HeadWidths, Module};
 use crate::error::{Result, fail};
 use crate::recorder::KernelUse;
 use crate::{BackendNeeds, Format, KvType};
 pub use case::CheckOutcome;
 
 impl Gpu {
-    /// Compiles and checks the kernels that a model's operations call for.
+    /// Loads and checks the kernels that a model's operations call for.
     pub fn check_model(&self, model: &BackendNeeds, kv: KvType) -> Result<()> {
         let (mut modules, mut cases) = (vec![Module::Rows, Module::Heads], Vec::new());
         let mut formats: Vec<_> = model.weights.matrices.iter().map(|matrix| matrix.format()).collect();
@@ -29,8 +29,7 @@ impl Gpu {
             match kernel {
                 KernelUse::Embed(format) => formats.push(*format),
                 KernelUse::Attend(attention, cache) => {
-                    let tiling = Tiling::of(cache, kv, self.context().properties.shared_bytes);
-                    modules.push(Module::Attention(tiling.map_err(|error| self.blame(error))?));
+                    modules.push(Module::Attention(HeadWidths::holding(cache).map_err(|error| self.blame(error))?));
                     cases.push(attention::like(attention, cache, kv));
                 }
                 KernelUse::AttendCompressed(dim, entries) => {
@@ -60,7 +59,6 @@ impl Gpu {
 
         let start = Instant::now();
         self.load_modules(modules).map_err(|error| self.blame(error))?;
-        self.blas();
         let (loading, start, count) = (start.elapsed().as_secs_f32(), Instant::now(), cases.len());
         for case in cases {
             let outcome = case.judge(self)?;
@@ -77,7 +75,7 @@ impl Gpu {
 
     /// Checks every kernel, one case for each item that is taken.
     pub fn check_all(&self) -> Result<impl Iterator<Item = Result<CheckOutcome>>> {
-        self.load_modules(Module::all(self.context().properties.shared_bytes)?).map_err(|error| self.blame(error))?;
+        self.load_modules(Module::all()).map_err(|error| self.blame(error))?;
         Ok(matmul::all().into_iter().chain(attention::all()).chain(compressed::all()).map(|case| case.judge(self)))
     }
 }

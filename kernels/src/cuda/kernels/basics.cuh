@@ -16,11 +16,10 @@ struct Quad {
     u32 words[4];
 };
 
+DEVICE Quad as_quad(uint4 all) { return {{all.x, all.y, all.z, all.w}}; }
+
 // Loads here go through the read-only cache, so nothing in the same launch may write what they read.
-DEVICE Quad load_quad(const void* from) {
-    uint4 all = __ldg((const uint4*)from);
-    return {{all.x, all.y, all.z, all.w}};
-}
+DEVICE Quad load_quad(const void* from) { return as_quad(__ldg((const uint4*)from)); }
 
 template <class T>
 DEVICE T load(const void* from) {
@@ -51,6 +50,7 @@ DEVICE float clamp(float value, float limit) { return fminf(fmaxf(value, -limit)
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + exp2f(-LOG2_E * x)); }
 DEVICE float softplus(float x) { return fmaxf(x, 0.0f) + log1pf(exp2f(-LOG2_E * fabsf(x))); }
 DEVICE int divide_up(int count, int size) { return (count + size - 1) / size; }
+DEVICE int padded(int width) { return (width + 31) & ~31; }
 
 DEVICE int lane() { return threadIdx.x % 32; }
 DEVICE int warp() { return threadIdx.x / 32; }
@@ -73,6 +73,16 @@ DEVICE float warp_max(float value) {
     return value;
 }
 
+// Whether this block is the last of `blocks` to come here. It may then read, with __ldcg, what the others wrote before
+// they came. The counter starts at zero, and is left so.
+DEVICE bool arrives_last(u32* counter, int blocks) {
+    __threadfence();
+    __syncthreads();
+    const bool last = __syncthreads_or(threadIdx.x == 0 && atomicInc(counter, blocks - 1) == blocks - 1);
+    __threadfence();
+    return last;
+}
+
 // Root-mean-square normalization of the first `len` values. There is none if `len` is 0.
 struct NormParams {
     const float* weight;
@@ -83,18 +93,6 @@ struct NormParams {
     DEVICE float apply(float value, int at, float factor) const {
         return at < len ? value * factor * __ldg(weight + at) : value;
     }
-};
-
-// A batch's rows as matmuls read them, each padded with zeros to `cols`, a multiple of 32.
-struct StagedForms {
-    // For a few rows: the values, and runs of sixteen of them rounded to bytes, each with its step and its sum.
-    float* floats;
-    u32* codes;
-    float2* runs;
-    // For many rows: halves, divided by a factor for each row, so that none overflows.
-    u16* halves;
-    float* factors;
-    i64 cols;
 };
 
 // The slots in one tile of a matmul on the tensor cores.

@@ -13,6 +13,8 @@ struct CacheParams {
     int kv_heads, head_bytes;
     // The tokens in an entry, which is 1 unless they are compressed, and the entries in a page of the block table.
     int ratio, per_page;
+    // The values that a token has for one head, and whether they are in q8_0.
+    int width, q8;
 
     DEVICE u8* head(u32 page, int head) const { return pages + ((i64)page * kv_heads + head) * head_bytes; }
 };

@@ -1,6 +1,5 @@
 // DeepSeek-V4's compressed attention: the compressor, the indexer's top-k, and attending to a token's entries.
 // Every width here is a multiple of 32.
-#include "cache.cuh"
 #include "heads.cuh"
 
 // A softmax so far, in powers of two, with its weighted sum of values.
@@ -81,13 +80,12 @@ struct Entry {
 struct CacheView {
     BatchView batch;
     CacheParams cache;
-    int dim, q8;
 
     DEVICE Entry entry(int chunk, int index) const {
         const i64 cell = batch.cell(cache, chunk, index);
         const u8* const page = cache.head(cell / PAGE_TOKENS, 0);
-        const int at = cell % PAGE_TOKENS * dim;
-        if (q8) return {page + at, (const u16*)(page + PAGE_TOKENS * dim) + at / 32};
+        const int dim = cache.width, at = cell % PAGE_TOKENS * dim;
+        if (cache.q8) return {page + at, (const u16*)(page + PAGE_TOKENS * dim) + at / 32};
         return {page + 2 * at, nullptr};
     }
 };
@@ -154,11 +152,11 @@ struct Best {
 
 // The lightning indexer: an entry's score is the sum over heads of weight * relu(query . key).
 // The blocks along y share a token's entries, and each writes its best. A thread scores an entry.
-KERNEL(128) score_entries(CacheView keys, const u16* queries, const float* weights, int heads, int top, u64* out) {
+KERNEL(128, 4) score_entries(CacheView keys, const u16* queries, const float* weights, int heads, int top, u64* out) {
     const Row row = keys.batch.rows[blockIdx.x];
     const i64 all = (row.position + 1) / keys.cache.ratio;
     const int start = all * blockIdx.y / gridDim.y, end = all * (blockIdx.y + 1) / gridDim.y;
-    queries += (i64)blockIdx.x * heads * keys.dim, weights += blockIdx.x * heads;
+    queries += (i64)blockIdx.x * heads * keys.cache.width, weights += blockIdx.x * heads;
     out += ((i64)blockIdx.x * gridDim.y + blockIdx.y) * top;
     if (all <= top) {
         for (int at = threadIdx.x; at < top; at += blockDim.x) out[at] = start + at < end ? rank(start + at, 0.0f) : NO_RANK;
@@ -171,11 +169,11 @@ KERNEL(128) score_entries(CacheView keys, const u16* queries, const float* weigh
         for (int head = 0; head < heads && entry < end; head += 8) {
             const Entry key = keys.entry(row.chunk, entry);
             float products[8] = {}, values[8];
-            for (int at = 0; at < keys.dim; at += 8) {
+            for (int at = 0; at < keys.cache.width; at += 8) {
                 key.get_eight(values, at);
 #pragma unroll
                 for (int i = 0; i < 8; i++) {
-                    if (head + i < heads) products[i] += dot_eight(values, queries + (head + i) * keys.dim + at);
+                    if (head + i < heads) products[i] += dot_eight(values, queries + (head + i) * keys.cache.width + at);
                 }
             }
 #pragma unroll
@@ -210,7 +208,7 @@ KERNEL(128)
 attend_compressed(CacheView tokens, CacheView compressed, TopK top_k, const u16* query, const float* sinks,
                   RopeParams rope, float* out) {
     const Row row = tokens.batch.rows[blockIdx.x];
-    const int dim = tokens.dim, recent = min(row.position + 1, top_k.window), threads = blockDim.x;
+    const int dim = tokens.cache.width, recent = min(row.position + 1, top_k.window), threads = blockDim.x;
     const int seen = recent + (top_k.top ? min((row.position + 1) / compressed.cache.ratio, top_k.top) : 0);
     const i64 own = ((i64)blockIdx.x * gridDim.y + blockIdx.y) * dim;
     Entry* const entries = (Entry*)shared_memory();
@@ -243,5 +241,7 @@ attend_compressed(CacheView tokens, CacheView compressed, TopK top_k, const u16*
         __syncthreads();
     }
     const HeadsParams plain = {sums, {nullptr, 0, 0.0f}, 1, dim};
-    for (int at = threadIdx.x; at < dim; at += threads) out[own + at] = rotated(sums, at, plain, rope, -row.position) / total;
+    for (int at = threadIdx.x; at < dim; at += threads) {
+        out[own + at] = plain.head(0, 0).rotated(at, rope, -row.position) / total;
+    }
 }

@@ -1,4 +1,4 @@
-// RoutingParams tokens to experts and adding up their results. A slot is one of a token's picks.
+// Routing tokens to experts and adding up their results. A slot is one of a token's picks.
 #include "cache.cuh"
 
 enum Scoring { SOFTMAX, SIGMOID, ROOT_SOFTPLUS };

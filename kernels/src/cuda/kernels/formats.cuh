@@ -1,4 +1,4 @@
-// Reads weights of the format that FORMAT_<name> selects.
+// Reads weights of one format. FORMAT is its name, and FORMAT_<name> is 1.
 //
 // On the device a matrix is two planes. Each block's `body` is a multiple of 16 bytes, so that it is read with the
 // widest loads, and its `rest` holds the bytes left over. Floats count as blocks of 32.
@@ -8,6 +8,34 @@
 #pragma once
 #include "basics.cuh"
 
+struct BlockFormat {
+    int weights, bytes;
+    // The consecutive weights that share a scale, and what every code is less.
+    int scale_weights, centre;
+    bool has_min;
+};
+
+// Each line here is a module.
+constexpr BlockFormat F32 = {32, 128, 32};
+constexpr BlockFormat F16 = {32, 64, 32};
+constexpr BlockFormat BF16 = {32, 64, 32};
+constexpr BlockFormat Q8_0 = {32, 34, 32};
+constexpr BlockFormat Q4_0 = {32, 18, 32, 8};
+constexpr BlockFormat Q4_1 = {32, 20, 32, 0, true};
+constexpr BlockFormat Q5_0 = {32, 22, 32, 16};
+constexpr BlockFormat Q5_1 = {32, 24, 32, 0, true};
+constexpr BlockFormat Q2_K = {256, 84, 16, 0, true};
+constexpr BlockFormat Q3_K = {256, 110, 16, 4};
+constexpr BlockFormat Q4_K = {256, 144, 32, 0, true};
+constexpr BlockFormat Q5_K = {256, 176, 32, 0, true};
+constexpr BlockFormat Q6_K = {256, 210, 16, 32};
+constexpr BlockFormat IQ4_NL = {32, 18, 32};
+constexpr BlockFormat IQ4_XS = {256, 136, 32};
+constexpr BlockFormat MXFP4 = {32, 17, 32};
+
+constexpr int BLOCK_WEIGHTS = FORMAT.weights, REST_BYTES = FORMAT.bytes % 16, BODY_BYTES = FORMAT.bytes - REST_BYTES;
+constexpr int SCALE_WEIGHTS = FORMAT.scale_weights, CENTRE = FORMAT.centre;
+constexpr bool HAS_MIN = FORMAT.has_min;
 constexpr int UNITS = BLOCK_WEIGHTS / 32;
 
 struct Planes {
@@ -28,8 +56,8 @@ DEVICE int run_start(int unit, int run) {
 #endif
 }
 
-#define FLOATS (FORMAT_F32 || FORMAT_F16 || FORMAT_BF16)
-#if FLOATS
+#if FORMAT_F32 || FORMAT_F16 || FORMAT_BF16
+#define FLOATS 1
 
 constexpr int QUAD_WEIGHTS = 32 * 16 / BODY_BYTES;
 
@@ -60,6 +88,7 @@ DEVICE void dequantize(const Raw& raw, int, int run, float (&out)[16]) {
 }
 
 #else
+#define FLOATS 0
 
 // Each format fills only what it needs.
 struct Raw {
@@ -67,18 +96,11 @@ struct Raw {
     u32 units, scales[3];
 };
 
-// A weight is scale * code - min, where codes are signed bytes.
+// A weight is scale * (code - CENTRE) - min, where codes are signed bytes. No scale has over 19 significant bits.
 struct Run {
     Quad codes;
     float scale, min;
 };
-
-constexpr bool HAS_MIN =
-#if FORMAT_Q8_0 || FORMAT_IQ4_NL || FORMAT_IQ4_XS || FORMAT_MXFP4
-    false;
-#else
-    true;
-#endif
 
 // From every byte, `width` bits that start at bit `from`, moved to bit `to`.
 DEVICE Quad bits(Quad bytes, int from, int width, int to = 0) {
@@ -101,9 +123,16 @@ DEVICE Quad fifth_bits(u32 packed) {
     return spread;
 }
 
+DEVICE u32 word(int a, int b, int c, int d) { return (u8)a | (u8)b << 8 | (u8)c << 16 | (u32)(u8)d << 24; }
+
 // The levels of the low or the high nibbles. A byte permutation looks four up at once among eight levels.
 DEVICE Quad look_up(Quad bytes, int run) {
-    const u32 levels[4] = {LEVELS_0, LEVELS_1, LEVELS_2, LEVELS_3};
+#if FORMAT_MXFP4
+    const u32 levels[4] = {word(0, 1, 2, 3), word(4, 6, 8, 12), word(0, -1, -2, -3), word(-4, -6, -8, -12)};
+#else
+    const u32 levels[4] = {word(-127, -104, -83, -65), word(-49, -35, -22, -10), word(1, 13, 25, 38),
+                           word(53, 69, 89, 113)};
+#endif
 #pragma unroll
     for (int i = 0; i < 4; i++) {
         u32 pairs[2];
@@ -118,8 +147,6 @@ DEVICE Quad look_up(Quad bytes, int run) {
     }
     return bytes;
 }
-
-DEVICE Run centred(Quad codes, float scale, float centre) { return {codes, scale, scale * centre}; }
 
 DEVICE Raw fetch(Planes row, int unit) {
     const Planes block = row.from_block((u32)unit / UNITS);
@@ -170,11 +197,11 @@ DEVICE Run decode(const Raw& raw, int unit, int run) {
 #if FORMAT_Q8_0
     return {run ? raw.high : raw.low, first, 0.0f};
 #elif FORMAT_Q4_0
-    return centred(nibbles, first, 8.0f);
+    return {nibbles, first, 0.0f};
 #elif FORMAT_Q4_1
     return {nibbles, first, -second};
 #elif FORMAT_Q5_0
-    return centred(nibbles | fifth_bits(raw.scales[run]), first, 16.0f);
+    return {nibbles | fifth_bits(raw.scales[run]), first, 0.0f};
 #elif FORMAT_Q5_1
     return {nibbles | fifth_bits(raw.scales[0] >> 16 * run), first, -second};
 #elif FORMAT_IQ4_NL
@@ -201,18 +228,19 @@ DEVICE Run decode(const Raw& raw, int unit, int run) {
 #elif FORMAT_Q3_K
     const int scale = (raw.scales[run] >> i / 4 * 4 & 15) | (raw.scales[2] >> (i / 4 * 4 + 2 * run) & 3) << 4;
     const Quad low = bits(raw.low, i / 2 % 2 * 2 + 4 * run, 2);
-    return centred(low | bits(raw.high, i / 4 * 4 + i / 2 % 2 + 2 * run, 1, 2), first * (scale - 32), 4.0f);
+    return {low | bits(raw.high, i / 4 * 4 + i / 2 % 2 + 2 * run, 1, 2), first * (scale - 32), 0.0f};
 #elif FORMAT_Q6_K
     const Quad codes = nibbles | bits(raw.high, i / 2 % 2 * 2 + 4 * run, 2, 4);
-    return centred(codes, first * byte_to_float(raw.scales[run], i % 4), 32.0f);
+    return {codes, first * byte_to_float(raw.scales[run], i % 4), 0.0f};
 #endif
 }
 
 DEVICE void dequantize(const Raw& raw, int unit, int run, float (&out)[16]) {
     const Run weights = decode(raw, unit, run);
 #pragma unroll
-    for (int i = 0; i < 16; i++)
-        out[i] = weights.scale * byte_to_float(weights.codes.words[i / 4], i % 4) - weights.min;
+    for (int i = 0; i < 16; i++) {
+        out[i] = weights.scale * (byte_to_float(weights.codes.words[i / 4], i % 4) - CENTRE) - weights.min;
+    }
 }
 
 #endif

@@ -2,6 +2,9 @@
 // coefficients: pre[hc_mult], post[hc_mult] and comb[hc_mult][hc_mult], or after the last layer only pre.
 #include "basics.cuh"
 
+// The same as in hyper_connection.rs.
+constexpr int MAX_HC_MULT = 4;
+
 struct HcParams {
     const float* scale;
     const float* base;

@@ -1,11 +1,11 @@
 // All of the inline PTX. NVRTC comes without the toolkit's headers, so halves are plain bits.
-// The test double replaces this file with host twins of the same functions.
 #pragma once
 
 #define DEVICE __device__ __forceinline__
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+// Takes the most threads in a block and, optionally, the blocks whose registers must fit one multiprocessor.
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 
-// The launch's dynamic shared memory. No kernel has any other.
+// The launch's dynamic shared memory.
 DEVICE unsigned char* shared_memory() {
     extern __shared__ __align__(16) unsigned char bytes[];
     return bytes;
@@ -74,6 +74,38 @@ DEVICE void multiply_add(float (&c)[4], const unsigned (&a)[4], unsigned b0, uns
 #endif
 }
 
+// c (16 x 8, ints) += a (16 x 16) * b (16 x 8), in signed bytes. With k = 4t to 4t + 3, lane 4g + t holds
+//   a0 = a(g, k)   a1 = a(g + 8, k)   b = b(k, g), and c as above.
+DEVICE void multiply_add(int (&c)[4], unsigned a0, unsigned a1, unsigned b) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+        : "r"(a0), "r"(a1), "r"(b));
+#else
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        asm volatile(
+            "mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+            : "+r"(c[2 * half]), "+r"(c[2 * half + 1])
+            : "r"(half ? a1 : a0), "r"(b));
+    }
+#endif
+}
+
+// The same over 32 bytes, of which a[2], a[3] and b1 hold the second sixteen.
+DEVICE void multiply_add(int (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile(
+        "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+    multiply_add(c, a[0], a[1], b0), multiply_add(c, a[2], a[3], b1);
+#endif
+}
+
 // Starts to copy 16 bytes from global to shared memory, or to write zeros if they are not `wanted`.
 DEVICE void start_copy(void* to, const void* from, bool wanted) {
 #if __CUDA_ARCH__ >= 800
@@ -83,7 +115,7 @@ DEVICE void start_copy(void* to, const void* from, bool wanted) {
                    "r"(wanted ? 16 : 0)
                  : "memory");
 #else
-    *(uint4*)to = wanted ? __ldg((const uint4*)from) : make_uint4(0, 0, 0, 0);
+    *(uint4*)to = wanted ? __ldcg((const uint4*)from) : make_uint4(0, 0, 0, 0);
 #endif
 }
 

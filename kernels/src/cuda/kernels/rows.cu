@@ -1,5 +1,5 @@
 // Operations on rows of activations, and the arranging of weights.
-#include "basics.cuh"
+#include "activations.cuh"
 
 // Sorts the bytes of a file's rows into the planes that formats.cuh reads, and pads rows of floats with zeros.
 // A block's body starts at its byte `body_at`.
@@ -36,17 +36,6 @@ DEVICE float over_block(float value) {
     return value;
 }
 
-// Four values from `at` on, which is a multiple of four. Those past `len` are zero.
-DEVICE void load_four(float (&out)[4], const float* row, int at, int len) {
-    if (at + 4 <= len && (u64)row % 16 == 0) {
-        const float4 all = *(const float4*)(row + at);
-        out[0] = all.x, out[1] = all.y, out[2] = all.z, out[3] = all.w;
-    } else {
-#pragma unroll
-        for (int i = 0; i < 4; i++) out[i] = at + i < len ? row[at + i] : 0.0f;
-    }
-}
-
 DEVICE float norm_factor(NormParams norm, const float* row) {
     if (norm.len == 0) return 1.0f;
     float squares = 0.0f;
@@ -59,71 +48,34 @@ DEVICE float norm_factor(NormParams norm, const float* row) {
     return norm.factor(over_block<true>(squares));
 }
 
-enum Activation { SILU, GELU, CLAMPED_SILU, BOUNDED_SILU };
-
-// What a matmul reads: rows that may be normalized, or the gates of a gated MLP with their `ups`.
-struct RowSource {
-    const float* values;
-    const float* ups;
-    NormParams norm;
-    int cols, stride, activation;
-    float limit;
-
-    DEVICE const float* row() const { return values + (i64)blockIdx.x * stride; }
-
-    DEVICE void read(float (&out)[4], int at, float factor) const {
-        float up[4] = {};
-        load_four(out, row(), at, cols);
-        if (ups) load_four(up, ups + (i64)blockIdx.x * stride, at, cols);
+// Makes the forms whose pointers are set. The blocks along y share a row, which spreads a few tokens over the device.
+KERNEL(256) stage(RowSource source, const float* ups, Gating gating, StagedForms out) {
+    const i64 row = blockIdx.x;
+    const float factor = norm_factor(source.norm, source.row(row));
+    float v[4], up[4], grow = 0.0f;
+    const auto read = [&](int at) {
+        load_four(v, source.row(row), at, source.cols);
+        if (ups) load_four(up, ups + row * source.stride, at, source.cols);
 #pragma unroll
-        for (int i = 0; i < 4; i++) out[i] = ups ? activate(out[i], up[i]) : norm.apply(out[i], at + i, factor);
+        for (int i = 0; i < 4; i++) v[i] = ups ? gating.apply(v[i], up[i]) : source.norm.apply(v[i], at + i, factor);
+    };
+    if (out.halves) {
+        float peak = 1e-30f;
+        for (int at = 4 * threadIdx.x; at < out.cols; at += 4 * blockDim.x) read(at), peak = fmaxf(peak, greatest(v));
+        const float shrink = over_block<false>(peak) / 16384.0f;
+        if (threadIdx.x == 0 && blockIdx.y == 0) out.factors[row] = shrink;
+        grow = 1.0f / shrink;
     }
-
-    // Each activation is up * gate * sigmoid(slope * gate).
-    DEVICE float activate(float gate, float up) const {
-        float slope = activation == GELU ? 1.5957691f * (1.0f + 0.044715f * gate * gate) : 1.0f;
-        if (activation == CLAMPED_SILU) gate = fminf(gate, 7.0f), up = clamp(up, 7.0f) + 1.0f, slope = 1.702f;
-        if (activation == BOUNDED_SILU) gate = fminf(gate, limit), up = clamp(up, limit);
-        return up * gate * sigmoid(slope * gate);
-    }
-};
-
-// The blocks along y share a row, so that one token's staging is spread over the device.
-KERNEL(256) stage_few(RowSource source, StagedForms out) {
-    const int at = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
-    float v[4];
-    source.read(v, at, norm_factor(source.norm, source.row()));
-    const float peak = warp_max<4>(fmaxf(fmaxf(fabsf(v[0]), fabsf(v[1])), fmaxf(fabsf(v[2]), fabsf(v[3]))));
-    const float per_step = peak > 1e-30f ? 127.0f / peak : 0.0f;
-    u32 codes = 0;
-    float sum = 0.0f;
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        const float steps = rintf(v[i] * per_step);
-        codes |= (u32)(__float2int_rn(steps) & 255) << 8 * i, sum += steps;
-    }
-    sum = warp_sum<4>(sum);
-    if (at >= out.cols) return;
-    const i64 place = blockIdx.x * out.cols + at;
-    *(float4*)(out.floats + place) = make_float4(v[0], v[1], v[2], v[3]);
-    out.codes[place / 4] = codes;
-    // The greatest of some values ignores a NaN among them. Their sum does not, and passes it on to the step.
-    const float step = peak / 127.0f + 0.0f * sum;
-    if (at % 16 == 0) out.runs[place / 16] = make_float2(step, step * sum);
-}
-
-KERNEL(256) stage_many(RowSource source, StagedForms out) {
-    const float factor = norm_factor(source.norm, source.row());
-    float v[4], peak = 1e-30f;
-    for (int at = 4 * threadIdx.x; at < out.cols; at += 4 * blockDim.x) {
-        source.read(v, at, factor);
-        peak = fmaxf(peak, fmaxf(fmaxf(fabsf(v[0]), fabsf(v[1])), fmaxf(fabsf(v[2]), fabsf(v[3]))));
-    }
-    const float shrink = over_block<false>(peak) / 16384.0f, grow = 1.0f / shrink;
-    if (threadIdx.x == 0) out.factors[blockIdx.x] = shrink;
-    for (int at = 4 * threadIdx.x; at < out.cols; at += 4 * blockDim.x) {
-        source.read(v, at, factor);
-        *(uint2*)(out.halves + blockIdx.x * out.cols + at) =
+    for (int first = 4 * blockIdx.y * blockDim.x; first < out.cols; first += 4 * gridDim.y * blockDim.x) {
+        const int at = first + 4 * threadIdx.x;
+        const i64 place = row * out.cols + at;
+        read(at);
+        const Rounded bytes = round_to_bytes<32>(v);
+        if (at >= out.cols) continue;
+        if (out.codes) out.codes[place / 4] = bytes.codes;
+        if (out.codes && at % 32 == 0) out.scales[place / 32] = make_float2(bytes.step, bytes.sum);
+        if (!out.halves) continue;
+        *(uint2*)(out.halves + place) =
             make_uint2(pack_halves(v[0] * grow, v[1] * grow), pack_halves(v[2] * grow, v[3] * grow));
     }
 }
