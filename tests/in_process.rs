@@ -34,7 +34,7 @@ impl BackendKind {
         let allocation = Allocation { layout: &needs.layout, limits, kv, pages };
         match self {
             BackendKind::Cpu(tier, pool) => cpu::backend(*tier, pool, allocation),
-            BackendKind::Cuda(gpu) => cuda::backend(&GpuWeights::load(gpu, &needs.weights)?, allocation),
+            BackendKind::Cuda(gpu) => cuda::backend(&GpuWeights::load(gpu, &needs.weights)?, allocation, None),
             BackendKind::Reference => Ok(Box::new(Reference::new(allocation)?)),
         }
     }

@@ -12,6 +12,7 @@ mod decoder;
 mod defaults;
 mod dialects;
 mod engine;
+mod experts;
 mod faulty_models;
 mod harness;
 mod hub;

@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 
-use crate::Format;
+use crate::{Format, GatedMlp};
 
 /// A matrix with one row per output, or a stack of such matrices: one part per expert or head.
 #[derive(Clone)]
@@ -180,6 +180,19 @@ impl WeightSet {
             matrices: distinct(sets.clone().flat_map(|set| &set.matrices), Matrix::key),
             vectors: distinct(sets.flat_map(|set| &set.vectors), Vector::key),
         }
+    }
+
+    /// The three matrices of each MLP, without their biases.
+    pub fn matrices_of(mlps: &[GatedMlp]) -> WeightSet {
+        let matrices = mlps.iter().flat_map(|mlp| [&mlp.gate.weight, &mlp.up.weight, &mlp.down.weight]);
+        WeightSet { matrices: distinct(matrices, Matrix::key), vectors: Vec::new() }
+    }
+
+    /// All but the matrices of these MLPs. Their biases stay.
+    pub fn without_matrices_of(&self, mlps: &[GatedMlp]) -> WeightSet {
+        let left_out = WeightSet::matrices_of(mlps).matrices;
+        let stays = |matrix: &&Matrix| left_out.binary_search_by_key(&matrix.key(), Matrix::key).is_err();
+        WeightSet { matrices: self.matrices.iter().filter(stays).cloned().collect(), vectors: self.vectors.clone() }
     }
 
     /// What they take on the host.

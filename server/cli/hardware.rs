@@ -2,12 +2,13 @@
 
 use std::error::Error;
 
+use candor_kernels::cuda::NoGpu;
 use candor_kernels::{Tier, default_threads};
 use candor_models::tokenizer::Tokenizer;
 use candor_models::{LoadedStage, ModelError};
 
 use super::model::{DeviceKind, ModelArgs, ModelFile};
-use crate::device::{CpuDevice, CudaDevice, Device};
+use crate::device::{Assignment, CpuBackends, CpuDevice, CudaDevice, Device};
 use crate::plan::{GpuLayers, ModelFacts, Plan, Planner};
 
 pub(super) struct Hardware<'a> {
@@ -16,18 +17,19 @@ pub(super) struct Hardware<'a> {
     host: CpuDevice<'a>,
     cards: Vec<Box<dyn Device + 'a>>,
     /// Why there are no cards, if there are none.
-    no_cards: String,
+    no_cards: NoGpu,
 }
 
 impl<'a> Hardware<'a> {
     /// Plans without loading anything. The cards' overhead stays an estimate, and a card need not even be here.
     pub fn estimate(args: &ModelArgs, model: &'a ModelFile) -> Result<Plan, Box<dyn Error>> {
-        let flags = model.flags;
+        let flags = &model.flags;
         let describes_a_card =
             flags.assume_memory.is_some() && (flags.needs_card || flags.assume_host_memory.is_some());
         let hardware = Self::find(args, model, describes_a_card)?;
         let plan = hardware.planner().decide()?;
         hardware.log_placement(&plan);
+        hardware.log_expert_flags(&plan);
         Ok(plan)
     }
 
@@ -35,36 +37,40 @@ impl<'a> Hardware<'a> {
     pub fn measure(args: &ModelArgs, model: &'a ModelFile) -> Result<(Self, Plan), Box<dyn Error>> {
         let mut hardware = Self::find(args, model, false)?;
         let (mut checked, mut warm) = (Vec::new(), Vec::new());
-        // Each measurement may change the placement, and so bring in another card.
+        // Each measurement may change the placement, and so bring in another card or call for another warm-up.
         let plan = loop {
             let (cards, kv) = (hardware.planner().cards_needed(), model.flags.kv);
             let outcome = if let Some(card) = cards.into_iter().find(|card| !checked.contains(card)) {
                 checked.push(card);
-                hardware.cards[card].check(kv)
+                hardware.cards[card]
+                    .check(kv)
+                    .map_err(|error| (error, "`candor check-gpu` tests every kernel on the card"))
             } else {
                 let plan = hardware.planner().decide()?;
-                let Some(cold) = plan.offloads.iter().find(|offload| !warm.contains(&offload.card)) else { break plan };
-                warm.push(cold.card);
-                hardware.cards[cold.card].warmup(cold.layers.clone(), kv, plan.limits)
+                let Some(cold) = plan.offloads.iter().find(|offload| !warm.contains(*offload)) else { break plan };
+                warm.push(cold.clone());
+                let remedy = "If the card ran out of memory, --memory-limit leaves more of it free";
+                hardware.cards[cold.card].warmup(&cold.stage, kv, plan.limits).map_err(|error| (error, remedy))
             };
-            if let Err(error) = outcome {
-                hardware.give_up_cards(error.to_string())?;
+            if let Err((error, remedy)) = outcome {
+                hardware.give_up_cards(NoGpu::Unusable(format!("{error}. {remedy}")))?;
                 tracing::warn!("falling back to the CPU: {error}");
             }
         };
         hardware.log_placement(&plan);
+        hardware.log_expert_flags(&plan);
         hardware.warn_of_assumptions(&plan);
         Ok((hardware, plan))
     }
 
     /// Opens the plan's devices, with this many pages in each cache group, and lets go of the others.
     pub fn open(mut self, plan: &Plan, pages: Vec<usize>) -> Result<Vec<LoadedStage>, ModelError> {
-        let (on_host, kv, mut stages) = (plan.host().layers.clone(), self.model.flags.kv, Vec::new());
-        if !on_host.is_empty() {
-            stages.push(self.host.open(on_host, kv, plan.limits, &pages)?);
+        let (layers, kv, mut stages) = (plan.host().layers.clone(), self.model.flags.kv, Vec::new());
+        if !layers.is_empty() {
+            stages.push(self.host.open(&Assignment { layers, host_experts: Vec::new() }, kv, plan.limits, &pages)?);
         }
         for offload in &plan.offloads {
-            stages.push(self.cards[offload.card].open(offload.layers.clone(), kv, plan.limits, &pages)?);
+            stages.push(self.cards[offload.card].open(&offload.stage, kv, plan.limits, &pages)?);
         }
         Ok(stages)
     }
@@ -73,6 +79,7 @@ impl<'a> Hardware<'a> {
         let ModelFile { gguf, spec, flags, .. } = model;
         let facts = ModelFacts {
             layers: spec.layer_count(),
+            expert_layers: (0..spec.layer_count()).filter(|&layer| spec.experts(layer).is_some()).collect(),
             trained: spec.trained_context(),
             scaled: spec.scaled_context(),
             logits: spec.vocab(),
@@ -81,15 +88,16 @@ impl<'a> Hardware<'a> {
             rope: spec.rope().to_vec(),
         };
         let (threads, tier) = (args.threads.unwrap_or_else(default_threads), args.cpu_tier.unwrap_or_else(Tier::best));
+        let backends = CpuBackends::new(threads, tier);
         // The host is measured before a card's driver has taken any of it.
-        let host = CpuDevice::new(spec, threads, tier, flags.assume_host_memory.or(flags.assume_memory))?;
+        let host = CpuDevice::new(spec, backends.clone(), flags.assume_host_memory.or(flags.assume_memory))?;
         let found = match (args.device, flags.gpu_layers) {
-            (DeviceKind::Cpu, _) => Err("--device cpu".to_owned()),
-            (_, GpuLayers::Last(0)) => Err("--gpu-layers 0".to_owned()),
-            _ => CudaDevice::find(spec)
-                .or_else(|error| may_assume_card.then(|| vec![CudaDevice::assumed(spec)]).ok_or(error.to_string())),
+            (DeviceKind::Cpu, _) => Err(NoGpu::Absent("--device cpu".into())),
+            (_, GpuLayers::Last(0)) => Err(NoGpu::Absent("--gpu-layers 0".into())),
+            _ => CudaDevice::find(spec, &backends)
+                .or_else(|error| may_assume_card.then(|| vec![CudaDevice::assumed(spec, &backends)]).ok_or(error)),
         };
-        let mut hardware = Self { model, facts, host, cards: Vec::new(), no_cards: String::new() };
+        let mut hardware = Self { model, facts, host, cards: Vec::new(), no_cards: NoGpu::Absent(String::new()) };
         match found {
             Ok(cards) => hardware.cards.extend(cards.into_iter().map(|card| Box::new(card) as Box<dyn Device>)),
             Err(cause) => hardware.give_up_cards(cause)?,
@@ -97,7 +105,7 @@ impl<'a> Hardware<'a> {
         Ok(hardware)
     }
 
-    fn give_up_cards(&mut self, cause: String) -> Result<(), String> {
+    fn give_up_cards(&mut self, cause: NoGpu) -> Result<(), String> {
         if self.model.flags.needs_card {
             return Err(format!("--device cuda: {cause}. To run without a GPU, use --device cpu"));
         }
@@ -106,31 +114,53 @@ impl<'a> Hardware<'a> {
     }
 
     fn planner(&self) -> Planner<'_> {
-        Planner::new(self.model.flags, &self.facts, &self.host, self.cards.iter().map(|card| card.as_ref() as _))
+        Planner::new(
+            self.model.flags.clone(),
+            &self.facts,
+            &self.host,
+            self.cards.iter().map(|card| card.as_ref() as _),
+        )
     }
 
     fn log_placement(&self, plan: &Plan) {
         let (ModelFile { source, spec, flags, .. }, cpu) = (self.model, &self.host);
         let model = format!("{}: {}, {} layers", source.name, spec.architecture(), spec.layer_count());
-        let (on_cpu, window, why) = (plan.host().layers.len(), plan.window, &self.no_cards);
+        let (window, why, experts) = (plan.window, &self.no_cards, &plan.host_experts);
+        let on_cpu = match (plan.host().layers.len(), experts.layers.len()) {
+            (layers, 0) => format!("the first {layers}"),
+            (0, experts) => format!("the experts of {experts}"),
+            (layers, experts) => format!("the first {layers} and the experts of {experts} more"),
+        };
+        let all_offloaded = plan.host().layers.is_empty();
         match flags.gpu_layers {
             GpuLayers::Last(1..) if self.cards.is_empty() => {
                 tracing::warn!("{model}, on the CPU in spite of --gpu-layers ({why}), {cpu}");
             }
+            _ if matches!(why, NoGpu::Unusable(_)) => tracing::warn!("{model}, on the CPU ({why}), {cpu}"),
             _ if self.cards.is_empty() => tracing::info!("{model}, on the CPU ({why}), {cpu}"),
-            _ if on_cpu == 0 => tracing::info!("{model}, all on GPU"),
-            GpuLayers::Last(count) => {
-                tracing::info!("{model}, the first {on_cpu} on the CPU (--gpu-layers {count}), {cpu}");
+            _ if all_offloaded && experts.layers.is_empty() => tracing::info!("{model}, all on GPU"),
+            _ if all_offloaded && experts.moved == 0 => {
+                tracing::info!("{model}, {on_cpu} on the CPU (as the flags ask), {cpu}")
             }
+            GpuLayers::Last(count) => tracing::info!("{model}, {on_cpu} on the CPU (--gpu-layers {count}), {cpu}"),
             GpuLayers::Auto if plan.offloads.is_empty() => {
                 tracing::warn!(
                     "{model}, on the CPU (no GPU has room for layers and a cache of {window} tokens), {cpu}"
                 );
             }
             GpuLayers::Auto => tracing::warn!(
-                "{model}, the first {on_cpu} on the CPU (GPU memory holds no more beside a cache of {window} tokens), {cpu}"
+                "{model}, {on_cpu} on the CPU (GPU memory holds no more beside a cache of {window} tokens), {cpu}"
             ),
         }
+    }
+
+    fn log_expert_flags(&self, plan: &Plan) {
+        let rules = &self.model.expert_rules;
+        if plan.offloads.is_empty() {
+            return rules.words().for_each(|words| tracing::info!("{words} has no effect: no layer is on a GPU"));
+        }
+        let devices = plan.devices.iter().map(|device| (&*device.name, &device.layers, &*device.experts));
+        rules.warnings(&devices.collect::<Vec<_>>()).iter().for_each(|warning| tracing::warn!("{warning}"));
     }
 
     fn warn_of_assumptions(&self, plan: &Plan) {

@@ -3,6 +3,7 @@
 
 mod bench;
 mod check_gpu;
+mod experts;
 mod hardware;
 mod inspect;
 mod llama;

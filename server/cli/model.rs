@@ -9,6 +9,7 @@ use candor_models::source::{self, Resolved};
 use candor_models::{RopeOverrides, RopeScaling, Spec};
 use clap::builder::RangedU64ValueParser;
 
+use super::experts::{ExpertArgs, ExpertRules};
 use super::window::{self, context, tokens};
 use crate::plan::{Context, GpuLayers, PlanFlags};
 
@@ -56,6 +57,8 @@ pub(super) struct ModelArgs {
     #[arg(long, help_heading = "Hardware", default_value = "auto", value_name = "N", value_parser = gpu_layers)]
     #[arg(allow_negative_numbers = true)]
     gpu_layers: GpuLayers,
+    #[command(flatten)]
+    experts: ExpertArgs,
     /// Compute threads [default: the physical cores that the process may use]
     #[arg(long, help_heading = "Hardware", value_name = "N", value_parser = from_one_to(1024))]
     pub threads: Option<usize>,
@@ -96,6 +99,7 @@ pub(super) struct ModelFile {
     pub gguf: Gguf,
     pub spec: Spec,
     pub flags: PlanFlags,
+    pub expert_rules: ExpertRules,
 }
 
 impl ModelArgs {
@@ -112,10 +116,12 @@ impl ModelArgs {
         let gguf = Gguf::open(&source.path)?;
         let spec = Spec::read(&gguf, &self.rope())?;
         spec.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+        let expert_rules = self.experts.resolve(gguf.tensors().iter().map(|tensor| tensor.name.as_str()))?;
         let flags = PlanFlags {
             context: window::requested(self.ctx, source.stored.as_ref())?,
             min_context: self.min_ctx,
             gpu_layers: self.gpu_layers,
+            experts: expert_rules.placed(),
             needs_card: self.device == DeviceKind::Cuda,
             kv: self.kv_type,
             parallel: self.parallel,
@@ -124,7 +130,7 @@ impl ModelArgs {
             assume_memory: self.assume_memory.map(|size| size.0),
             assume_host_memory: self.assume_host_memory.map(|size| size.0),
         };
-        Ok(ModelFile { source, gguf, spec, flags })
+        Ok(ModelFile { source, gguf, spec, flags, expert_rules })
     }
 
     fn rope(&self) -> RopeOverrides {

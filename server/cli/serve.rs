@@ -46,7 +46,14 @@ fn load(args: &ModelArgs, sampling: &SamplingArgs) -> Result<LoadedModel, Box<dy
     let embeddings = spec.vocab();
     let (tokenizer, model) = (Arc::new(Tokenizer::new(&metadata)?), Model::new(spec, stages)?);
     files.check()?;
-    let engine = Engine::start(model, files.clone(), tokenizer.clone(), &plan.pool_sizes, plan.limits)?;
+    let engine = Engine::start(
+        model,
+        files.clone(),
+        tokenizer.clone(),
+        &plan.pool_sizes,
+        plan.limits,
+        plan.prefill_beside_decodes,
+    )?;
     let vocabulary = tokenizer.len().min(embeddings);
     Ok(LoadedModel { name, path, files, plan, engine, tokenizer, vocabulary, metadata, weights, sampling, stored })
 }
@@ -57,8 +64,8 @@ fn log_decision(plan: &Plan) {
         LimitedBy::Memory => tracing::warn!("{plan}"),
         LimitedBy::Model | LimitedBy::Flag => tracing::info!("{plan}"),
     }
-    if let Some(last) = plan.offloads.last() {
-        tracing::info!("offloaded {}/{} layers to GPU", last.layers.end - plan.host().layers.end, last.layers.end);
+    if let Some(layers) = plan.offloads.last().map(|last| last.stage.layers.end) {
+        tracing::info!("offloaded {}/{layers} layers to GPU", layers - plan.host().layers.end);
     }
     for device in &plan.devices {
         let buffers = [("model", device.weights_bytes), ("KV", device.kv_bytes), ("compute", device.scratch_bytes)];

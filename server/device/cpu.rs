@@ -1,28 +1,55 @@
 //! The host: its memory, which is the smaller of what the system and the cgroups leave, and its threads.
 
+use std::cell::OnceCell;
 use std::fmt;
 use std::ops::Range;
 use std::path::Path;
+use std::rc::Rc;
 
-use candor_kernels::{Allocation, KvType, Limits, ThreadPool, Tier, cpu};
+use candor_kernels::{
+    Allocation, Backend, BackendLayout, DeviceError, KvType, Limits, Linear, ThreadPool, Tier, cpu, cuda,
+};
 use candor_models::{LoadedStage, ModelError, Spec};
 
-use super::{Device, Footprint, MeasuredBy, Memory, cgroup};
+use super::{Assignment, Device, Footprint, MeasuredBy, Memory, cgroup};
 
 /// The CPU kernels gain nothing from a larger batch.
 const BATCH_TOKENS: usize = 512;
+/// A step takes time in proportion to its prompt tokens, and running replies get one token for each step.
+const PREFILL_BESIDE_DECODES: usize = 64;
 const THREAD_BYTES: u64 = 256 << 10;
+
+/// Makes the host's back ends: that of its own layers, and one for each card's experts. They share one pool of threads,
+/// which starts with the first of them.
+#[derive(Clone)]
+pub(crate) struct CpuBackends {
+    threads: usize,
+    tier: Tier,
+    pool: Rc<OnceCell<ThreadPool>>,
+}
+
+impl CpuBackends {
+    pub(crate) fn new(threads: usize, tier: Tier) -> Self {
+        Self { threads, tier, pool: Rc::default() }
+    }
+
+    pub(super) fn open(&self, allocation: Allocation) -> Result<Box<dyn Backend>, DeviceError> {
+        let pool = self.pool.get().cloned().map_or_else(|| ThreadPool::new(self.threads), Ok)?;
+        cpu::backend(self.tier, self.pool.get_or_init(|| pool), allocation)
+    }
+}
 
 pub(crate) struct CpuDevice<'a> {
     spec: &'a Spec,
-    threads: usize,
-    tier: Tier,
+    backends: CpuBackends,
     memory: Memory,
+    /// That of a back end which runs the experts of any of a card's layers.
+    experts_layout: BackendLayout,
 }
 
 impl<'a> CpuDevice<'a> {
     /// `assumed` stands in on a system whose memory cannot be measured.
-    pub(crate) fn new(spec: &'a Spec, threads: usize, tier: Tier, assumed: Option<u64>) -> Result<Self, String> {
+    pub(crate) fn new(spec: &'a Spec, backends: CpuBackends, assumed: Option<u64>) -> Result<Self, String> {
         let bytes = match sysinfo::System::new() {
             Ok(mut system) => {
                 system.refresh_memory();
@@ -38,7 +65,8 @@ impl<'a> CpuDevice<'a> {
             );
             None
         });
-        Ok(Self { spec, threads, tier, memory: system.capped(headroom, MeasuredBy::Cgroup) })
+        let experts_layout = cuda::host_experts_layout(&spec.stage(0..spec.layer_count()).needs.layout);
+        Ok(Self { spec, backends, memory: system.capped(headroom, MeasuredBy::Cgroup), experts_layout })
     }
 }
 
@@ -55,38 +83,46 @@ impl Device for CpuDevice<'_> {
         BATCH_TOKENS
     }
 
+    fn prefill_beside_decodes(&self) -> usize {
+        PREFILL_BESIDE_DECODES
+    }
+
     /// The host keeps the embeddings even when it has no layer.
     fn footprint(&self, layers: Range<usize>, kv: KvType, limits: Limits) -> Footprint {
-        let (spec, stage) = (self.spec, self.spec.stage(layers.clone()));
-        let (part, scratch) =
-            (stage.needs.weights.bytes(), cpu::scratch_bytes(&stage.needs.layout, limits, self.threads));
+        let (spec, stage, threads) = (self.spec, self.spec.stage(layers.clone()), self.backends.threads);
+        let (part, scratch) = (stage.needs.weights.bytes(), cpu::scratch_bytes(&stage.needs.layout, limits, threads));
         let whole = layers.len() == spec.layer_count();
         Footprint {
             weights_bytes: if whole { spec.weights_bytes() } else { spec.host_weights_bytes() + part },
             scratch_bytes: if layers.is_empty() { 0 } else { scratch as u64 },
+            host_experts_scratch_bytes: cpu::scratch_bytes(&self.experts_layout, limits, threads) as u64,
             groups: stage.cache_groups(kv),
-            overhead_bytes: self.threads as u64 * THREAD_BYTES,
+            overhead_bytes: threads as u64 * THREAD_BYTES,
             overhead_purpose: "the program and requests",
             ..Footprint::default()
         }
     }
 
+    fn expert_bytes(&self, layer: usize) -> u64 {
+        let bytes = |linear: &Linear| linear.weight.size_bytes() + linear.bias.as_deref().map_or(0, size_of_val);
+        self.spec.experts(layer).map_or(0, |mlp| bytes(&mlp.gate) + bytes(&mlp.up) + bytes(&mlp.down)) as u64
+    }
+
     fn open(
         &mut self,
-        layers: Range<usize>,
+        stage: &Assignment,
         kv: KvType,
         limits: Limits,
         pages: &[usize],
     ) -> Result<LoadedStage, ModelError> {
-        LoadedStage::new(self.spec, layers, |needs| {
-            let allocation = Allocation { layout: &needs.layout, limits, kv, pages };
-            cpu::backend(self.tier, &ThreadPool::new(self.threads)?, allocation)
+        LoadedStage::new(self.spec, stage.layers.clone(), |needs| {
+            self.backends.open(Allocation { layout: &needs.layout, limits, kv, pages })
         })
     }
 }
 
 impl fmt::Display for CpuDevice<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "threads={} tier={}", self.threads, self.tier)
+        write!(f, "threads={} tier={}", self.backends.threads, self.backends.tier)
     }
 }

@@ -2,24 +2,27 @@
 
 use std::cmp::Reverse;
 use std::ops::Range;
+use std::slice;
 
 use bytesize::ByteSize;
-use candor_kernels::cuda::{self, FEW_ROWS, Gpu, GpuWeights};
-use candor_kernels::{Allocation, DeviceError, KvType, Limits};
+use candor_kernels::cuda::{self, FEW_ROWS, Gpu, GpuWeights, HostExperts, NoGpu};
+use candor_kernels::{Allocation, DeviceError, GatedMlp, KvType, Limits, WeightSet};
 use candor_models::{LoadedStage, ModelError, Spec};
 
-use super::{Device, Footprint, MeasuredBy, Memory};
+use super::margin::Margin;
+use super::{Assignment, CpuBackends, Device, Footprint, MeasuredBy, Memory};
 
 /// A card decodes each matrix once for a pass, so it gains from a larger batch than the CPU.
 const BATCH_TOKENS: usize = 1024;
+/// Reading the weights is most of a small step on a card, so few prompt tokens waste it. Half a batch shares that cost
+/// out, and at 5,000 tokens a second would keep running replies waiting for a tenth of a second.
+const PREFILL_BESIDE_DECODES: usize = 512;
 
 /// The driver reports free memory only to a context, so it cannot say what the context took. Of what is in use then,
-/// up to this much is taken to be candor's own. That matters only to `--memory-limit`.
+/// up to this much is taken to be candor's own. That matters only to `--memory-limit` and the margin.
 const CONTEXT_BYTES: u64 = 640 << 20;
-/// Until it is measured: the kernels, cuBLAS and graphs.
+/// Until it is measured: the kernels, graphs and any cuBLAS.
 const ESTIMATED_BYTES: u64 = 192 << 20;
-/// Left free, for graphs and cuBLAS kernels that the warm-up did not call for.
-const MARGIN_BYTES: u64 = 96 << 20;
 /// What the driver and its libraries take on the host.
 const HOST_BYTES: u64 = 512 << 20;
 
@@ -29,26 +32,43 @@ pub(crate) struct CudaDevice<'a> {
     /// None for a card of another machine, which can only be planned for.
     gpu: Option<Gpu>,
     memory: Memory,
-    /// What the context, the kernels, cuBLAS and graphs take.
+    /// What the context, the kernels, graphs and any cuBLAS take.
     overhead_bytes: u64,
     estimated: bool,
-    /// The weights of the layers that were last opened, which stay on the card after a warm-up.
-    loaded: Option<(Range<usize>, GpuWeights)>,
+    margin: Margin,
+    host: CpuBackends,
+    /// What each layer's expert matrices take here.
+    expert_bytes: Vec<u64>,
+    /// What streaming any of them in takes.
+    streaming_bytes: u64,
+    /// The weights of the stage that was last opened, which stay on the card after a warm-up.
+    loaded: Option<(Assignment, GpuWeights)>,
 }
 
 impl<'a> CudaDevice<'a> {
     /// The cards that work, the one with the most free memory first, or else why there is none.
-    pub(crate) fn find(spec: &'a Spec) -> Result<Vec<Self>, DeviceError> {
+    pub(crate) fn find(spec: &'a Spec, host: &CpuBackends) -> Result<Vec<Self>, NoGpu> {
         let mut found = Vec::new();
-        for gpu in cuda::gpus().map_err(|none| DeviceError(none.to_string()))? {
-            let (free, total) = gpu.memory()?;
+        for gpu in cuda::gpus()? {
+            let (free, total) =
+                gpu.memory().map_err(|error| NoGpu::Unusable(format!("{error}; check the card with nvidia-smi")))?;
             let [shown_free, shown_total] = [free, total].map(|bytes| ByteSize(bytes).display().iec());
             tracing::info!("{gpu}, {shown_free} free of {shown_total}");
-            let context = CONTEXT_BYTES.min(total.saturating_sub(free));
+            let used = total.saturating_sub(free);
+            let context = CONTEXT_BYTES.min(used);
+            // An integrated GPU's desktop is among the host's other programs.
+            let margin = match gpu.is_integrated() {
+                true => Margin::default(),
+                false => Margin { drives_display: gpu.drives_display(), others_bytes: used - context },
+            };
+            tracing::info!("{}: {margin}", gpu.name());
             let measured_by = if gpu.is_integrated() { MeasuredBy::Shared } else { MeasuredBy::Driver };
             let (name, memory) = (gpu.name(), Memory { bytes: free + context, measured_by });
             let overhead_bytes = context + ESTIMATED_BYTES;
-            found.push((free, Self { name, gpu: Some(gpu), memory, overhead_bytes, ..Self::assumed(spec) }));
+            found.push((
+                free,
+                Self { name, gpu: Some(gpu), memory, overhead_bytes, margin, ..Self::assumed(spec, host) },
+            ));
         }
         found.sort_by_key(|(free, card)| (card.memory.is_shared(), Reverse(*free)));
         // An integrated GPU is slower than any other, so it is used only if it is the only kind.
@@ -57,7 +77,10 @@ impl<'a> CudaDevice<'a> {
     }
 
     /// A card that is not here, whose memory a flag gives.
-    pub(crate) fn assumed(spec: &'a Spec) -> Self {
+    pub(crate) fn assumed(spec: &'a Spec, host: &CpuBackends) -> Self {
+        let layers = 0..spec.layer_count();
+        let bytes =
+            |layer| cuda::weights_bytes(&WeightSet::matrices_of(spec.experts(layer).map_or(&[], slice::from_ref)));
         Self {
             spec,
             name: "cuda0".into(),
@@ -65,6 +88,10 @@ impl<'a> CudaDevice<'a> {
             memory: Memory { bytes: 0, measured_by: MeasuredBy::Driver },
             overhead_bytes: CONTEXT_BYTES + ESTIMATED_BYTES,
             estimated: true,
+            margin: Margin::default(),
+            host: host.clone(),
+            expert_bytes: layers.clone().map(bytes).collect(),
+            streaming_bytes: cuda::streaming_bytes(&stacks(spec, layers)) as u64,
             loaded: None,
         }
     }
@@ -73,13 +100,16 @@ impl<'a> CudaDevice<'a> {
         self.gpu.as_ref().ok_or_else(|| DeviceError(format!("{} is assumed, and not on this machine", self.name)))
     }
 
-    /// Takes all but `accounted_bytes` of the card's memory to be overhead.
+    /// Takes all but `accounted_bytes` of the card's memory to be overhead, unless an earlier measurement found
+    /// more: the plan may return to the placement that it was made with.
     ///
     /// An integrated GPU keeps its estimate. Its driver counts the host's page cache as used, so merely reading the
     /// model's file would look like an overhead of that size.
     fn measured(&mut self, accounted_bytes: u64) {
         if !self.memory.is_shared() {
-            (self.overhead_bytes, self.estimated) = (self.memory.bytes.saturating_sub(accounted_bytes), false);
+            let earlier = if self.estimated { 0 } else { self.overhead_bytes };
+            self.overhead_bytes = self.memory.bytes.saturating_sub(accounted_bytes).max(earlier);
+            self.estimated = false;
         }
     }
 }
@@ -97,19 +127,30 @@ impl Device for CudaDevice<'_> {
         BATCH_TOKENS
     }
 
+    fn prefill_beside_decodes(&self) -> usize {
+        PREFILL_BESIDE_DECODES
+    }
+
     fn footprint(&self, layers: Range<usize>, kv: KvType, limits: Limits) -> Footprint {
         let stage = self.spec.stage(layers);
         let groups = stage.cache_groups(kv);
         Footprint {
             weights_bytes: cuda::weights_bytes(&stage.needs.weights),
             scratch_bytes: cuda::scratch_bytes(&stage.needs.layout, limits) as u64,
-            overhead_bytes: self.overhead_bytes + MARGIN_BYTES,
+            host_experts_scratch_bytes: self.streaming_bytes,
+            streaming_rows: cuda::streaming_rows(&stage.needs.layout),
+            overhead_bytes: self.overhead_bytes,
+            margin_bytes: self.margin.bytes(),
             overhead_is_estimate: self.estimated,
-            overhead_purpose: "the context, cuBLAS and graphs",
+            overhead_purpose: "the context, kernels and graphs",
             table_bytes_per_page: (groups.len() * cuda::table_bytes_per_page(limits)) as u64,
             host_bytes: HOST_BYTES + (limits.logit_rows * self.spec.vocab() * size_of::<f32>()) as u64,
             groups,
         }
+    }
+
+    fn expert_bytes(&self, layer: usize) -> u64 {
+        self.expert_bytes[layer]
     }
 
     fn check(&mut self, kv: KvType) -> Result<(), ModelError> {
@@ -118,12 +159,16 @@ impl Device for CudaDevice<'_> {
         Ok(())
     }
 
-    fn warmup(&mut self, layers: Range<usize>, kv: KvType, limits: Limits) -> Result<(), ModelError> {
-        let Footprint { weights_bytes, scratch_bytes, groups, .. } = self.footprint(layers.clone(), kv, limits);
+    fn warmup(&mut self, stage: &Assignment, kv: KvType, limits: Limits) -> Result<(), ModelError> {
+        let Footprint { weights_bytes, scratch_bytes, groups, .. } = self.footprint(stage.layers.clone(), kv, limits);
         // Each size of decode up to this becomes a graph.
         let pages = LoadedStage::warmup_pages(limits, FEW_ROWS);
-        let mut stage = self.open(layers, kv, limits, &vec![pages; groups.len()])?;
-        stage.warmup(self.spec, limits, FEW_ROWS)?;
+        let mut loaded = self.open(stage, kv, limits, &vec![pages; groups.len()])?;
+        loaded.warmup(self.spec, limits, FEW_ROWS)?;
+
+        let on_host = stacks(self.spec, stage.host_experts.iter().copied());
+        let weights_bytes = weights_bytes - cuda::weights_bytes(&WeightSet::matrices_of(&on_host));
+        let scratch_bytes = scratch_bytes + cuda::streaming_bytes(&on_host) as u64;
         let cache_bytes: u64 = groups.iter().map(|group| group.page_bytes * pages as u64).sum();
         self.measured(self.gpu()?.memory()?.0 + weights_bytes + scratch_bytes + cache_bytes);
         Ok(())
@@ -131,20 +176,29 @@ impl Device for CudaDevice<'_> {
 
     fn open(
         &mut self,
-        layers: Range<usize>,
+        stage: &Assignment,
         kv: KvType,
         limits: Limits,
         pages: &[usize],
     ) -> Result<LoadedStage, ModelError> {
-        // What the warm-up measured now and then takes the room of a layer. Its weights are then freed first.
-        let kept = self.loaded.take().filter(|(loaded, _)| *loaded == layers);
-        LoadedStage::new(self.spec, layers.clone(), |needs| {
+        // What the warm-up measured now and then changes the placement. Its weights are then freed first.
+        let kept = self.loaded.take().filter(|(loaded, _)| loaded == stage);
+        LoadedStage::new(self.spec, stage.layers.clone(), |needs| {
+            let stacks = stacks(self.spec, stage.host_experts.iter().copied());
             let weights = match kept {
                 Some((_, weights)) => weights,
-                None => GpuWeights::load(self.gpu()?, &needs.weights)?,
+                None => GpuWeights::load(self.gpu()?, &needs.weights.without_matrices_of(&stacks))?,
             };
-            let (_, weights) = self.loaded.insert((layers, weights));
-            cuda::backend(weights, Allocation { layout: &needs.layout, limits, kv, pages }, None)
+            let layout = &cuda::host_experts_layout(&needs.layout);
+            let backend = (!stacks.is_empty()).then(|| self.host.open(Allocation { layout, limits, kv, pages: &[] }));
+            let host = backend.transpose()?.map(|backend| HostExperts { stacks, backend });
+            let (_, weights) = self.loaded.insert((stage.clone(), weights));
+            cuda::backend(weights, Allocation { layout: &needs.layout, limits, kv, pages }, host)
         })
     }
+}
+
+/// The experts of those of the layers that have any.
+fn stacks(spec: &Spec, layers: impl Iterator<Item = usize>) -> Vec<GatedMlp> {
+    layers.filter_map(|layer| spec.experts(layer)).cloned().collect()
 }

@@ -6,6 +6,7 @@
 mod cgroup;
 mod cpu;
 mod cuda;
+mod margin;
 mod memory;
 
 use std::ops::Range;
@@ -13,7 +14,7 @@ use std::ops::Range;
 use candor_kernels::{KvType, Limits};
 use candor_models::{CacheGroup, LoadedStage, ModelError};
 
-pub(crate) use cpu::CpuDevice;
+pub(crate) use cpu::{CpuBackends, CpuDevice};
 pub(crate) use cuda::CudaDevice;
 pub(crate) use memory::{MeasuredBy, Memory};
 
@@ -28,26 +29,41 @@ pub(crate) trait Device {
     /// The most tokens in one forward pass that it gains from.
     fn batch_tokens(&self) -> usize;
 
+    /// The most tokens of prompts in a step that running replies wait for, if the whole model is here.
+    fn prefill_beside_decodes(&self) -> usize;
+
+    /// With the layers' experts.
     fn footprint(&self, layers: Range<usize>, kv: KvType, limits: Limits) -> Footprint;
+
+    /// What a card saves, or the host spends, when one layer's experts are on the host and the rest of it on a card.
+    fn expert_bytes(&self, layer: usize) -> u64;
 
     /// Compares what the model's kernels compute here with the reference. The overhead is then mostly known.
     fn check(&mut self, _kv: KvType) -> Result<(), ModelError> {
         Ok(())
     }
 
-    /// Runs these layers on the largest batches, to measure the rest of the overhead.
-    fn warmup(&mut self, _layers: Range<usize>, _kv: KvType, _limits: Limits) -> Result<(), ModelError> {
+    /// Runs a stage on the largest batches, to measure the rest of the overhead.
+    fn warmup(&mut self, _stage: &Assignment, _kv: KvType, _limits: Limits) -> Result<(), ModelError> {
         Ok(())
     }
 
     /// `pages` has the size of each cache group's pool.
     fn open(
         &mut self,
-        layers: Range<usize>,
+        stage: &Assignment,
         kv: KvType,
         limits: Limits,
         pages: &[usize],
     ) -> Result<LoadedStage, ModelError>;
+}
+
+/// What one device is given to run.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Assignment {
+    pub layers: Range<usize>,
+    /// Those of a card's layers whose experts stay on the host.
+    pub host_experts: Vec<usize>,
 }
 
 /// What some layers take on a device. None of it depends on the window.
@@ -55,10 +71,17 @@ pub(crate) trait Device {
 pub(crate) struct Footprint {
     pub weights_bytes: u64,
     pub scratch_bytes: u64,
+    /// The further scratch that any of the model's experts on the host may take: on a card, to stream them in; on the
+    /// host, to compute them for one card.
+    pub host_experts_scratch_bytes: u64,
+    /// The fewest tokens in a batch for which a card streams such experts in.
+    pub streaming_rows: usize,
     /// The model's cache groups, with what a page of each takes in these layers.
     pub groups: Vec<CacheGroup>,
-    /// What the device's runtime takes, and a margin.
+    /// What the device's runtime takes.
     pub overhead_bytes: u64,
+    /// What is left free beyond that.
+    pub margin_bytes: u64,
     pub overhead_is_estimate: bool,
     /// What the overhead is for, in words that follow "reserve for".
     pub overhead_purpose: &'static str,

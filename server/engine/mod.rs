@@ -61,8 +61,9 @@ impl Engine {
         tokenizer: Arc<Tokenizer>,
         pool_sizes: &PoolSizes,
         limits: Limits,
+        prefill_beside_decodes: usize,
     ) -> io::Result<Self> {
-        Self::spawn(Worker::new((model, files), tokenizer, pool_sizes, limits))
+        Self::spawn(Worker::new((model, files), tokenizer, pool_sizes, limits, prefill_beside_decodes))
     }
 
     fn spawn<M, V>(worker: Worker<M, V>) -> io::Result<Self>

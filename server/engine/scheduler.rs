@@ -20,9 +20,6 @@ use super::pool_sizes::PoolSizes;
 use super::prefix::common_prefix;
 use super::stats::EngineStats;
 
-/// Prefill tokens in a step that others are waiting on for their next token.
-const PREFILL_BESIDE_DECODES: usize = 64;
-
 /// A request starts only if everyone then has room to generate this many tokens, so that it is not preempted at once.
 const HEADROOM: usize = 64;
 
@@ -111,6 +108,8 @@ pub(super) struct Step {
 
 pub(super) struct Scheduler<R> {
     limits: Limits,
+    /// The most prefill tokens in a step that others are waiting on for their next token.
+    prefill_beside_decodes: usize,
     cache: KvCacheManager,
     /// Both are in order of arrival.
     waiting: VecDeque<Waiting<R>>,
@@ -119,9 +118,10 @@ pub(super) struct Scheduler<R> {
 }
 
 impl<R> Scheduler<R> {
-    pub fn new(pool_sizes: &PoolSizes, limits: Limits) -> Self {
+    pub fn new(pool_sizes: &PoolSizes, limits: Limits, prefill_beside_decodes: usize) -> Self {
         Self {
             limits,
+            prefill_beside_decodes,
             cache: KvCacheManager::new(pool_sizes),
             waiting: VecDeque::new(),
             running: Vec::new(),
@@ -179,7 +179,7 @@ impl<R> Scheduler<R> {
 
         let mut budget = self.limits.batch_tokens - chunks.iter().map(|chunk| chunk.positions.len()).sum::<usize>();
         if !chunks.is_empty() {
-            budget = budget.min(PREFILL_BESIDE_DECODES);
+            budget = budget.min(self.prefill_beside_decodes);
         }
         // Short prompts go first, but a quarter is kept for the oldest, so that they cannot starve it.
         let oldest = prefills.first().copied();

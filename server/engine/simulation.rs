@@ -126,13 +126,13 @@ pub struct Simulation(pub Worker<FakeModel, Letters>);
 impl Simulation {
     pub fn new(pool_tokens: usize, groups: &[PagePolicy], parallel: usize) -> Self {
         let limits = Limits { batch_tokens: 512, logit_rows: 5, sequences: parallel };
-        Self::with(&PoolSizes::new(pool_tokens.div_ceil(PAGE_TOKENS), groups.iter().copied(), limits), limits)
+        Self::with(&PoolSizes::new(pool_tokens.div_ceil(PAGE_TOKENS), groups.iter().copied(), limits), limits, 64)
     }
 
-    pub fn with(pool_sizes: &PoolSizes, limits: Limits) -> Self {
+    pub fn with(pool_sizes: &PoolSizes, limits: Limits, prefill_beside_decodes: usize) -> Self {
         let groups = pool_sizes.groups.iter().map(|group| (group.policy, vec![0; group.pages * PAGE_TOKENS])).collect();
         let model = FakeModel { limits, groups, outputs: Vec::new(), passes: Vec::new() };
-        Self(Worker::new(model, Arc::new(Letters), pool_sizes, limits))
+        Self(Worker::new(model, Arc::new(Letters), pool_sizes, limits, prefill_beside_decodes))
     }
 
     pub fn submit(&mut self, job: Job) -> Events {

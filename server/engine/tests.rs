@@ -37,7 +37,7 @@ fn check_random_traffic(seed: u64, windows: &[PagePolicy]) {
     if rng.random_bool(0.4) {
         pool_sizes.groups.iter_mut().for_each(|group| group.pages = group.demand(window));
     }
-    let mut busy = Simulation::with(&pool_sizes, limits);
+    let mut busy = Simulation::with(&pool_sizes, limits, [64, 64, 512][seed as usize % 3]);
     let (mut known, mut expected) = (vec![Vec::new()], Vec::new());
     for _ in 0..14 {
         let mut prompt: Vec<Token> = known.choose(&mut rng).unwrap().clone();
@@ -174,15 +174,18 @@ fn scopes_share_nothing_and_never_wait_for_each_other() {
 
 #[test]
 fn a_long_prefill_does_not_freeze_a_stream() {
-    let mut engine = Simulation::new(8192, FULL, 4);
-    let _stream = engine.submit(job(&[1], 11));
-    engine.step();
-    let _long = engine.submit(job(&text(1, 2000), 1));
-    engine.drain();
-    for (step, chunks) in engine.passes()[1..11].iter().enumerate() {
-        assert_eq!(chunks, &[(step + 1, 1), (step * 64, 64)]);
+    let limits = Limits { batch_tokens: 512, logit_rows: 5, sequences: 4 };
+    for beside in [64, 256] {
+        let mut engine = Simulation::with(&PoolSizes::new(256, FULL.iter().copied(), limits), limits, beside);
+        let _stream = engine.submit(job(&[1], 11));
+        engine.step();
+        let _long = engine.submit(job(&text(1, 4000), 1));
+        engine.drain();
+        for (step, chunks) in engine.passes()[1..11].iter().enumerate() {
+            assert_eq!(chunks, &[(step + 1, 1), (step * beside, beside)]);
+        }
+        assert_eq!(engine.passes()[11], [(10 * beside, 512)]);
     }
-    assert_eq!(engine.passes()[11], [(640, 512)]);
 }
 
 #[test]
@@ -293,7 +296,7 @@ fn what_gave_non_finite_logits_is_not_cached() {
 #[test]
 fn a_commit_keeps_any_number_of_positions_and_tokens() {
     let limits = Limits { batch_tokens: 512, logit_rows: 5, sequences: 1 };
-    let mut scheduler = Scheduler::new(&PoolSizes::new(8, MIXED.iter().copied(), limits), limits);
+    let mut scheduler = Scheduler::new(&PoolSizes::new(8, MIXED.iter().copied(), limits), limits, 64);
     let scope = Some(CacheScope::default());
     let tokens = text(1, 70);
     scheduler.add(vec![Sequence { tokens, next_output: 69, max_len: 200, scope, is_paused: false, generation: () }]);

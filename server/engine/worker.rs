@@ -63,8 +63,14 @@ pub(super) struct Worker<M, V> {
 }
 
 impl<M: Forward, V: TokenTable> Worker<M, V> {
-    pub fn new(model: M, vocabulary: Arc<V>, pool_sizes: &PoolSizes, limits: Limits) -> Self {
-        let scheduler = Scheduler::new(pool_sizes, limits);
+    pub fn new(
+        model: M,
+        vocabulary: Arc<V>,
+        pool_sizes: &PoolSizes,
+        limits: Limits,
+        prefill_beside_decodes: usize,
+    ) -> Self {
+        let scheduler = Scheduler::new(pool_sizes, limits, prefill_beside_decodes);
         let worker = Self { model, scheduler, stats: Arc::default(), vocabulary, logit_rows: limits.logit_rows };
         worker.publish(&[]);
         worker

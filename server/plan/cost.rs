@@ -7,7 +7,8 @@ use candor_models::CacheGroup;
 use serde::{Serialize, Serializer};
 
 use super::inputs::Planner;
-use crate::device::{MeasuredBy, Memory};
+use super::placement::Placement;
+use crate::device::{Device, Footprint, MeasuredBy, Memory};
 use crate::engine::PoolSizes;
 
 /// The program's code, its allocator, the template, the log's queue, the stacks of the threads that prepare requests,
@@ -33,25 +34,22 @@ const PAGE_TABLE_SHARE: u64 = 512;
 /// The system's available memory moves as other programs run, so this share of it is left alone.
 const SYSTEM_MARGIN_SHARE: u64 = 32;
 
-/// Consecutive layers on one of the planner's cards.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Offload {
-    pub card: usize,
-    pub layers: Range<usize>,
-}
-
 /// Where one device's memory goes.
 #[derive(Clone, Debug, Serialize)]
 pub(crate) struct DevicePlan {
     pub name: String,
     #[serde(serialize_with = "listed")]
     pub layers: Range<usize>,
+    /// The layers whose routed experts it holds. The searches, which only ask what fits, leave it empty.
+    pub experts: Vec<usize>,
     pub measured_by: MeasuredBy,
     pub available_bytes: u64,
     pub weights_bytes: u64,
     pub scratch_bytes: u64,
     pub(super) reserve_bytes: u64,
     pub(super) reserve_is_estimate: bool,
+    /// The part of the reserve that is meant to stay free.
+    pub(super) margin_bytes: u64,
     pub kv_bytes: u64,
     #[serde(skip)]
     pub(super) reserve_purpose: &'static str,
@@ -79,15 +77,12 @@ impl DevicePlan {
 }
 
 impl Planner<'_> {
-    /// The layers that `offloads`, which are in order, leave to the host.
-    pub(super) fn cpu_layers(&self, offloads: &[Offload]) -> usize {
-        offloads.first().map_or(self.model.layers, |offload| offload.layers.start)
-    }
-
     /// Where the memory goes, whether or not there is enough: on each card, and last on the host.
-    pub(super) fn cost(&self, offloads: &[Offload], window: usize, pool_pages: usize) -> Vec<DevicePlan> {
-        let mut devices: Vec<_> = offloads.iter().map(|offload| self.card_cost(offload, pool_pages)).collect();
-        let mut host = self.host_cost(offloads, window, pool_pages);
+    pub(super) fn cost(&self, placement: &Placement, window: usize, pool_pages: usize) -> Vec<DevicePlan> {
+        let on_card =
+            |(card, layers): &(usize, Range<usize>)| self.card_cost(placement, *card, layers.clone(), pool_pages);
+        let mut devices: Vec<_> = placement.runs.iter().map(on_card).collect();
+        let mut host = self.host_cost(placement, window, pool_pages);
         // Each side of a shared budget has what the other leaves.
         if let Some(shared) = devices.iter_mut().find(|device| device.measured_by == MeasuredBy::Shared) {
             shared.available_bytes = host.available_bytes.saturating_sub(host.total_bytes());
@@ -97,35 +92,61 @@ impl Planner<'_> {
         devices
     }
 
-    pub(super) fn fits(&self, offloads: &[Offload], window: usize, pool_pages: usize) -> bool {
-        self.cost(offloads, window, pool_pages).iter().all(DevicePlan::fits)
+    pub(super) fn fits(&self, placement: &Placement, window: usize, pool_pages: usize) -> bool {
+        self.cost(placement, window, pool_pages).iter().all(DevicePlan::fits)
     }
 
-    pub(super) fn card_cost(&self, offload: &Offload, pool_pages: usize) -> DevicePlan {
-        let (card, limits) = (self.cards[offload.card], self.limits(true));
-        let footprint = self.footprint(card, offload.layers.clone(), limits);
-        let Memory { bytes, measured_by } = self.card_memory(card);
+    /// If any experts are on the host, every card has room to stream them, and the host has room to compute them for
+    /// every card. Were that to depend on where the runs end, a card with more memory could make another, or the host,
+    /// need more too, and so give a smaller window.
+    fn host_experts_scratch(&self, placement: &Placement, footprint: &Footprint) -> u64 {
+        if placement.cpu_experts.is_empty() { 0 } else { footprint.host_experts_scratch_bytes }
+    }
+
+    pub(super) fn card_cost(
+        &self,
+        placement: &Placement,
+        card: usize,
+        layers: Range<usize>,
+        pool_pages: usize,
+    ) -> DevicePlan {
+        let (card, limits) = (self.cards[card], self.limits(true));
+        let footprint = self.footprint(card, layers.clone(), limits);
+        let spared = expert_bytes(card.device, placement.host_experts(&layers));
+        let (Memory { bytes, measured_by }, tables) =
+            (self.card_memory(card), times(pool_pages, footprint.table_bytes_per_page));
         DevicePlan {
             name: card.device.name().into(),
-            layers: offload.layers.clone(),
+            layers,
+            experts: Vec::new(),
             measured_by,
             available_bytes: bytes,
-            weights_bytes: footprint.weights_bytes,
-            scratch_bytes: footprint.scratch_bytes,
-            reserve_bytes: sum([footprint.overhead_bytes, times(pool_pages, footprint.table_bytes_per_page)]),
+            weights_bytes: footprint.weights_bytes.saturating_sub(spared),
+            scratch_bytes: sum([footprint.scratch_bytes, self.host_experts_scratch(placement, &footprint)]),
+            reserve_bytes: sum([footprint.overhead_bytes, footprint.margin_bytes, tables]),
             reserve_is_estimate: footprint.overhead_is_estimate,
+            margin_bytes: footprint.margin_bytes,
             kv_bytes: cache_bytes(&footprint.groups, pool_pages, limits),
             reserve_purpose: footprint.overhead_purpose,
             paged_bytes: 0,
         }
     }
 
-    fn host_cost(&self, offloads: &[Offload], window: usize, pool_pages: usize) -> DevicePlan {
-        let (layers, limits) = (0..self.cpu_layers(offloads), self.limits(!offloads.is_empty()));
+    fn host_cost(&self, placement: &Placement, window: usize, pool_pages: usize) -> DevicePlan {
+        let layers = 0..placement.runs.first().map_or(self.model.layers, |(_, layers)| layers.start);
+        let (limits, experts) =
+            (self.limits(!placement.runs.is_empty()), placement.host_experts(&(layers.end..self.model.layers)));
         let footprint = self.footprint(self.host, layers.clone(), limits);
-        let memory = self.host_memory(layers.end, footprint.weights_bytes);
+        let weights_bytes = sum([footprint.weights_bytes, expert_bytes(self.host.device, experts)]);
+        let scratch_bytes =
+            sum([footprint.scratch_bytes, times(self.cards.len(), self.host_experts_scratch(placement, &footprint))]);
+        let memory = self.host_memory(!layers.is_empty() || !experts.is_empty(), weights_bytes);
         let kv_bytes = cache_bytes(&footprint.groups, pool_pages, limits);
-        let on_host = |offload: &Offload| self.footprint(self.cards[offload.card], offload.layers.clone(), limits);
+        let driver = |(card, layers): &(usize, Range<usize>)| {
+            self.footprint(self.cards[*card], layers.clone(), limits).host_bytes
+        };
+        let margin_bytes =
+            if memory.measured_by == MeasuredBy::System { memory.bytes / SYSTEM_MARGIN_SHARE } else { 0 };
         let reserve_bytes = sum([
             PROCESS_BYTES,
             footprint.overhead_bytes,
@@ -133,25 +154,27 @@ impl Planner<'_> {
             times(self.model.logits, SAMPLER_BYTES_PER_LOGIT),
             times(pool_pages, PAGE_TOKENS as u64 * BOOKKEEPING_BYTES_PER_TOKEN),
             self.reserved_for_requests(window),
-            footprint.weights_bytes.saturating_add(kv_bytes) / PAGE_TABLE_SHARE,
-            offloads.iter().map(|offload| on_host(offload).host_bytes).max().unwrap_or(0),
-            if memory.measured_by == MeasuredBy::System { memory.bytes / SYSTEM_MARGIN_SHARE } else { 0 },
+            weights_bytes.saturating_add(kv_bytes) / PAGE_TABLE_SHARE,
+            placement.runs.iter().map(driver).max().unwrap_or(0),
+            margin_bytes,
         ]);
         // Paged weights keep half of the memory, and whatever else the rest leaves over.
-        let left_over = memory.bytes.saturating_sub(sum([footprint.scratch_bytes, reserve_bytes, kv_bytes]));
+        let left_over = memory.bytes.saturating_sub(sum([scratch_bytes, reserve_bytes, kv_bytes]));
         let resident = if self.flags.page_weights { left_over.max(memory.bytes / 2) } else { u64::MAX };
         DevicePlan {
             name: self.host.device.name().into(),
             layers,
+            experts: Vec::new(),
             measured_by: memory.measured_by,
             available_bytes: memory.bytes,
-            weights_bytes: footprint.weights_bytes.min(resident),
-            scratch_bytes: footprint.scratch_bytes,
+            weights_bytes: weights_bytes.min(resident),
+            scratch_bytes,
             reserve_bytes,
             reserve_is_estimate: footprint.overhead_is_estimate,
+            margin_bytes,
             kv_bytes,
             reserve_purpose: footprint.overhead_purpose,
-            paged_bytes: footprint.weights_bytes.saturating_sub(resident),
+            paged_bytes: weights_bytes.saturating_sub(resident),
         }
     }
 
@@ -176,6 +199,10 @@ impl Planner<'_> {
         let reserved = self.reserved_for_requests(window);
         (reserved + host.free_bytes()).min(AMPLE_REQUEST_BYTES).max(reserved)
     }
+}
+
+pub(super) fn expert_bytes(device: &dyn Device, layers: &[usize]) -> u64 {
+    sum(layers.iter().map(|&layer| device.expert_bytes(layer)))
 }
 
 fn cache_bytes(groups: &[CacheGroup], pool_pages: usize, limits: Limits) -> u64 {

@@ -7,9 +7,9 @@ use candor_kernels::{Limits, PAGE_TOKENS};
 use candor_models::RopeReport;
 use serde::Serialize;
 
-use super::cost::{DevicePlan, Offload};
+use super::cost::{DevicePlan, expert_bytes};
 use super::inputs::{Context, Planner};
-use super::placement::{largest, pages};
+use super::placement::{Offload, Placement, largest, pages};
 use super::planner::{Obstacle, Solution};
 use crate::engine::PoolSizes;
 
@@ -30,12 +30,29 @@ pub(crate) struct Plan {
     #[serde(skip)]
     pub moved_layers: usize,
     #[serde(skip)]
+    pub host_experts: HostExpertsPlan,
+    #[serde(skip)]
     pub pool_sizes: PoolSizes,
     #[serde(skip)]
     pub limits: Limits,
+    /// The most tokens of prompts in a step that running replies wait for.
+    #[serde(skip)]
+    pub prefill_beside_decodes: usize,
     /// What the bodies of requests and their replies may take together.
     #[serde(skip)]
     pub request_bytes: u64,
+}
+
+/// The experts that are on the host although their layers are on cards.
+#[derive(Clone)]
+pub(crate) struct HostExpertsPlan {
+    pub layers: Vec<usize>,
+    pub(super) bytes: u64,
+    /// How many of the layers no flag named. Their experts left the cards to make room for the window.
+    pub moved: usize,
+    pub(super) moved_bytes: u64,
+    /// The fewest tokens in a batch for which they are streamed to the cards.
+    pub(super) streaming_rows: usize,
 }
 
 impl Plan {
@@ -76,10 +93,16 @@ pub(crate) enum Refusal {
 
 impl Planner<'_> {
     pub(crate) fn decide(&self) -> Result<Plan, Refusal> {
-        let solution @ Solution { window, offloaded } = self.solve().map_err(|obstacle| self.refusal(obstacle))?;
-        let (offloads, limits) = (self.place(offloaded, window), self.limits(offloaded > 0));
-        let pool_pages = largest(self.most_pages(window), |pages| self.fits(&offloads, window, pages));
-        let devices = self.cost(&offloads, window, pool_pages);
+        let solution @ Solution { window, split } = self.solve().map_err(|obstacle| self.refusal(obstacle))?;
+        let (placement, limits) = (self.place(split, window), self.limits(split.offloaded > 0));
+        let pool_pages = largest(self.most_pages(window), |pages| self.fits(&placement, window, pages));
+        let (offloads, mut devices) = (placement.offloads(), self.cost(&placement, window, pool_pages));
+        let host_experts = self.host_experts_plan(&offloads);
+        for &layer in &self.model.expert_layers {
+            let with_layer = devices.iter().position(|device| device.layers.contains(&layer));
+            let holder = with_layer.filter(|_| !host_experts.layers.contains(&layer)).unwrap_or(offloads.len());
+            devices[holder].experts.push(layer);
+        }
         let pool_tokens = pool_pages.saturating_mul(PAGE_TOKENS).min(window.saturating_mul(limits.sequences));
         Ok(Plan {
             window,
@@ -92,28 +115,37 @@ impl Planner<'_> {
             kv: KvPlan { kind: self.flags.kv.to_string(), bytes_per_token: self.bytes_per_token(), pool_tokens },
             rope: self.model.rope.clone(),
             remedies: self.remedies(solution),
-            moved_layers: self.fixed_count().map_or(self.model.layers - offloaded, |_| 0),
+            moved_layers: self.fixed_split().map_or(self.model.layers - split.offloaded, |_| 0),
+            host_experts,
             pool_sizes: PoolSizes::new(pool_pages, self.groups().iter().map(|group| group.policy), limits),
             limits,
+            prefill_beside_decodes: self.prefill_beside_decodes(split),
             request_bytes: self.request_bytes(&devices[offloads.len()], window),
             devices,
             offloads,
         })
     }
 
+    fn host_experts_plan(&self, offloads: &[Offload]) -> HostExpertsPlan {
+        let layers: Vec<_> = offloads.iter().flat_map(|offload| offload.stage.host_experts.clone()).collect();
+        let moved: Vec<_> = layers.iter().copied().filter(|layer| !self.flags.experts.contains_key(layer)).collect();
+        let [bytes, moved_bytes] = [&layers, &moved].map(|layers| expert_bytes(self.host.device, layers));
+        HostExpertsPlan { layers, bytes, moved: moved.len(), moved_bytes, streaming_rows: self.streaming_rows() }
+    }
+
     /// The cards that the plan would use, or that its refusal would be about.
     pub(crate) fn cards_needed(&self) -> Vec<usize> {
-        let offloads = match self.solve() {
-            Ok(Solution { window, offloaded }) => self.place(offloaded, window),
-            Err(Obstacle::Memory) => self.nearest_placement(),
+        let runs = match self.solve() {
+            Ok(Solution { window, split }) => self.place(split, window).runs,
+            Err(Obstacle::Memory) => self.nearest_placement().runs,
             Err(_) => Vec::new(),
         };
-        offloads.into_iter().map(|offload| offload.card).collect()
+        runs.into_iter().map(|(card, _)| card).collect()
     }
 
     /// The placement that comes nearest to running the required window.
-    fn nearest_placement(&self) -> Vec<Offload> {
-        self.place(self.fixed_count().unwrap_or_else(|| self.most_offloaded(self.required())), self.required())
+    fn nearest_placement(&self) -> Placement {
+        self.place(self.fixed_split().unwrap_or_else(|| self.splits(self.required())[0]), self.required())
     }
 
     fn refusal(&self, obstacle: Obstacle) -> Refusal {
@@ -127,8 +159,8 @@ impl Planner<'_> {
 
     /// What does not fit, and the arithmetic of the device where it does not.
     fn shortage(&self) -> String {
-        let (required, offloads) = (self.required(), self.nearest_placement());
-        let devices = self.cost(&offloads, required, pages(required));
+        let (required, placement) = (self.required(), self.nearest_placement());
+        let devices = self.cost(&placement, required, pages(required));
         let device = devices.iter().find(|device| !device.fits()).unwrap_or(&devices[0]);
         let what = match self.flags.context {
             _ if device.weights_bytes > device.available_bytes => "the weights alone".into(),
@@ -137,7 +169,7 @@ impl Planner<'_> {
             Context::Max => format!("--ctx max, the trained window of {required} tokens"),
             Context::Exactly(_) => format!("--ctx {required}"),
         };
-        let place = if offloads.is_empty() { String::new() } else { format!(" on {}", device.name) };
+        let place = if placement.runs.is_empty() { String::new() } else { format!(" on {}", device.name) };
         format!(
             "{what}{place}: weights {} + cache for {required} tokens {} + scratch {} + reserve {} = {}, but {} is available {}",
             size(device.weights_bytes),

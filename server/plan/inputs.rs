@@ -1,7 +1,7 @@
 //! Everything that a plan depends on, and what the memory flags make of each device's reading.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::mem::{Discriminant, discriminant};
 use std::ops::Range;
 use std::rc::Rc;
@@ -30,11 +30,20 @@ pub(crate) enum GpuLayers {
     Last(usize),
 }
 
-#[derive(Clone, Copy, Debug)]
+/// Where a flag puts a layer's experts, while the layer is on a card.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum ExpertsOn {
+    Cpu,
+    Gpu,
+}
+
+#[derive(Clone, Debug)]
 pub(crate) struct PlanFlags {
     pub context: Context,
     pub min_context: Option<usize>,
     pub gpu_layers: GpuLayers,
+    /// By layer. The plan places those that are not here.
+    pub experts: BTreeMap<usize, ExpertsOn>,
     /// Whether a plan must have a layer on a card.
     pub needs_card: bool,
     pub kv: KvType,
@@ -49,6 +58,8 @@ pub(crate) struct PlanFlags {
 #[derive(Debug)]
 pub(crate) struct ModelFacts {
     pub layers: usize,
+    /// Those that have routed experts, in order.
+    pub expert_layers: Vec<usize>,
     /// The window that the file or the RoPE flags declare.
     pub trained: usize,
     /// The window that RoPE's scaling reaches. It is larger in a file that was given YaRN and kept its old length.
@@ -118,15 +129,15 @@ impl<'a> Planner<'a> {
         self.limited(assumed(self.flags.assume_memory, MeasuredBy::AssumeMemory).unwrap_or(card.measured))
     }
 
-    /// `--memory-limit` is about the memory that holds layers. A reading has already lost the weights that are on tmpfs,
-    /// and the plan is about to charge for them.
-    pub(super) fn host_memory(&self, cpu_layers: usize, weights_bytes: u64) -> Memory {
+    /// `--memory-limit` is about the memory that holds layers or their experts. A reading has already lost the weights
+    /// that are on tmpfs, and the plan is about to charge for them.
+    pub(super) fn host_memory(&self, computes: bool, weights_bytes: u64) -> Memory {
         let (only_memory, mut measured) = (!self.has_discrete_card(), self.host.measured);
         measured.bytes = measured.bytes.saturating_add(weights_bytes.min(self.model.bytes_in_memory));
         let memory = assumed(self.flags.assume_host_memory, MeasuredBy::AssumeHostMemory)
             .or(assumed(self.flags.assume_memory.filter(|_| only_memory), MeasuredBy::AssumeMemory))
             .unwrap_or(measured);
-        if cpu_layers > 0 || only_memory { self.limited(memory) } else { memory }
+        if computes || only_memory { self.limited(memory) } else { memory }
     }
 
     fn limited(&self, memory: Memory) -> Memory {

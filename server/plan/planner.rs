@@ -1,13 +1,14 @@
-//! The rules that give the window and the number of offloaded layers.
+//! The rules that give the window, and choose among the splits that hold it.
 //!
-//! The window comes first. Left to itself, the plan secures a window that an agent can work in, and moves layers to the
-//! CPU until that fits. Only when every layer is on a card does the window grow beyond it. So more memory never gives a
-//! smaller window.
+//! The window comes first. Left to itself, the plan secures a window that an agent can work in, and moves experts and then
+//! layers to the CPU until that fits. Only when it has moved nothing does the window grow beyond it. So more memory
+//! never gives a smaller window.
 
 use candor_kernels::PAGE_TOKENS;
 
 use super::inputs::{Context, GpuLayers, Planner};
 use super::placement::largest_in_pages;
+use super::split::Split;
 
 /// An agent's first request alone takes up to 14,000 tokens.
 const SECURED_WINDOW: usize = 32_768;
@@ -15,8 +16,7 @@ const SECURED_WINDOW: usize = 32_768;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Solution {
     pub window: usize,
-    /// How many of the last layers are on cards.
-    pub offloaded: usize,
+    pub split: Split,
 }
 
 /// Why the flags have no solution.
@@ -60,16 +60,16 @@ impl Planner<'_> {
         if self.flags.context == Context::Auto { least } else { self.wanted() }
     }
 
-    /// The window that layers leave the cards for.
+    /// The window that experts and layers leave the cards for.
     pub(super) fn secured(&self) -> usize {
         self.required().max(SECURED_WINDOW).min(self.wanted())
     }
 
-    /// The number of offloaded layers, unless the plan is to choose it.
-    pub(super) fn fixed_count(&self) -> Option<usize> {
+    /// The split that the flags give, unless the plan is to choose it.
+    pub(super) fn fixed_split(&self) -> Option<Split> {
         match self.flags.gpu_layers {
-            _ if self.cards.is_empty() => Some(0),
-            GpuLayers::Last(count) => Some(count.min(self.model.layers)),
+            _ if self.cards.is_empty() => Some(Split::of_layers(0)),
+            GpuLayers::Last(count) => Some(Split::of_layers(count.min(self.model.layers))),
             GpuLayers::Auto => None,
         }
     }
@@ -85,33 +85,37 @@ impl Planner<'_> {
             return Err(Obstacle::BelowFloor { tokens: wanted, floor });
         }
         let (secured, required) = (self.secured(), self.required());
-        let all = || Some(self.model.layers).filter(|&all| self.runs(all, secured));
+        let all = || Some(Split::of_layers(self.model.layers)).filter(|&all| self.runs(all, secured));
         // A floor need not be whole pages, so it may fit where the next page does not.
-        match self.fixed_count().or_else(all) {
-            Some(count) if !self.runs(count, required) => Err(Obstacle::Memory),
-            Some(count) => Ok(Solution { window: self.largest_window(count, wanted).max(required), offloaded: count }),
+        match self.fixed_split().or_else(all) {
+            Some(split) if !self.runs(split, required) => Err(Obstacle::Memory),
+            Some(split) => Ok(Solution { window: self.largest_window(split, wanted).max(required), split }),
             None if self.lacks_card() => Err(Obstacle::NoRoomOnCards(secured)),
             None => {
                 let window = self.largest_split_window(secured).max(required);
-                Ok(Solution { window, offloaded: self.split_for(window).ok_or(Obstacle::Memory)? })
+                Ok(Solution { window, split: self.split_for(window).ok_or(Obstacle::Memory)? })
             }
         }
     }
 
     /// Whether a card must be used, and none has room.
     pub(super) fn lacks_card(&self) -> bool {
-        self.flags.needs_card && self.fixed_count().is_none() && self.most_offloaded(self.secured()) == 0
+        self.flags.needs_card && self.fixed_split().is_none() && self.splits(self.secured())[0].offloaded == 0
     }
 
-    /// The largest window up to `most` that some split of the layers runs.
+    /// The largest window up to `most` that some split runs.
     pub(super) fn largest_split_window(&self, most: usize) -> usize {
         largest_in_pages(most, |window| self.split_for(window).is_some())
     }
 
-    /// The most offloaded layers with which a window runs. Fewer only cost the host more, until with none at all it
-    /// is spared the cards' driver.
-    fn split_for(&self, window: usize) -> Option<usize> {
-        let allowed = |&count: &usize| count > 0 || !self.flags.needs_card;
-        [self.most_offloaded(window), 0].into_iter().filter(allowed).find(|&count| self.runs(count, window))
+    /// The fastest split with which a window runs. Moving more than the cards need only costs the host more, until with
+    /// no layer on a card it is spared their driver.
+    fn split_for(&self, window: usize) -> Option<Split> {
+        let allowed = |split: &Split| split.offloaded > 0 || !self.flags.needs_card;
+        self.splits(window)
+            .into_iter()
+            .chain([Split::of_layers(0)])
+            .filter(allowed)
+            .find(|&split| self.runs(split, window))
     }
 }

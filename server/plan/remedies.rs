@@ -1,4 +1,4 @@
-//! Changes that would give a larger window, or more layers on the cards.
+//! Changes that would give a larger window, or more layers or experts on the cards.
 //!
 //! Each is found by solving the plan again with that change made, so what it says is what following it does.
 
@@ -6,9 +6,10 @@ use std::fmt::Write;
 
 use candor_kernels::KvType;
 
-use super::inputs::{Context, GpuLayers, Planner};
+use super::inputs::{Context, ExpertsOn, GpuLayers, Planner};
 use super::placement::largest;
 use super::planner::Solution;
+use super::split::Split;
 
 /// A window is given up for speed in these steps: to a half and to an eighth.
 const SMALLER_BY: [usize; 2] = [2, 8];
@@ -54,10 +55,27 @@ impl<'a> Change<'a> {
     }
 
     fn automatic_layers(self) -> Self {
-        match self.planner.fixed_count() {
-            Some(1..) => self.and("--gpu-layers auto", |planner| planner.flags.gpu_layers = GpuLayers::Auto),
+        match self.planner.fixed_split() {
+            Some(Split { offloaded: 1.., .. }) => {
+                self.and("--gpu-layers auto", |planner| planner.flags.gpu_layers = GpuLayers::Auto)
+            }
             _ => self,
         }
+    }
+
+    /// Beside a number of layers, moves the fewest experts that secure the window, or else all.
+    fn fewer_experts(self) -> Self {
+        let planner = &self.planner;
+        let Some(Split { offloaded, .. }) = planner.fixed_split() else { return self };
+        let all = Split { offloaded, n_cpu_moe: planner.model.layers };
+        let split = planner.fewest_experts_moved(offloaded, planner.secured()).unwrap_or(all);
+        if planner.rank(split) == planner.rank(Split::of_layers(offloaded)) {
+            return self;
+        }
+        self.and(format!("--n-cpu-moe {}", split.n_cpu_moe), |planner| {
+            let on_cpu = planner.cpu_experts(split);
+            planner.flags.experts.extend(on_cpu.into_iter().map(|layer| (layer, ExpertsOn::Cpu)));
+        })
     }
 
     fn solved(self) -> Option<(Self, Solution)> {
@@ -69,7 +87,9 @@ impl<'a> Change<'a> {
 impl<'a> Planner<'a> {
     /// Remedies for a plan that has `now`: ways to a larger window, ways to more speed, and the memory that gives both.
     pub(super) fn remedies(&self, now: Solution) -> Vec<String> {
-        let better = |(_, then): &(Change, Solution)| (then.window, then.offloaded) > (now.window, now.offloaded);
+        let better = |(change, then): &(Change, Solution)| {
+            (then.window, change.planner.rank(then.split)) > (now.window, self.rank(now.split))
+        };
         let automatic = self.unchanged().automatic_window().solved().filter(|(_, then)| then.window > now.window);
         let mut found = Vec::from_iter(automatic);
         found.extend(self.savings().into_iter().filter_map(Change::solved).filter(better));
@@ -93,7 +113,7 @@ impl<'a> Planner<'a> {
             found.extend(saving.clone().solved().or_else(with_less));
         }
         if self.lacks_card() {
-            found.extend(self.faster(Solution { window: self.secured(), offloaded: 0 }));
+            found.extend(self.faster(Solution { window: self.secured(), split: Split::of_layers(0) }));
         }
         found.extend([self.required(), self.wanted()].into_iter().filter_map(|goal| self.more_memory(goal)));
         let is_too_large = found.is_empty() || (least == 0 && !self.lacks_card());
@@ -114,7 +134,7 @@ impl<'a> Planner<'a> {
         if self.flags.memory_limit.is_none() {
             changes.push(self.unchanged().and("--page-weights", |planner| planner.flags.page_weights = true));
         }
-        changes.push(self.unchanged().automatic_layers());
+        changes.extend([self.unchanged().fewer_experts(), self.unchanged().automatic_layers()]);
         changes
     }
 
@@ -125,14 +145,15 @@ impl<'a> Planner<'a> {
         change.window(window).solved()
     }
 
-    /// Smaller windows with which more layers stay on the cards.
+    /// Smaller windows with which more layers or experts stay on the cards.
     fn faster(&self, now: Solution) -> Vec<(Change<'a>, Solution)> {
-        if self.fixed_count().is_some() {
+        if self.fixed_split().is_some() {
             return Vec::new();
         }
         let smaller = SMALLER_BY.map(|share| (now.window / share).max(self.floor()));
-        let counts = smaller.into_iter().map(|window| self.most_offloaded(window));
-        let windows = counts.filter(|&count| count > now.offloaded).map(|count| self.largest_window(count, now.window));
+        let splits = smaller.into_iter().map(|window| self.splits(window)[0]);
+        let faster = splits.filter(|&split| self.rank(split) > self.rank(now.split));
+        let windows = faster.map(|split| self.largest_window(split, now.window));
         let found = windows.filter(|&window| window > 1).filter_map(|window| self.unchanged().window(window).solved());
         found.collect()
     }
@@ -185,13 +206,16 @@ impl<'a> Planner<'a> {
         change.and(format!("{joint}--memory-limit {mib}MiB"), |planner| planner.flags.memory_limit = Some(mib << 20))
     }
 
-    /// A change that moves layers says so, since that is its price or its gain.
+    /// A change that moves layers or experts says so, since that is its price or its gain.
     fn in_words(&self, found: Vec<(Change, Solution)>, now: Option<Solution>) -> Vec<String> {
         let (mut remedies, layers) = (Vec::new(), self.model.layers);
-        for (change, Solution { window, offloaded }) in found {
+        for (change, Solution { window, split }) in found {
             let mut remedy = format!("{} would give a window of {window}", change.words.join(" "));
-            if !self.cards.is_empty() && now.is_none_or(|now| now.offloaded != offloaded) {
-                _ = write!(remedy, ", with {offloaded} of {layers} layers on GPU");
+            if !self.cards.is_empty() && now.is_none_or(|now| self.rank(now.split) != change.planner.rank(split)) {
+                _ = write!(remedy, ", with {} of {layers} layers on GPU", split.offloaded);
+                if let experts @ 1.. = change.planner.host_expert_count(split) {
+                    _ = write!(remedy, " and the experts of {experts} on the CPU");
+                }
             }
             if !remedies.contains(&remedy) {
                 remedies.push(remedy);

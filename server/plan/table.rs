@@ -13,6 +13,15 @@ fn layer_list(layers: &[usize]) -> String {
     format!("layers {}{rest}", shown.join(", "))
 }
 
+/// `0 to 5, 8, 10 to 19`.
+fn layer_runs(layers: &[usize]) -> String {
+    let run = |run: &[usize]| match run {
+        [first, .., last] => format!("{first} to {last}"),
+        _ => run[0].to_string(),
+    };
+    layers.chunk_by(|layer, next| layer + 1 == *next).map(run).collect::<Vec<_>>().join(", ")
+}
+
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "context decision window={} trained={} limited_by={}", self.window, self.trained, self.limited_by)?;
@@ -30,13 +39,25 @@ impl fmt::Display for Plan {
             format_args!("{} tokens for all requests, {} bytes each ({})", kv.pool_tokens, kv.bytes_per_token, kv.kind),
         )?;
         let host = self.host();
-        if self.moved_layers > 0 {
-            let all: usize = self.devices.iter().map(|device| device.layers.len()).sum();
-            let (moved, weights) = (self.moved_layers, size(host.weights_bytes + host.paged_bytes));
+        let (all, experts) = (self.devices.iter().map(|device| device.layers.len()).sum::<usize>(), &self.host_experts);
+        let layer_bytes = (host.weights_bytes + host.paged_bytes).saturating_sub(experts.bytes);
+        for (what, count, bytes) in
+            [("", self.moved_layers, layer_bytes), ("the experts of ", experts.moved, experts.moved_bytes)]
+        {
+            if count > 0 {
+                let (moved, weights) = (format!("{what}{count} of {all} layers"), size(bytes));
+                row(
+                    "moved",
+                    format_args!("{moved}, with {weights} of weights, to the slower CPU, to make room for the window"),
+                )?;
+            }
+        }
+        if !experts.layers.is_empty() {
+            let (bytes, rows) = (size(experts.bytes), experts.streaming_rows);
             row(
-                "moved",
+                "experts",
                 format_args!(
-                    "{moved} of {all} layers, with {weights} of weights, to the slower CPU, to make room for the window"
+                    "{bytes} run on the CPU, and are streamed to the GPU for batches of {rows} tokens or more"
                 ),
             )?;
         }
@@ -49,13 +70,18 @@ impl fmt::Display for Plan {
                     format_args!("{:>11}  layers", format!("{} to {}", device.layers.start, device.layers.end - 1)),
                 )?;
             }
+            if !experts.layers.is_empty() && !device.experts.is_empty() {
+                row("", format_args!("{:>11}  layers' experts", layer_runs(&device.experts)))?;
+            }
             let note = match device.measured_by {
                 _ if device.reserve_is_estimate => " (an estimate)",
                 _ if on_card => " (measured)",
                 MeasuredBy::System => ", and for the rest of the system",
                 _ => "",
             };
-            let reserve = &format!("reserve for {}{note}", device.reserve_purpose);
+            let margin =
+                if on_card { format!(", with a margin of {}", size(device.margin_bytes)) } else { String::new() };
+            let reserve = &format!("reserve for {}{note}{margin}", device.reserve_purpose);
             let uses = [
                 (device.weights_bytes, "weights"),
                 (device.kv_bytes, if on_card { "cache" } else { "cache, taken as it fills" }),

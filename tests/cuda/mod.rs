@@ -4,6 +4,7 @@
 
 mod backend;
 mod double;
+mod placement;
 
 use std::fs;
 use std::path::Path;

@@ -10,7 +10,7 @@ mod tensors;
 
 use std::sync::OnceLock;
 
-use candor_kernels::{BackendNeeds, Linear, Matrix, RmsNorm};
+use candor_kernels::{BackendNeeds, GatedMlp, Linear, Matrix, RmsNorm};
 
 use crate::rope::RopeReport;
 pub(crate) use block::Block;
@@ -55,6 +55,11 @@ impl Spec {
 
     pub fn layer_count(&self) -> usize {
         self.layers.len()
+    }
+
+    /// A layer's routed experts, unless it is dense.
+    pub fn experts(&self, layer: usize) -> Option<&GatedMlp> {
+        self.layers.get(layer)?.feed_forward.moe.as_ref().map(|moe| &moe.experts)
     }
 
     /// The file's window, or the one that the RoPE flags make of it.

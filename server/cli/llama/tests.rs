@@ -36,6 +36,7 @@ fn flags_keep_their_meaning() {
         ("-ctv q8_0 -ctk f16 -ctk q8_0", "--kv-type=q8_0"),
         ("-ctk f16 -ctv f16 --kv-type q8_0", "--kv-type=f16 --kv-type q8_0"),
         ("--no-slots --no-ui --slots --webui --no-webui --offline", "--no-webui --offline"),
+        ("-ot a=CUDA0,b=CPU -ncmoe 3 -cmoe", "--override-tensor=a=CUDA0,b=CPU --n-cpu-moe=3 --cpu-moe"),
         ("-hf a/b:Q8_0", "--model=hf:a/b:Q8_0"),
         ("-hff m.gguf -hf a/b:Q8_0", "--model=hf:a/b:m.gguf"),
         ("--rope-freq-scale 0.25 --typical 1.0 -dev none", "--rope-scale=4 --device=cpu"),
@@ -52,6 +53,7 @@ fn flags_keep_their_meaning() {
 fn a_flag_beats_its_variable() {
     assert_becomes("LLAMA_ARG_PORT=1 LLAMA_API_KEY=old candor --api-key new", "serve --port=1 --api-key=new");
     assert_becomes("LLAMA_ARG_ENDPOINT_SLOTS=0 LLAMA_ARG_WEBUI=0 candor --webui", "serve --no-slots");
+    assert_becomes("LLAMA_ARG_CPU_MOE=1 LLAMA_ARG_N_CPU_MOE=9 candor -ncmoe 3", "serve --cpu-moe --n-cpu-moe=3");
     assert_becomes("LLAMA_ARG_HF_REPO=a/b candor -m x", "serve --model=hf:a/b --model=x");
     assert_becomes("LLAMA_ARG_CACHE_PROMPT=0 LLAMA_ARG_CONTEXT_SHIFT=off candor plan", "plan --no-cache-prompt");
 }
