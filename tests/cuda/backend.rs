@@ -7,9 +7,8 @@ use candor_kernels::{
     Activation, Backend, Buffer, Chunk, Format, GatedMlp, Input, KvType, Limits, Linear, Output, Recorder, Router,
     Routing, Scoring, SynthRng,
 };
-use tempfile::NamedTempFile;
 
-use super::{on_double, run, with_double};
+use super::{Trace, count, on_double, run, with_double};
 use crate::allocations::{allocations_in, serve_a_little};
 use crate::batches::assert_two_models_share;
 use crate::compressed::with_last_experts;
@@ -23,8 +22,8 @@ const WIDTH: usize = 64;
 const LIMITS: Limits = Limits { batch_tokens: 20, logit_rows: 1, sequences: 1 };
 
 fn with_card(body: impl FnOnce(Gpu)) {
-    let trace = NamedTempFile::new().unwrap();
-    let prepare = |command| with_double(&format!("TRACE={}", trace.path().display()), command);
+    let trace = Trace::new();
+    let prepare = |command| with_double(&trace.setting(), command);
     isolated(prepare, || body(cuda::gpus().unwrap().remove(0)));
 }
 
@@ -49,7 +48,7 @@ fn begin(backend: &mut dyn Backend, rows: usize) {
 }
 
 #[test]
-#[ignore = "needs a C++ compiler"]
+#[ignore = "slow"]
 fn two_models_share_a_card_and_each_frees_its_own_weights() {
     with_card(|gpu| {
         let (shared, names) = (BackendKind::Cuda(gpu.clone()), ["qwen3moe.gguf", "llama2.gguf"]);
@@ -63,7 +62,7 @@ fn two_models_share_a_card_and_each_frees_its_own_weights() {
 }
 
 #[test]
-#[ignore = "needs a C++ compiler"]
+#[ignore = "slow"]
 fn a_weight_that_was_not_planned_is_an_error_and_no_upload() {
     with_card(|gpu| {
         let mut rng = SynthRng(2);
@@ -79,13 +78,14 @@ fn a_weight_that_was_not_planned_is_an_error_and_no_upload() {
             apply(backend.as_mut(), &planned).unwrap();
             let expected = Err(format!("cuda0: {what} is not among the planned weights"));
             let trace = traced(|| assert_eq!(apply(backend.as_mut(), linear), expected));
-            assert!(trace.is_empty(), "{trace:?}");
+            // The batch's table and its rows.
+            assert!(trace.len() <= 2 && trace.iter().all(|line| line.starts_with("uploaded")), "{trace:?}");
         }
     });
 }
 
 #[test]
-#[ignore = "needs a C++ compiler"]
+#[ignore = "slow"]
 fn picks_travel_between_a_card_and_the_cpu_and_routing_apart_costs_no_launch() {
     with_card(|gpu| {
         let (mut rng, input, kinds) = (SynthRng(3), Input(X, None), [BackendKind::Cuda(gpu), cpu(2)]);
@@ -110,8 +110,8 @@ fn picks_travel_between_a_card_and_the_cpu_and_routing_apart_costs_no_launch() {
             let [mut card, mut host] = kinds.each_ref().map(|kind| planned_for(kind, |backend| drop(both(backend))));
             let mut expected = Vec::new();
             let trace = traced(|| expected = both(card.as_mut()));
-            // The input, and the values between the experts' halves.
-            assert_eq!(trace.iter().filter(|line| line.starts_with("stage_")).count(), 2, "{trace:?}");
+            // For the tensor cores: the input, and the values between the experts' halves.
+            assert_eq!(count(&trace, "stage"), if rows > cuda::FEW_ROWS { 2 } else { 0 }, "{trace:?}");
 
             let apart = |from: &mut dyn Backend, to: &mut dyn Backend| {
                 route(from);
@@ -126,7 +126,7 @@ fn picks_travel_between_a_card_and_the_cpu_and_routing_apart_costs_no_launch() {
 }
 
 #[test]
-#[ignore = "needs a C++ compiler"]
+#[ignore = "slow"]
 fn no_operation_allocates_on_the_card_nor_on_the_host_once_its_shape_has_been_seen() {
     with_card(|gpu| {
         for name in ["gpt-oss.gguf", "deepseek-v2-lite.gguf", "deepseek4.gguf"] {
@@ -140,7 +140,7 @@ fn no_operation_allocates_on_the_card_nor_on_the_host_once_its_shape_has_been_se
 }
 
 #[test]
-#[ignore = "needs a C++ compiler"]
+#[ignore = "slow"]
 fn hidden_states_agree_with_the_reference() {
     with_card(|gpu| {
         for name in HIDDEN_STATE_CASES {
@@ -152,14 +152,13 @@ fn hidden_states_agree_with_the_reference() {
 }
 
 #[test]
-#[ignore = "needs a C++ compiler"]
+#[ignore = "slow"]
 fn a_faulty_table_of_experts_is_refused_before_the_warm_up() {
-    let (model, trace) = (with_last_experts([3, 1 << 20]), NamedTempFile::new().unwrap());
-    let settings = format!("TRACE={}", trace.path().display());
-    let (started, text) = run(on_double(&settings, &["serve", "--model", &model, "--device", "cuda"]));
+    let (model, trace) = (with_last_experts([3, 1 << 20]), Trace::new());
+    let (started, text) = run(on_double(&trace.setting(), &["serve", "--model", &model, "--device", "cuda"]));
     assert!(!started && text.contains("token 287 distinct experts below 8"), "{text}");
     // The kernels are checked on made-up weights, and the model's own would be copied to the card only after that.
-    let trace = fs::read_to_string(trace.path()).unwrap();
+    let trace = trace.take().join("\n") + "\n";
     let after_checks = trace.rsplit_once("dequantize_rows\n").unwrap().1;
     assert!(
         text.contains("checks against the CPU passed") && after_checks.lines().all(|line| line.starts_with("graph")),

@@ -14,7 +14,11 @@ pub static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
     let mut hasher = DefaultHasher::new();
     hash_tree(Path::new(SOURCES), &mut hasher);
     // It is compiled for this CPU, and the folder may be taken to another.
-    fs::read_to_string("/proc/cpuinfo").unwrap_or_default().lines().find(|line| line.starts_with("flags")).hash(&mut hasher);
+    fs::read_to_string("/proc/cpuinfo")
+        .unwrap_or_default()
+        .lines()
+        .find(|line| line.starts_with("flags"))
+        .hash(&mut hasher);
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("cuda-double-{:016x}", hasher.finish()));
     fs::create_dir_all(&folder).unwrap();
     let lock = File::open(&folder).unwrap();

@@ -4,25 +4,29 @@
 
 mod backend;
 mod double;
+mod launches;
 mod placement;
+mod planted;
 
 use std::fs;
-use std::path::Path;
 use std::process::Command;
 
+use candor_kernels::{Format, SynthRng};
 use candor_models::Token;
 use serde_json::{Value, json};
-use tempfile::TempDir;
+use tempfile::{NamedTempFile, TempDir};
 
 use crate::decoder::{distance, prompt};
 use crate::harness::{BYTE_MODEL, Server, TempFile, command, fixture, rewrite};
 use crate::reference::{agree, cases};
 
 const MIB: u64 = 1 << 20;
+/// Has `dp4a` give wrong sums. Only a quantized model uses it.
+const MISCOUNT: &str = "PLANT=dp4a.s32.s32=>mad.lo.s32";
 
 /// `settings` are the double's variables, without their prefix: `MIB=512,512 CAPABILITY=75`.
 fn with_double(settings: &str, mut command: Command) -> Command {
-    command.env("LD_LIBRARY_PATH", &*double::FOLDER).env("XDG_CACHE_HOME", &*double::FOLDER);
+    command.env("LD_LIBRARY_PATH", &*double::FOLDER);
     for (name, value) in settings.split_whitespace().map(|setting| setting.split_once('=').unwrap()) {
         command.env(format!("DOUBLE_{name}"), value);
     }
@@ -35,6 +39,30 @@ fn on_double(settings: &str, args: &[&str]) -> Command {
 
 fn serve(settings: &str, model: &str, flags: &[&str]) -> Server {
     Server::spawn(on_double(settings, &[&["serve", "--model", model, "--threads", "1"], flags].concat()))
+}
+
+/// The file in which the double lists what it is asked to do.
+struct Trace(NamedTempFile);
+
+impl Trace {
+    fn new() -> Trace {
+        Trace(NamedTempFile::new().unwrap())
+    }
+
+    fn setting(&self) -> String {
+        format!("TRACE={}", self.0.path().display())
+    }
+
+    /// The lines since the last call.
+    fn take(&self) -> Vec<String> {
+        let lines = fs::read_to_string(self.0.path()).unwrap().lines().map(str::to_owned).collect();
+        fs::write(self.0.path(), "").unwrap();
+        lines
+    }
+}
+
+fn count(trace: &[String], line: &str) -> usize {
+    trace.iter().filter(|found| *found == line).count()
 }
 
 /// Whether it succeeded, and all that it wrote.
@@ -72,23 +100,28 @@ fn on_cpu(model: &str, prompt: &[Token]) -> Vec<f32> {
     scores(&Server::start(model, &["--ctx", "4096"]), prompt)
 }
 
+fn quantized() -> TempFile {
+    let weights = SynthRng(1).blocks(Format::Q8_0, 64 * 128, 0.1);
+    rewrite(BYTE_MODEL, |file| file.set_tensor("blk.0.ffn_up.weight", &[64, 128], 8, weights))
+}
+
 /// 2048 bytes of cache a token, and a trained window that needs 32 GiB.
 fn vast() -> TempFile {
     rewrite(BYTE_MODEL, |file| file.set("llama.context_length", 1u32 << 24))
 }
 
 #[test]
-#[ignore = "needs a C++ compiler"]
+#[ignore = "slow"]
 fn every_kernel_agrees_with_the_reference() {
-    // The oldest cards have the least shared memory, and so other tilings.
+    // The oldest cards have PTX of their own, and only the data-centre cards take quantized weights to cuBLAS.
     for capability in [90, 75] {
         let (passed, text) = run(on_double(&format!("CAPABILITY={capability}"), &["check-gpu"]));
-        assert!(passed && text.contains("MXFP4 times 70") && text.contains("576 and 512"), "{text}");
+        assert!(passed && text.contains("MXFP4 times 90") && text.contains("576 and 512"), "{text}");
     }
 }
 
 #[test]
-#[ignore = "needs a C++ compiler"]
+#[ignore = "slow"]
 fn every_reference_case_agrees_in_prefill_and_decode() {
     for case in cases() {
         let server =
@@ -99,7 +132,7 @@ fn every_reference_case_agrees_in_prefill_and_decode() {
 }
 
 #[test]
-#[ignore = "needs a C++ compiler"]
+#[ignore = "slow"]
 fn requests_that_run_together_or_share_a_prefix_score_as_they_do_on_the_cpu() {
     let model = fixture("gpt-oss.gguf");
     let flags = ["--ctx", "1024", "--kv-type", "q8_0", "--parallel", "12"];
@@ -122,33 +155,7 @@ fn requests_that_run_together_or_share_a_prefix_score_as_they_do_on_the_cpu() {
 }
 
 #[test]
-#[ignore = "needs a C++ compiler"]
-fn decode_replays_graphs_and_kernels_are_compiled_once() {
-    let (folder, long) = (TempDir::new().unwrap(), prompt(300));
-    let trace = folder.path().join("trace");
-    let start = || {
-        let mut command = on_double(&format!("TRACE={}", trace.display()), &["serve", "--model", BYTE_MODEL]);
-        command.env("XDG_CACHE_HOME", folder.path());
-        fs::write(&trace, "").unwrap();
-        Server::spawn(command)
-    };
-    let count = |line: &str| fs::read_to_string(&trace).unwrap().lines().filter(|found| *found == line).count();
-    let server = start();
-    assert!(count("compiled") > 0);
-    fs::write(&trace, "").unwrap();
-    server.complete(long, json!({"max_tokens": 80, "ignore_eos": true})).ok();
-    assert!(count("cuBLAS") > 0 && count("graph made") <= 2 && count("graph launched") >= 79);
-
-    drop(start());
-    assert_eq!(count("compiled"), 0);
-    let kept = fs::read_dir(folder.path().join("candor/kernels")).unwrap().next().unwrap().unwrap().path();
-    fs::write(&kept, &fs::read(&kept).unwrap()[1..]).unwrap();
-    drop(start());
-    assert_eq!(count("compiled"), 1);
-}
-
-#[test]
-#[ignore = "needs a C++ compiler"]
+#[ignore = "slow"]
 fn a_full_window_runs_on_a_small_card() {
     let model = vast();
     let flags = ["--device", "cuda", "--gpu-layers", "all", "--parallel", "1"];
@@ -171,7 +178,7 @@ fn a_full_window_runs_on_a_small_card() {
 }
 
 #[test]
-#[ignore = "needs a C++ compiler"]
+#[ignore = "slow"]
 fn nearly_the_same_card_gives_nearly_the_same_window() {
     let model = vast();
     let window = |mib: u64| number(&serve(&format!("MIB={mib}"), &model, &[]).get("/v1/context").ok()["window"]);
@@ -184,7 +191,7 @@ fn nearly_the_same_card_gives_nearly_the_same_window() {
 }
 
 #[test]
-#[ignore = "needs a C++ compiler"]
+#[ignore = "slow"]
 fn two_cards_and_the_cpu_give_the_result_of_one_device() {
     // Six layers that each have 128 MiB of cache at this window.
     let model = rewrite(&fixture("gemma3.gguf"), |file| {
@@ -206,7 +213,7 @@ fn two_cards_and_the_cpu_give_the_result_of_one_device() {
 }
 
 #[test]
-#[ignore = "needs a C++ compiler"]
+#[ignore = "slow"]
 fn the_flags_place_layers_and_limit_each_card() {
     let model = fixture("gemma3.gguf");
     for (flags, expected) in [
@@ -228,7 +235,7 @@ fn the_flags_place_layers_and_limit_each_card() {
 }
 
 #[test]
-#[ignore = "needs a C++ compiler"]
+#[ignore = "slow"]
 fn each_remedy_on_a_gpu_gives_the_window_that_it_names() {
     let model = vast();
     for given in ["--assume-host-memory 16GiB", "--assume-host-memory 16GiB --ctx 8k"] {
@@ -244,7 +251,7 @@ fn each_remedy_on_a_gpu_gives_the_window_that_it_names() {
 }
 
 #[test]
-#[ignore = "needs a C++ compiler"]
+#[ignore = "slow"]
 fn an_integrated_gpu_shares_the_hosts_budget() {
     let plan = serve("INTEGRATED=1", &vast(), &["--memory-limit", "2GiB"]).get("/v1/context").ok();
     let uses = ["weights_bytes", "scratch_bytes", "reserve_bytes", "kv_bytes"];
@@ -254,22 +261,17 @@ fn an_integrated_gpu_shares_the_hosts_budget() {
 }
 
 #[test]
-#[ignore = "needs a C++ compiler"]
+#[ignore = "slow"]
 fn a_gpu_that_cannot_be_used_is_an_error_under_cuda_and_explained_under_auto() {
     for (settings, cause) in [
         ("MIB=", "no CUDA-capable device"),
         ("CAPABILITY=70", "compute capability of 7.0 is too old"),
         ("DRIVER=11080", "it runs CUDA 11.8"),
-        ("DRIVER=12040", "too old for NVRTC 13"),
         ("MIB=50", "out of memory"),
         ("MIB=200", "no GPU has room"),
-        ("MISCOUNT=1", "disagrees with the CPU reference"),
+        (MISCOUNT, "disagrees with the CPU reference"),
     ] {
-        // Only a quantized model uses dp4a.
-        let model = rewrite(BYTE_MODEL, |file| {
-            let weights = candor_kernels::SynthRng(1).blocks(candor_kernels::Format::Q8_0, 64 * 128, 0.1);
-            file.set_tensor("blk.0.ffn_up.weight", &[64, 128], 8, weights)
-        });
+        let model = quantized();
         let (started, text) = run(on_double(settings, &["serve", "--model", &model, "--device", "cuda"]));
         assert!(!started && text.contains(cause) && text.contains("--device cpu"), "{settings}: {text}");
         let server = serve(settings, &model, &["--gpu-layers", if settings == "MIB=200" { "auto" } else { "99" }]);
@@ -282,33 +284,7 @@ fn a_gpu_that_cannot_be_used_is_an_error_under_cuda_and_explained_under_auto() {
 }
 
 #[test]
-#[ignore = "needs a C++ compiler"]
-fn without_cublas_or_a_known_architecture_it_still_runs_and_without_nvrtc_it_says_so() {
-    let only = |names: &[&str]| {
-        let folder = TempDir::new().unwrap();
-        names
-            .iter()
-            .for_each(|name| std::os::unix::fs::symlink(double::FOLDER.join(name), folder.path().join(name)).unwrap());
-        let mut command = on_double("CAPABILITY=120", &["serve", "--model", BYTE_MODEL, "--device", "cuda"]);
-        command.env("LD_LIBRARY_PATH", folder.path());
-        (command, folder)
-    };
-    // The loader would find the real libraries, if this machine has them.
-    let installed = fs::read(Path::new("/etc/ld.so.cache")).unwrap_or_default();
-    if [&b"libcublas.so"[..], b"libnvrtc.so"].iter().any(|name| installed.windows(name.len()).any(|part| part == *name))
-    {
-        return println!("skipped: CUDA libraries are installed");
-    }
-    let (command, _folder) = only(&["libcuda.so", "libnvrtc.so"]);
-    let (server, tokens) = (Server::spawn(command), prompt(300));
-    assert!(server.log().contains("long prompts will be slower"), "{}", server.log());
-    assert!(distance(&scores(&server, &tokens), &on_cpu(BYTE_MODEL, &tokens)) < 0.01);
-    let (command, _folder) = only(&["libcuda.so"]);
-    assert!(run(command).1.contains("pip install nvidia-cuda-nvrtc"));
-}
-
-#[test]
-#[ignore = "needs a C++ compiler"]
+#[ignore = "slow"]
 fn a_device_error_fails_the_request_and_ends_the_process() {
     let folder = TempDir::new().unwrap();
     let switch = folder.path().join("fault");
@@ -326,7 +302,7 @@ fn a_device_error_fails_the_request_and_ends_the_process() {
 }
 
 #[test]
-#[ignore = "needs a C++ compiler and Python"]
+#[ignore = "slow, and needs Python"]
 fn the_script_for_real_gpus_tells_a_pass_from_a_failure() {
     let script = |settings, flags: &str| {
         let mut python = Command::new("python3");

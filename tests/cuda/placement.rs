@@ -1,15 +1,11 @@
 //! Serving with experts on the host, a card's margin, and the log of a card that goes unused.
 
-use std::fs;
-
-use candor_kernels::{Format, SynthRng};
 use serde_json::json;
-use tempfile::NamedTempFile;
 
-use super::{MIB, number, plan, scores, serve, vast};
+use super::{MIB, MISCOUNT, Trace, number, plan, quantized, scores, serve, vast};
 use crate::decoder::{distance, prompt};
 use crate::experts::{logged, with_large_experts};
-use crate::harness::{BYTE_MODEL, Server, fixture, rewrite};
+use crate::harness::{BYTE_MODEL, Server, fixture};
 
 /// The fewest tokens in a batch whose experts are streamed, as the plan states it.
 fn streaming_rows(server: &Server) -> usize {
@@ -18,7 +14,7 @@ fn streaming_rows(server: &Server) -> usize {
 }
 
 #[test]
-#[ignore = "needs a C++ compiler"]
+#[ignore = "slow"]
 fn experts_on_the_host_give_the_result_of_the_cpu() {
     // Plain experts, ones with biases, and ones beside a shared expert and a dense layer.
     for (name, flags) in [
@@ -41,26 +37,21 @@ fn experts_on_the_host_give_the_result_of_the_cpu() {
 }
 
 #[test]
-#[ignore = "needs a C++ compiler"]
+#[ignore = "slow"]
 fn experts_cross_to_the_card_for_a_long_prompt_and_not_for_a_reply() {
-    let ((model, layer_bytes), trace) = (with_large_experts(2, 512), NamedTempFile::new().unwrap());
-    let server = serve(
-        &format!("TRACE={}", trace.path().display()),
-        &model,
-        &["--device", "cuda", "--ctx", "2048", "--cpu-moe"],
-    );
+    let ((model, layer_bytes), trace) = (with_large_experts(2, 512), Trace::new());
+    let server = serve(&trace.setting(), &model, &["--device", "cuda", "--ctx", "2048", "--cpu-moe"]);
     let uploaded = |tokens, max_tokens: usize| {
-        fs::write(trace.path(), "").unwrap();
+        trace.take();
         server.complete(prompt(tokens), json!({"max_tokens": max_tokens, "ignore_eos": true})).ok();
-        let trace = fs::read_to_string(trace.path()).unwrap();
-        trace.lines().filter_map(|line| line.strip_prefix("uploaded ")?.parse::<u64>().ok()).sum::<u64>()
+        trace.take().iter().filter_map(|line| line.strip_prefix("uploaded ")?.parse::<u64>().ok()).sum::<u64>()
     };
     let (reply, long) = (uploaded(2, 20), uploaded(streaming_rows(&server) + 20, 1));
     assert!(reply < layer_bytes / 16 && long > layer_bytes / 2, "{reply} and {long} of {layer_bytes}");
 }
 
 #[test]
-#[ignore = "needs a C++ compiler"]
+#[ignore = "slow"]
 fn a_full_window_runs_on_a_card_that_is_too_small_for_the_experts() {
     let (model, flags) = (with_large_experts(16, 1024).0, ["--device", "cuda", "--ctx", "64", "--parallel", "1"]);
     let roomy = serve("", &model, &[&flags[..], &["--n-cpu-moe", "12"]].concat()).get("/v1/context").ok();
@@ -76,7 +67,7 @@ fn a_full_window_runs_on_a_card_that_is_too_small_for_the_experts() {
 }
 
 #[test]
-#[ignore = "needs a C++ compiler"]
+#[ignore = "slow"]
 fn a_card_that_drives_a_desktop_keeps_a_larger_margin() {
     let model = vast();
     let [alone, display, shared] =
@@ -96,15 +87,13 @@ fn a_card_that_drives_a_desktop_keeps_a_larger_margin() {
 }
 
 #[test]
-#[ignore = "needs a C++ compiler"]
+#[ignore = "slow"]
 fn a_card_that_goes_unused_is_a_warning_unless_that_was_asked_for() {
-    // Only a quantized model uses the instruction that MISCOUNT breaks.
-    let weights = SynthRng(1).blocks(Format::Q8_0, 64 * 128, 0.1);
-    let model = rewrite(BYTE_MODEL, |file| file.set_tensor("blk.0.ffn_up.weight", &[64, 128], 8, weights));
+    let model = quantized();
     for (settings, flags, level, cause) in [
         ("CAPABILITY=70", &[][..], "WARN", "too old"),
         ("DRIVER=11080", &[], "WARN", "CUDA 11.8"),
-        ("MISCOUNT=1", &[], "WARN", "candor check-gpu"),
+        (MISCOUNT, &[], "WARN", "candor check-gpu"),
         ("CAPABILITY=70", &["--device", "cpu"], "INFO", "--device cpu"),
         ("CAPABILITY=70", &["--gpu-layers", "0"], "INFO", "--gpu-layers 0"),
     ] {

@@ -214,13 +214,17 @@ fn copy(stream: usize, work: impl Fn(&mut GlobalMemory) -> crate::Result + Send 
 unsafe extern "C" fn cuMemcpyHtoDAsync_v2(to: u64, from: usize, bytes: usize, stream: usize) -> Status {
     trace(format_args!("uploaded {bytes}"));
     // SAFETY: the caller keeps the host's bytes until it has waited for the stream.
-    copy(stream, move |memory| memory.range(to, bytes).map(|to| unsafe { ptr::copy(from as _, to.as_mut_ptr(), bytes) }))
+    copy(stream, move |memory| {
+        memory.range(to, bytes).map(|to| unsafe { ptr::copy(from as _, to.as_mut_ptr(), bytes) })
+    })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuMemcpyDtoHAsync_v2(to: usize, from: u64, bytes: usize, stream: usize) -> Status {
     // SAFETY: as above.
-    copy(stream, move |memory| memory.range(from, bytes).map(|from| unsafe { ptr::copy(from.as_ptr(), to as _, bytes) }))
+    copy(stream, move |memory| {
+        memory.range(from, bytes).map(|from| unsafe { ptr::copy(from.as_ptr(), to as _, bytes) })
+    })
 }
 
 #[unsafe(no_mangle)]

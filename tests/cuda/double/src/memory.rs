@@ -42,7 +42,11 @@ impl<const BITS: u32, E, T: DerefMut<Target = [E]>> AddressSpace<BITS, T> {
     /// An instruction's access, which is aligned to its own size.
     #[inline(always)]
     pub fn aligned(&mut self, address: u64, len: usize) -> Result<&mut [E]> {
-        if address.is_multiple_of(len as u64) { self.range(address, len) } else { Err(refuse("misaligned", address, len)) }
+        if address.is_multiple_of(len as u64) {
+            self.range(address, len)
+        } else {
+            Err(refuse("misaligned", address, len))
+        }
     }
 }
 

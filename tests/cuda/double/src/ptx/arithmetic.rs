@@ -138,7 +138,8 @@ fn conversion(parts: &[&str], o: Operands) -> Option<Step> {
         ["f32", "f16"] => lanewise!(o, |a: u16| half::to_float(a)),
         ["rn", "f16", "f32"] => lanewise!(o, |a: f32| half::from_float(a)),
         ["rn", "f16x2", "f32"] => {
-            lanewise!(o, |high: f32, low: f32| u32::from(half::from_float(high)) << 16 | u32::from(half::from_float(low)))
+            lanewise!(o, |high: f32, low: f32| u32::from(half::from_float(high)) << 16
+                | u32::from(half::from_float(low)))
         }
         ["rn", "f32", "s32"] => lanewise!(o, |a: i32| a as f32),
         ["rn", "f32", "u32"] => lanewise!(o, |a: u32| a as f32),

@@ -98,7 +98,8 @@ fn multiply<const K: usize>(o: Operands, tall: usize, deep: usize) -> Option<Ste
         }
         let mut results = [[0; 32]; 4];
         for (index, (result, c)) in results.iter_mut().zip(&c).enumerate() {
-            let (c, sum) = (registers.read::<u32>(*c), each(|lane| sums[index / 2].as_flattened()[2 * lane + index % 2]));
+            let (c, sum) =
+                (registers.read::<u32>(*c), each(|lane| sums[index / 2].as_flattened()[2 * lane + index % 2]));
             *result = match K {
                 8 => each(|lane| (f32::from_bits(c[lane]) + sum[lane]).to_bits()),
                 _ => each(|lane| c[lane].wrapping_add_signed(sum[lane] as i32)),

@@ -78,7 +78,9 @@ impl Kernel {
             let parts = &statement.opcode.split('.').collect::<Vec<_>>()[..];
             let operands = Operands { list: &statement.operands, places: &places };
             let action = match (parts, operands.list) {
-                (["bra"] | ["bra", "uni"], [Operand::Name(label)]) => entry.labels.get(label).copied().map(Action::Branch),
+                (["bra"] | ["bra", "uni"], [Operand::Name(label)]) => {
+                    entry.labels.get(label).copied().map(Action::Branch)
+                }
                 (["ret"], []) => Some(Action::Exit),
                 (["bar", "sync"], [Operand::Number(0)]) => Some(Action::Barrier(None)),
                 (["bar", "red", "or", "pred"], [_, Operand::Number(0), _]) => {

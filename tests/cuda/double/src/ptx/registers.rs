@@ -87,10 +87,13 @@ impl RegisterFile {
     pub fn write<T: Scalar>(&mut self, place: Place, mask: Mask, values: &Lanes<T>) {
         #[inline(always)]
         fn blend<W: Scalar>(old: &mut Lanes<W>, mask: Mask, new: Lanes<W>) {
-            *old = if mask == !0 { new } else { each(|lane| if mask >> lane & 1 != 0 { new[lane] } else { old[lane] }) };
+            *old =
+                if mask == !0 { new } else { each(|lane| if mask >> lane & 1 != 0 { new[lane] } else { old[lane] }) };
         }
         match place {
-            Place::Narrow(slot) => blend(&mut self.narrow[slot].0, mask, each(|lane| values[lane].to_register() as u32)),
+            Place::Narrow(slot) => {
+                blend(&mut self.narrow[slot].0, mask, each(|lane| values[lane].to_register() as u32))
+            }
             Place::Wide(slot) => blend(&mut self.wide[slot].0, mask, each(|lane| values[lane].to_register())),
             Place::Constant(_) => panic!("an instruction writes to a constant"),
         }

@@ -69,7 +69,8 @@ impl Kernel {
                 let Action::Barrier(reduction) = self.code[warp.paths.first()?.0].action else { return None };
                 reduction
             };
-            let holds = |warp: &Warp| reduction(warp).is_some_and(|(_, own)| warp.registers.mask(own) & warp.paths[0].1 != 0);
+            let holds =
+                |warp: &Warp| reduction(warp).is_some_and(|(_, own)| warp.registers.mask(own) & warp.paths[0].1 != 0);
             let any = warps.iter().any(holds);
             for warp in warps.iter_mut().filter(|warp| !warp.paths.is_empty()) {
                 if let Some((to, _)) = reduction(warp) {

@@ -185,7 +185,11 @@ impl EntryReader {
             self.entry.shared_bytes.push(bytes);
             self.scopes[0].insert(name.into(), Operand::Number(address));
         }
-        self.scopes.iter().rev().find_map(|scope| scope.get(name).cloned()).unwrap_or_else(|| Operand::Name(name.into()))
+        self.scopes
+            .iter()
+            .rev()
+            .find_map(|scope| scope.get(name).cloned())
+            .unwrap_or_else(|| Operand::Name(name.into()))
     }
 }
 

@@ -8,8 +8,10 @@ use crate::{Result, half};
 /// Runs a block in which each thread has its index in `%t`, and ten words in `%r0` to `%r9`, which are returned.
 /// `%data` is where the thread's words are in global memory, and `tile` is 512 bytes of shared memory.
 fn run(body: &str, words: &[[u32; 10]]) -> Result<Vec<[u32; 10]>> {
-    let each_word = |line: &str| (0..10).map(|i| line.replace('I', &i.to_string()).replace('O', &(4 * i).to_string())).collect();
-    let [loads, stores]: [String; 2] = ["ld.global.u32 %rI, [%data+O];", "st.global.u32 [%data+O], %rI;"].map(each_word);
+    let each_word =
+        |line: &str| (0..10).map(|i| line.replace('I', &i.to_string()).replace('O', &(4 * i).to_string())).collect();
+    let [loads, stores]: [String; 2] =
+        ["ld.global.u32 %rI, [%data+O];", "st.global.u32 [%data+O], %rI;"].map(each_word);
     let module = Module::parse(&format!(
         ".visible .entry test(\n.param .u64 start\n)\n{{
         .reg .b32 %r<10>; .reg .b32 %t, %x; .reg .b64 %data, %rd; .reg .pred %p; .shared .align 16 .b8 tile[512];
@@ -65,7 +67,8 @@ fn lanes_that_loop_unequally_meet_again_for_a_shuffle() {
 
 #[test]
 fn a_barrier_orders_warps_and_reduces_a_predicate() {
-    let across = "mad.lo.s32 %x, %t, 4, tile; st.shared.u32 [%x], %t; bar.sync 0; xor.b32 %x, %x, 128; ld.shared.u32 %r0, [%x];";
+    let across =
+        "mad.lo.s32 %x, %t, 4, tile; st.shared.u32 [%x], %t; bar.sync 0; xor.b32 %x, %x, 128; ld.shared.u32 %r0, [%x];";
     assert_eq!(firsts(across, 64), (0..64).map(|thread| thread ^ 32).collect::<Vec<_>>());
     for (thread, expected) in [(40, 1), (64, 0)] {
         let body = format!("setp.eq.s32 %p, %t, {thread}; bar.red.or.pred %p, 0, %p; selp.u32 %r0, 1, 0, %p;");
@@ -131,7 +134,8 @@ fn mma_multiplies_the_matrices_that_its_fragments_describe() {
                 _ => pack(word - 8, &|i| b(in_b(lane / 4, lane % 4, i))),
             })
         });
-        let found = run(&format!("mma.sync.aligned.m{m}n8k{k}.row.col.{kinds} {sums}, {factors}, {sums};"), &words).unwrap();
+        let found =
+            run(&format!("mma.sync.aligned.m{m}n8k{k}.row.col.{kinds} {sums}, {factors}, {sums};"), &words).unwrap();
         for (lane, i) in (0..32).flat_map(|lane| (0..m / 4).map(move |i| (lane, i))) {
             let (row, col) = (lane / 4 + if i < 2 { 0 } else { 8 }, lane % 4 * 2 + (i & 1));
             let product: i32 = (0..k).map(|k| a((row, k)) * b((k, col))).sum();
@@ -149,7 +153,10 @@ fn what_a_card_might_let_pass_is_a_fault() {
         ("st.shared.u32 [tile], %t;", "a race"),
         ("mad.lo.s32 %x, %t, 4, tile; st.shared.u32 [%x], %t; ld.shared.u32 %r0, [tile];", "reads what another wrote"),
         ("ld.shared.u32 %r0, [tile]; mad.lo.s32 %x, %t, 4, tile; st.shared.u32 [%x], %t;", "writes what another read"),
-        ("setp.lt.u32 %p, %t, 4; @%p bra $end; shfl.sync.bfly.b32 %r0|%p, %t, 1, 31, -1; $end:", "only the lanes 0xfffffff0"),
+        (
+            "setp.lt.u32 %p, %t, 4; @%p bra $end; shfl.sync.bfly.b32 %r0|%p, %t, 1, 31, -1; $end:",
+            "only the lanes 0xfffffff0",
+        ),
         ("setp.lt.u32 %p, %t, 4; @%p bra $other; bar.sync 0; $other: bar.sync 0;", "only the lanes"),
         ("sin.approx.f32 %r0, %r0;", "unknown instruction: sin.approx.f32"),
     ] {
