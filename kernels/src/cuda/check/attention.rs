@@ -18,7 +18,7 @@ pub(super) fn all() -> Vec<CheckCase> {
     // Narrower heads are padded, and a small latent cache is read as keys and again as values.
     let narrower = [(100, 48, false), (8, 8, false), (96, 64, true), (288, 160, true)];
     for (index, (key_dim, value_dim, latent)) in widest.into_iter().chain(narrower).enumerate() {
-        let (pairs, odd) = (key_dim.min(64) / 2, index % 2 == 1);
+        let (pairs, odd) = ((key_dim - if latent { value_dim } else { 0 }).min(64) / 2, index % 2 == 1);
         let frequencies = (0..pairs).map(|pair| 1e4f64.powf(-(pair as f64) / pairs as f64)).collect();
         let (style, first) = if latent { (RopeStyle::Interleaved, value_dim) } else { (RopeStyle::Neox, 0) };
         let attention = Attention {

@@ -5,13 +5,14 @@ use crate::cuda::matmul::BLAS_ROWS;
 use crate::cuda::scratch::FEW_ROWS;
 use crate::error::Result;
 use crate::{
-    Activation, Chunk, ExpertGroups, Format, GatedMlp, Input, Linear, Matrix, Output, Router, Routing, Scoring,
-    SynthRng,
+    Activation, Backend, Buffer, Chunk, ExpertGroups, Format, GatedMlp, Input, Linear, Matrix, Output, Router, Routing,
+    Scoring, SynthRng,
 };
 
 /// The tensor cores take floats, and cuBLAS all weights, rounded to halves, and their activations likewise.
 const HALVES: f32 = 4e-3;
-/// Quantized weights take activations rounded to bytes, as on the CPU, and twice over in a gated MLP.
+/// Quantized weights take activations rounded to bytes, as on the CPU. Inputs are chosen to survive that, but what
+/// an MLP makes of them does not.
 const BYTES: f32 = 0.06;
 /// Batches that take each kernel, with a remainder.
 const BATCHES: [usize; 4] = [1, FEW_ROWS - 1, 90, BLAS_ROWS + 1];
@@ -64,8 +65,18 @@ fn cols(format: Format, about: usize) -> usize {
     if format.block_weights() == 1 { about + 19 } else { (about + 1).next_multiple_of(format.block_weights()) }
 }
 
+/// Rows of several blocks, since made-up blocks differ much in size and the errors of rounding go with them.
+fn hidden_width(down: Format) -> usize {
+    if down.block_weights() == 1 { 51 } else { 256 }
+}
+
 fn signs(rng: &mut SynthRng, count: usize) -> Vec<f32> {
     (0..count).map(|_| rng.value().round().clamp(-1.0, 1.0)).collect()
+}
+
+/// An MLP's results differ much in size from token to token, and so do the errors of rounding.
+fn read_rows(backend: &mut dyn Backend, buffer: Buffer, width: usize) -> Result<Vec<Vec<f32>>> {
+    Ok(backend.read(buffer)?.chunks(width).map(<[f32]>::to_vec).collect())
 }
 
 /// Every kernel of one format, with activations that rounding to bytes leaves as they are.
@@ -101,7 +112,13 @@ fn mlp(
     [parts, width, hidden]: [usize; 3],
     activation: Activation,
 ) -> GatedMlp {
-    let [gate, up] = [formats[0], formats[1]].map(|format| linear(rng, format, [parts, hidden, width]));
+    let [mut gate, mut up] = [formats[0], formats[1]].map(|format| linear(rng, format, [parts, hidden, width]));
+    // The error of rounding to bytes goes with the largest value of a run. These biases keep that near the others.
+    if formats[2].block_weights() > 1 {
+        let mut biases =
+            |shift: fn(f32) -> f32| Some(Vec::from_iter(rng.values(parts * hidden).into_iter().map(shift)).into());
+        (gate.bias, up.bias) = (biases(|value| value + 1.5), biases(|value| value + 3f32.copysign(value)));
+    }
     GatedMlp { gate, up, down: linear(rng, formats[2], [parts, width, hidden]), activation }
 }
 
@@ -111,10 +128,12 @@ pub(super) fn fused(format: Format) -> Vec<CheckCase> {
     let mut cases = Vec::new();
     let activations = [Activation::Silu, Activation::Gelu, Activation::ClampedSilu, Activation::BoundedSilu(0.5)];
     for (tokens, activation) in BATCHES.into_iter().zip(activations) {
-        let (x, norm) = (rng.values(tokens * width), norm(width));
+        let norm = norm(width);
+        let x: Vec<f32> =
+            signs(&mut rng, tokens * width).iter().zip(norm.weight.iter().cycle()).map(|(x, by)| x / by).collect();
         let [a, b, c] = [width, 3 * (width + 8), 5].map(|rows| linear(&mut rng, format, [1, rows, width]));
         let stack = rng.matrix(format, [1, 3 * 12, width]).split(3).slice(2..12);
-        let dense = mlp(&mut rng, [format; 3], [1, width, width], activation);
+        let dense = mlp(&mut rng, [format; 3], [1, width, hidden_width(format)], activation);
         let tolerance = if format.block_weights() > 1 { BYTES } else { 2.0 * HALVES };
         let name = format!("{format:?} layer with {activation:?} times {tokens}");
         cases.push(CheckCase::new(name, tokens, tolerance, move |backend| {
@@ -122,9 +141,13 @@ pub(super) fn fused(format: Format) -> Vec<CheckCase> {
             backend.matmul(Input(X, Some(&norm)), &[(&a, Output::Add(X)), (&b, Output::Set(Y)), (&c, Output::Set(Z))]);
             backend.matmul_heads(Y, &stack, OUT);
             backend.matmul(Input(X, Some(&norm)), &[(&c, Output::Add(Z)), (&a, Output::Set(SPARE))]);
+            let mut results =
+                [X, Y, Z, SPARE, OUT].into_iter().map(|buffer| read(backend, buffer)).collect::<Result<Vec<_>>>()?;
+            begin(backend, width, &x)?;
             backend.feed_forward(Input(X, Some(&norm)), Some(&dense), None, Output::Set(Y));
             backend.rms_norm(Y, &norm, Output::Add(X));
-            [X, Y, Z, SPARE, OUT].into_iter().map(|buffer| read(backend, buffer)).collect()
+            results.extend([read_rows(backend, X, width)?, read_rows(backend, Y, width)?].concat());
+            Ok(results)
         }));
     }
     // One block's warps go through more than 32 runs of these rows each.
@@ -170,7 +193,7 @@ fn mixture(routing: &Routing, count: usize, formats: [Format; 3]) -> (CheckCase,
     let router: Vec<f32> = (0..count * width).map(|_| (rng.value() * 100.0).round() / 1024.0).collect();
     let logits = Matrix::new(Format::F32, [1, count, width], bytemuck::cast_slice(&router).to_vec().into()).into();
     let router = Router { logits, routing: Routing { bias, by_token, ..routing.clone() } };
-    let hidden = formats[2].block_weights().max(32);
+    let hidden = hidden_width(formats[2]);
     let stack = mlp(&mut rng, formats, [count, width, hidden], Activation::Silu);
     let dense = groups.is_none().then(|| mlp(&mut rng, formats, [1, width, 2 * hidden], Activation::Silu));
     let inputs = [1, 3, 90].map(|tokens| signs(&mut rng, tokens * width));
@@ -180,9 +203,9 @@ fn mixture(routing: &Routing, count: usize, formats: [Format; 3]) -> (CheckCase,
             begin(backend, width, x)?;
             backend.route(Input(X, None), &router);
             backend.feed_forward(Input(X, None), dense.as_ref(), Some(&experts), Output::Set(OUT));
-            let first = read(backend, OUT)?;
+            let first = read_rows(backend, OUT, width)?;
             backend.feed_forward(Input(X, None), dense.as_ref(), Some(&experts), Output::Add(X));
-            Ok([first, read(backend, X)?])
+            Ok([first, read_rows(backend, X, width)?].concat())
         };
         Ok(inputs.iter().map(run).collect::<Result<Vec<_>>>()?.concat())
     });

@@ -160,8 +160,10 @@ fn special(o: Operands) -> Option<Step> {
     let axis = "xyz".find(axis)?;
     let which = ["%tid", "%ntid", "%ctaid", "%nctaid"].iter().position(|known| *known == name)?;
     Some(Box::new(move |warp, block, mask| {
-        let thread = |lane| [warp.thread(lane).into(), 0, 0];
-        let values = each(|lane| [thread(lane), [block.threads, 1, 1], block.index, block.grid][which][axis]);
+        let values = match (which, axis) {
+            (0, 0) => each(|lane| warp.thread(lane).into()),
+            _ => [[[0; 3], [block.threads, 1, 1], block.index, block.grid][which][axis]; 32],
+        };
         warp.registers.write(to, mask, &values);
         Ok(())
     }))
