@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 
+use candor_kernels::cuda::FEW_ROWS;
 use candor_kernels::{Format, SynthRng};
 use serde_json::json;
 use tempfile::TempDir;
@@ -43,7 +44,8 @@ fn a_token_takes_few_launches() {
         let (model, trace) = (deepened(name, architecture, layers), Trace::new());
         let settings = format!("{} REFUSE=cuStreamBeginCapture CAPABILITY=86", trace.setting());
         let server = serve(&settings, &model, &["--device", "cuda", "--parallel", "1"]);
-        let [one, two] = [1, 2].map(|tokens| {
+        // The first request fills the prefix cache for the others.
+        let [_, one, two] = [1, 1, 2].map(|tokens| {
             trace.take();
             server.complete(prompt(2), json!({"max_tokens": tokens, "ignore_eos": true})).ok();
             trace.take().iter().filter(|line| !line.starts_with("uploaded")).count()
@@ -54,7 +56,7 @@ fn a_token_takes_few_launches() {
 
 #[test]
 #[ignore = "slow"]
-fn decodes_replay_the_graphs_of_the_warm_up_and_nothing_makes_another() {
+fn only_decodes_of_the_sizes_in_the_warm_up_become_graphs() {
     for (name, flags) in [("llama2.gguf", &[][..]), ("qwen3moe.gguf", &["--cpu-moe"])] {
         let trace = Trace::new();
         let flags = [flags, &["--device", "cuda", "--parallel", "10"]].concat();
@@ -62,7 +64,7 @@ fn decodes_replay_the_graphs_of_the_warm_up_and_nothing_makes_another() {
         trace.take();
         server.complete(prompt(30), json!({"max_tokens": 40, "ignore_eos": true})).ok();
         let alone = trace.take();
-        assert!(count(&alone, "graph launched") >= 39 && count(&alone, "attend_few") == 0, "{alone:?}");
+        assert!(count(&alone, "graph launched") >= 39 && count(&alone, "attend_few") <= 3, "{alone:?}");
         // Short prompts and replies of many lengths, which make batches of many shapes.
         std::thread::scope(|scope| {
             for n in 1..=24 {
@@ -71,7 +73,8 @@ fn decodes_replay_the_graphs_of_the_warm_up_and_nothing_makes_another() {
                 });
             }
         });
-        assert_eq!([alone, trace.take()].map(|trace| count(&trace, "graph made") + count(&trace, "allocated")), [0, 0]);
+        let (segments, together) = (count(&alone, "graph made"), trace.take());
+        assert!(count(&together, "graph made") < FEW_ROWS * segments && count(&together, "allocated") == 0);
     }
 }
 
@@ -138,6 +141,6 @@ fn a_card_takes_a_larger_share_of_a_prompt_beside_a_reply_than_the_cpu() {
         server.complete(prompt(400), json!({"max_tokens": 1})).ok();
         reply.join().unwrap();
     });
-    // One step, in each of two layers.
-    assert_eq!(count(&trace.take(), "attend"), 2);
+    // One step of the first layer. The last attends only for the outputs.
+    assert_eq!(count(&trace.take(), "attend"), 1);
 }

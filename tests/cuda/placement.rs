@@ -52,18 +52,18 @@ fn experts_cross_to_the_card_for_a_long_prompt_and_not_for_a_reply() {
 
 #[test]
 #[ignore = "slow"]
-fn a_full_window_runs_on_a_card_that_is_too_small_for_the_experts() {
-    let (model, flags) = (with_large_experts(16, 1024).0, ["--device", "cuda", "--ctx", "64", "--parallel", "1"]);
-    let roomy = serve("", &model, &[&flags[..], &["--n-cpu-moe", "12"]].concat()).get("/v1/context").ok();
+fn a_card_that_is_too_small_for_the_experts_keeps_the_window_and_the_layers() {
+    let (model, flags) = (with_large_experts(8, 512).0, ["--device", "cuda", "--ctx", "max", "--parallel", "1"]);
+    let roomy = serve("", &model, &[&flags[..], &["--n-cpu-moe", "5"]].concat()).get("/v1/context").ok();
     let uses = ["weights_bytes", "scratch_bytes", "reserve_bytes", "kv_bytes"];
     let mib = uses.iter().map(|name| number(&roomy["devices"][0][name])).sum::<u64>().div_ceil(MIB);
 
     let server = serve(&format!("MIB={mib}"), &model, &flags);
     let host = &server.get("/v1/context").ok()["devices"][1];
     let moved = host["experts"].as_array().unwrap().len();
-    assert!(host["layers"] == json!([]) && (12..16).contains(&moved), "{host}");
-    let reply = server.complete(prompt(60), json!({"max_tokens": 100, "ignore_eos": true})).ok();
-    assert_eq!(reply["usage"]["total_tokens"], 64);
+    assert!(host["layers"] == json!([]) && (5..8).contains(&moved), "{host}");
+    let reply = server.complete(prompt(100), json!({"max_tokens": 4, "ignore_eos": true})).ok();
+    assert_eq!(reply["usage"]["total_tokens"], 104);
 }
 
 #[test]

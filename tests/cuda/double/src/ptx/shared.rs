@@ -7,7 +7,7 @@ use crate::memory::{AddressSpace, POISON, SmallSpace};
 /// A thread's index, or one of these.
 pub type Accessor = u16;
 const NOBODY: Accessor = 0xffff;
-/// Several threads, which a collective load or a copy that is under way counts as too.
+/// Several threads, which a collective load counts as too.
 pub const SEVERAL: Accessor = 0xfffe;
 /// Atomic operations, which do not race with each other.
 pub const ATOMIC: Accessor = 0xfffd;

@@ -2,7 +2,7 @@
 
 use super::registers::{Place, Scalar, lanes_of};
 use super::schedule::{Block, PendingCopy};
-use super::shared::{ATOMIC, Accessor};
+use super::shared::{ATOMIC, Accessor, SEVERAL};
 use super::{Address, Operands, Step};
 use crate::Result;
 use crate::memory::POISON;
@@ -94,16 +94,20 @@ pub fn from_bytes<T: Scalar>(bytes: &[u8]) -> T {
 fn load<T: Scalar, const N: usize>(space: StateSpace, address: Address, to: &[Place]) -> Step {
     let to = to.to_vec();
     Box::new(move |warp, block, mask| {
-        // A parameter that is named is the same for every lane.
-        let uniform = matches!((space, address.0), (StateSpace::Param, Place::Constant(_)));
-        let (addresses, mut values) = (address.read(warp), [[T::default(); 32]; N]);
-        for lane in lanes_of(if uniform { 1 } else { mask }) {
+        let addresses = address.read(warp);
+        let part = |bytes: &[u8], index: usize| from_bytes::<T>(&bytes[index * size_of::<T>()..]);
+        // Lanes often read one value together, and always so from parameters.
+        if mask.count_ones() > 1 && addresses.iter().fold(0, |differ, own| differ | (own ^ addresses[0])) == 0 {
+            let bytes = space.read(block, addresses[0], N * size_of::<T>(), SEVERAL)?;
+            (0..N).for_each(|index| warp.registers.write(to[index], mask, &[part(bytes, index); 32]));
+            return Ok(());
+        }
+        let mut values = [[T::default(); 32]; N];
+        for lane in lanes_of(mask) {
             let bytes = space.read(block, addresses[lane], N * size_of::<T>(), warp.thread(lane))?;
-            (0..N).for_each(|index| values[index][lane] = from_bytes(&bytes[index * size_of::<T>()..]));
+            (0..N).for_each(|index| values[index][lane] = part(bytes, index));
         }
-        for (to, values) in to.iter().zip(&values) {
-            warp.registers.write(*to, mask, &if uniform { [values[0]; 32] } else { *values });
-        }
+        (0..N).for_each(|index| warp.registers.write(to[index], mask, &values[index]));
         Ok(())
     })
 }
