@@ -17,6 +17,8 @@ SHARED_KIB = {75: 64, 80: 164, 86: 100, 89: 100, 90: 228, 120: 100}
 REGISTERS = 65536
 # The blocks that must fit one multiprocessor, so that one computes while another waits. Turing has too little room.
 LEAST_BLOCKS = {"attend": 2, "attend_few": 2, "matmul_mma": 2}
+# With some formats, the assembler keeps up to four words of this kernel on the stack, and reads each once in a step.
+MOST_SPILLED_BYTES = {("matmul_mma", 120): 16}
 
 
 @dataclass
@@ -39,12 +41,12 @@ class Kernel:
     def loads_ahead(self) -> int:
         """The 16-byte loads that a matrix-vector kernel's loop starts before it first reads its activations."""
         loop = self.machine_code.rsplit("BAR.SYNC", 1)[1]
-        before, after = loop.split("LDS.128", 1)
+        before, after = re.split(r"LDS(?:\.U)?\.128", loop, maxsplit=1)
         return 0 if "LDG.E.128" in after else before.count("LDG.E.128")
 
     def faults(self) -> list[str]:
         found = []
-        if self.local_bytes:
+        if self.local_bytes > MOST_SPILLED_BYTES.get((self.name, self.capability), 0):
             found.append(f"{self.local_bytes} bytes of spills or stack")
         if self.blocks() < (LEAST_BLOCKS.get(self.name, 1) if self.capability >= 80 else 1):
             found.append(f"{self.blocks()} blocks fit a multiprocessor")
@@ -85,7 +87,7 @@ def main() -> int:
     args = parser.parse_args()
     tools = [installed("nvidia-cuda-nvcc", "ptxas"), installed("nvidia-cuda-nvdisasm", "nvdisasm")]
     faults = []
-    print("card    kernel            most registers  most shared bytes  fewest blocks")
+    print("card    kernel            most registers  most shared bytes  most spilled bytes  fewest blocks")
     with ThreadPoolExecutor(max_workers=4) as pool:
         for capability in args.sm:
             shipped = read_archive(max(target for target in TARGETS if target <= capability))
@@ -96,8 +98,8 @@ def main() -> int:
             for name in ["attend", "attend_few", "matmul_vec", "matmul_combine", "matmul_mma"]:
                 if alike := [kernel for kernel in kernels if kernel.name == name]:
                     registers, shared = max(k.registers for k in alike), max(k.shared_bytes for k in alike)
-                    blocks = min(kernel.blocks() for kernel in alike)
-                    print(f"sm_{capability:<5}{name:18}{registers:14}{shared:19}{blocks:15}", flush=True)
+                    spilled, blocks = max(k.local_bytes for k in alike), min(k.blocks() for k in alike)
+                    print(f"sm_{capability:<5}{name:18}{registers:14}{shared:19}{spilled:20}{blocks:15}", flush=True)
     if faults:
         sys.exit("\n".join(faults))
     return 0

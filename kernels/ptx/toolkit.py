@@ -18,7 +18,7 @@ def installed(package: str, pattern: str) -> Path:
     folder = HERE.parents[1] / "target" / "cuda-toolkit" / pin.replace("==", "-")
     if not folder.exists():
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-deps"]
-        subprocess.run([*pip, "--target", str(folder), pin], check=True)
+        subprocess.run([*pip, "--root-user-action=ignore", "--target", str(folder), pin], check=True)
     return next(folder.rglob(pattern))
 
 

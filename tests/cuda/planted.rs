@@ -14,7 +14,7 @@ fn faults_in_the_ptx_are_caught() {
         (75, "dp4a.s32.s32", "mad.lo.s32", wrong),
         (86, "atom.global.inc", "atom.global.add", wrong),
         (86, "bar.sync \t0;", "", "a race in shared memory"),
-        (86, "shared[34048]", "shared[33920]", "out of bounds"),
+        (86, "shared[34064]", "shared[33920]", "out of bounds"),
     ] {
         let mut command =
             on_double(&format!("CAPABILITY={capability}"), &["bench", "--model", &model, "--device", "cuda"]);

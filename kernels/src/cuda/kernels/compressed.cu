@@ -57,11 +57,6 @@ struct Entry {
     const u8* values;
     const u16* scales;
 
-    DEVICE float get(int at) const {
-        if (!scales) return half_to_float(load<u16>(values + 2 * at));
-        return byte_to_float(load<u8>(values + at), 0) * half_to_float(load<u16>(scales + at / 32));
-    }
-
     DEVICE void get_eight(float (&out)[8], int at) const {
         if (scales) {
             const u32 words[2] = {load<u32>(values + at), load<u32>(values + at + 4)};
@@ -228,15 +223,28 @@ attend_compressed(CacheView tokens, CacheView compressed, TopK top_k, const u16*
         }
         __syncthreads();
         float higher = peak;
-        for (int i = 0; i < count; i++) higher = fmaxf(higher, scores[i]);
+        for (int i = lane(); i < count; i += 32) higher = fmaxf(higher, scores[i]);
+        higher = warp_max(higher);
         const float kept = exp2f(peak - higher);
         weights[threadIdx.x] = exp2f(score - higher), peak = higher, total *= kept;
         __syncthreads();
-        for (int i = 0; i < count; i++) total += weights[i];
-        for (int at = threadIdx.x; at < dim; at += threads) {
-            float sum = sums[at] * kept;
-            for (int i = 0; i < count; i++) sum += weights[i] * entries[i].get(at);
-            sums[at] = sum;
+        float added = 0.0f;
+        for (int i = lane(); i < count; i += 32) added += weights[i];
+        total += warp_sum(added);
+        // Eight lanes share eight dimensions, and take every eighth entry each.
+        for (int start = 32 * warp(); start < dim; start += threads) {
+            const int at = start + lane() / 8 * 8;
+            float parts[8] = {};
+            for (int i = lane() % 8; i < count; i += 8) {
+                entries[i].get_eight(values, at);
+#pragma unroll
+                for (int n = 0; n < 8; n++) parts[n] += weights[i] * values[n];
+            }
+#pragma unroll
+            for (int n = 0; n < 8; n++) {
+                const float sum = warp_sum<8>(parts[n]);
+                if (lane() % 8 == n) sums[at + n] = sums[at + n] * kept + sum;
+            }
         }
         __syncthreads();
     }

@@ -34,7 +34,8 @@ struct alignas(16) SharedStep {
     u8 weights[TILE_ROWS][128 + 16], values[TILE_SLOTS][128 + 16];
     // A weight's scale and min, and a value's step and the sum of its run's codes.
     float2 weight_scales[128 / SCALE_WEIGHTS][TILE_ROWS], value_scales[4][TILE_SLOTS];
-    int slots[TILE_SLOTS];
+    // These wait here for the end, because the loop has no registers to spare.
+    int slots[TILE_SLOTS], run, part;
 };
 
 // A warp's 16 rows in one slice: 32 columns of bytes, or 16 of halves.
@@ -160,6 +161,23 @@ DEVICE bool join_splits(float (&sums)[TILE_SLOTS / 8][4], SplitK split, int coun
     return true;
 }
 
+DEVICE void write_tile(const float (&sums)[TILE_SLOTS / 8][4], const SharedStep& shared, const MatmulTargets& targets,
+                       int count, const float* factors, int sharing) {
+    const MatmulTarget target = targets.at(shared.run);
+    const int row = (shared.run - target.first_run) * TILE_ROWS + 16 * warp() + lane() / 4;
+    if (row >= target.rows) return;
+    const float biases[2] = {target.bias_of(shared.part, row), target.bias_of(shared.part, row + 8)};
+#pragma unroll
+    for (int i = 0; i < TILE_SLOTS / 4; i++) {
+        const int index = i / 2 * 8 + lane() % 4 * 2 + i % 2;
+        if (index >= count) break;
+        const int slot = shared.slots[index];
+        const float factor = FLOATS ? __ldg(factors + slot / sharing) : 1.0f;
+        target.write(slot, row, factor * sums[i / 2][i % 2] + biases[0]);
+        target.write(slot, row + 8, factor * sums[i / 2][2 + i % 2] + biases[1]);
+    }
+}
+
 KERNEL(TILE_THREADS, 2) matmul_mma(MatmulTargets targets, TileSlots slots, StagedForms x, SplitK split) {
     __shared__ SharedStep shared;
     const int run = blockIdx.x / slots.groups, group = blockIdx.x % slots.groups;
@@ -181,6 +199,7 @@ KERNEL(TILE_THREADS, 2) matmul_mma(MatmulTargets targets, TileSlots slots, Stage
     const bool carries_slot = own_slot < (tile.count <= 16 ? 16 : tile.count <= 32 ? 32 : TILE_SLOTS);
     const u32 first_slice = slot / slots.sharing * (cols / SLICE_WEIGHTS);
     if (own_slice == 0) shared.slots[own_slot] = slot;
+    if (threadIdx.x == 0) shared.run = run, shared.part = tile.part;
     const Planes weights = target.row(tile.part - slots.first_part, first_row + threadIdx.x / 2, cols);
     const bool has_rows = first_row + 16 * warp() < target.rows;
     Raw raws[THREAD_UNITS];
@@ -218,17 +237,5 @@ KERNEL(TILE_THREADS, 2) matmul_mma(MatmulTargets targets, TileSlots slots, Stage
         __syncthreads();
     }
     if (gridDim.y > 1 && !join_splits(sums, split, tile.count)) return;
-
-    const int row = first_row + 16 * warp() + lane() / 4;
-    if (row >= target.rows) return;
-    const float biases[2] = {target.bias_of(tile.part, row), target.bias_of(tile.part, row + 8)};
-#pragma unroll
-    for (int i = 0; i < TILE_SLOTS / 4; i++) {
-        const int index = i / 2 * 8 + lane() % 4 * 2 + i % 2;
-        if (index >= tile.count) break;
-        const int slot = shared.slots[index];
-        const float factor = FLOATS ? __ldg(x.factors + slot / slots.sharing) : 1.0f;
-        target.write(slot, row, factor * sums[i / 2][i % 2] + biases[0]);
-        target.write(slot, row + 8, factor * sums[i / 2][2 + i % 2] + biases[1]);
-    }
+    write_tile(sums, shared, targets, tile.count, x.factors, slots.sharing);
 }
