@@ -213,16 +213,16 @@ fn copy(stream: usize, work: impl Fn(&mut GlobalMemory) -> crate::Result + Send 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuMemcpyHtoDAsync_v2(to: u64, from: usize, bytes: usize, stream: usize) -> Status {
     trace(format_args!("uploaded {bytes}"));
-    // SAFETY: the caller keeps the host's bytes until it has waited for the stream.
     copy(stream, move |memory| {
+        // SAFETY: the caller keeps the host's bytes until it has waited for the stream.
         memory.range(to, bytes).map(|to| unsafe { ptr::copy(from as _, to.as_mut_ptr(), bytes) })
     })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuMemcpyDtoHAsync_v2(to: usize, from: u64, bytes: usize, stream: usize) -> Status {
-    // SAFETY: as above.
     copy(stream, move |memory| {
+        // SAFETY: as above.
         memory.range(from, bytes).map(|from| unsafe { ptr::copy(from.as_ptr(), to as _, bytes) })
     })
 }
@@ -283,7 +283,7 @@ unsafe extern "C" fn cuLaunchKernel(
     let rule = |holds, rule: &str| require(holds, &format!("{rule}, in a launch of {}", kernel.name));
     rule(!grid.contains(&0) && x < 1 << 31 && y < 1 << 16 && z < 1 << 16, "the grid's limits");
     rule((1..=kernel.most_threads.min(1024)).contains(&threads), "the kernel's launch bounds");
-    rule(threads % 32 == 0 && [threads_y, threads_z] == [1, 1] && extra == 0, "blocks are rows of whole warps");
+    rule(threads.is_multiple_of(32) && (threads_y, threads_z, extra) == (1, 1, 0), "blocks are rows of whole warps");
     rule(dynamic_bytes <= function.most_dynamic_bytes.load(Relaxed), "the function's limit on shared memory");
     rule(kernel.parameter_bytes.iter().sum::<usize>() <= 4096, "parameters take at most 4 KiB");
     // SAFETY: there is a pointer to a value for each parameter.
