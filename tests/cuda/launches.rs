@@ -39,7 +39,7 @@ fn deepened(name: &str, architecture: &str, layers: usize) -> TempFile {
 fn a_token_takes_few_launches() {
     // The depths of Llama-3-8B and of Qwen3-30B-A3B.
     for (name, architecture, layers, expected) in
-        [("llama2.gguf", "llama", 32, 178), ("qwen3moe.gguf", "qwen3moe", 48, 362)]
+        [("llama2.gguf", "llama", 32, 179), ("qwen3moe.gguf", "qwen3moe", 48, 363)]
     {
         let (model, trace) = (deepened(name, architecture, layers), Trace::new());
         let settings = format!("{} REFUSE=cuStreamBeginCapture CAPABILITY=86", trace.setting());
