@@ -63,7 +63,7 @@ impl Blas {
         let found = (LEAST_CUDA..=cuda).rev().find_map(|major| unsafe { Library::new(name(major)) }.ok());
         // It has given its kernels to the driver, so it stays loaded.
         let Some(library) = found.map(|library| &*Box::leak(Box::new(library))) else { return Ok(None) };
-        let (stream, mut handle) = (context.enter()?.raw(), std::ptr::null_mut());
+        let (stream, mut handle) = (context.enter()?, std::ptr::null_mut());
         // SAFETY: the types are the header's, the handle belongs to the current context, and so does the stream.
         unsafe {
             let create: unsafe extern "C" fn(&mut BlasHandle) -> c_int = function(library, "cublasCreate_v2")?;
@@ -71,8 +71,11 @@ impl Blas {
                 function(library, "cublasSetStream_v2")?;
             let (gemm, destroy) = (function(library, "cublasGemmEx")?, function(library, "cublasDestroy_v2")?);
             check("cublasCreate", create(&mut handle))?;
+            let status = set_stream(handle, stream.raw().cast());
+            // Dropping the handle takes its own turn at the stream.
+            drop(stream);
             let blas = Blas { context: context.clone(), handle, gemm, destroy };
-            check("cublasSetStream", set_stream(handle, stream.cast())).map(|()| Some(blas))
+            check("cublasSetStream", status).map(|()| Some(blas))
         }
     }
 

@@ -51,15 +51,19 @@ pub fn gpus() -> Result<Vec<Gpu>, NoGpu> {
 }
 
 fn explain(failure: StartFailure, present: bool) -> NoGpu {
-    let cause = match failure {
-        StartFailure::NoLibrary => "no NVIDIA driver is installed (libcuda was not found)".to_owned(),
-        StartFailure::NoDevice(error) => format!("the NVIDIA driver has no GPU to offer: {error}"),
+    let install = "install NVIDIA's driver, version 525 or later, or start the container with --gpus all";
+    let (cause, remedy) = match failure {
+        StartFailure::NoLibrary => ("no NVIDIA driver is installed (libcuda was not found)".to_owned(), install),
+        StartFailure::Stub => (
+            "the libcuda that was found is the CUDA toolkit's stub, and no driver".to_owned(),
+            "take the toolkit's stubs folder off LD_LIBRARY_PATH",
+        ),
+        StartFailure::NoDevice(error) => (format!("the NVIDIA driver has no GPU to offer: {error}"), install),
         StartFailure::Other(error) => {
             let remedy = "if it was just updated, reboot, and otherwise see what nvidia-smi says";
             return NoGpu::Unusable(format!("the NVIDIA driver does not start: {error}; {remedy}"));
         }
     };
-    let remedy = "install NVIDIA's driver, version 525 or later, or start the container with --gpus all";
     match present {
         true => NoGpu::Unusable(format!("this machine has an NVIDIA card, but {cause}; {remedy}")),
         false => NoGpu::Absent(cause),
@@ -92,5 +96,10 @@ mod tests {
                 NoGpu::Absent(text) => assert!(!found, "{text}"),
             }
         }
+    }
+
+    #[test]
+    fn a_stub_that_hides_the_driver_has_its_own_remedy() {
+        assert!(explain(StartFailure::Stub, true).to_string().ends_with("off LD_LIBRARY_PATH"));
     }
 }

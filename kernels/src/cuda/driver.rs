@@ -38,6 +38,8 @@ fn output<T: Default>(call: impl FnOnce(&mut T) -> Result<()>) -> Result<T> {
 
 pub(super) enum StartFailure {
     NoLibrary,
+    /// The toolkit's library for linking was found, which may hide the driver's.
+    Stub,
     NoDevice(DeviceError),
     Other(DeviceError),
 }
@@ -50,9 +52,11 @@ pub(super) fn start() -> std::result::Result<((i32, i32), Vec<DeviceProperties>)
             return Err(StartFailure::NoLibrary);
         }
         let started = sys::cuInit(0);
-        // The toolkit has a library that is only for linking.
-        let absent = matches!(started, CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY);
-        check("cuInit", started).map_err(if absent { StartFailure::NoDevice } else { StartFailure::Other })?;
+        check("cuInit", started).map_err(|error| match started {
+            CUresult::CUDA_ERROR_STUB_LIBRARY => StartFailure::Stub,
+            CUresult::CUDA_ERROR_NO_DEVICE => StartFailure::NoDevice(error),
+            _ => StartFailure::Other(error),
+        })?;
         let describe = || {
             let version = output(|version| call!(cuDriverGetVersion(version)))?;
             let cards = (0..output(|count| call!(cuDeviceGetCount(count)))?).map(DeviceProperties::describe);
