@@ -13,8 +13,8 @@ fn faults_in_the_ptx_are_caught() {
         (75, "{low, high}", "{high, low}", wrong),
         (75, "dp4a.s32.s32", "mad.lo.s32", wrong),
         (86, "atom.global.inc", "atom.global.add", wrong),
-        // A race in shared memory, or an address that was read from there too early.
-        (86, "bar.sync \t0;", "", "CUDA double: in "),
+        // Only some barriers go: with none, a stray address may be the first symptom.
+        (86, "bar.sync \t0;\n\tadd.s32", "add.s32", "a race in shared memory"),
         (86, "shared[34064]", "shared[33920]", "out of bounds"),
     ] {
         let mut command =
