@@ -104,3 +104,9 @@ pub struct GatedMlp {
     pub down: Linear,
     pub activation: Activation,
 }
+
+impl GatedMlp {
+    pub fn linears(&self) -> [&Linear; 3] {
+        [&self.gate, &self.up, &self.down]
+    }
+}

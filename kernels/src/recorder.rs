@@ -86,9 +86,9 @@ impl Recorder {
     }
 
     /// `used` is how many of its parts each row goes through.
-    fn mlp(&mut self, GatedMlp { gate, up, down, .. }: &GatedMlp, used: usize) {
-        [gate, up, down].into_iter().for_each(|linear| self.linear(linear));
-        raise(&mut self.layout.intermediate, used * down.weight.cols());
+    fn mlp(&mut self, mlp: &GatedMlp, used: usize) {
+        mlp.linears().into_iter().for_each(|linear| self.linear(linear));
+        raise(&mut self.layout.intermediate, used * mlp.down.weight.cols());
     }
 
     fn attention(&mut self, attention: &Attention) {

@@ -184,7 +184,7 @@ impl WeightSet {
 
     /// The three matrices of each MLP, without their biases.
     pub fn matrices_of(mlps: &[GatedMlp]) -> WeightSet {
-        let matrices = mlps.iter().flat_map(|mlp| [&mlp.gate.weight, &mlp.up.weight, &mlp.down.weight]);
+        let matrices = mlps.iter().flat_map(GatedMlp::linears).map(|linear| &linear.weight);
         WeightSet { matrices: distinct(matrices, Matrix::key), vectors: Vec::new() }
     }
 

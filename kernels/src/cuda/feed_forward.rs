@@ -68,7 +68,7 @@ impl CudaState {
         self.queue.launch(Module::Experts, "route", config, arguments![tokens, logits, routing, parts, weights])
     }
 
-    pub(super) fn picked_among(&self, experts: &GatedMlp) -> Result<Picked> {
+    fn picked_among(&self, experts: &GatedMlp) -> Result<Picked> {
         match self.picked.filter(|picked| picked.experts <= experts.down.weight.parts()) {
             Some(picked) => Ok(picked),
             None => fail!("the batch has not been routed to these experts"),
@@ -82,14 +82,14 @@ impl CudaState {
         experts: Option<&GatedMlp>,
         out: Output,
     ) -> Result<()> {
-        if let Some(experts) = experts.filter(|experts| self.is_on_host(&experts.down.weight)) {
+        let picked = experts.map(|experts| self.picked_among(experts)).transpose()?;
+        if let Some(routed) = experts.zip(picked).filter(|(experts, _)| self.is_on_host(&experts.down.weight)) {
             match self.streams() {
-                true => self.note_needed_experts(experts)?,
-                false => return self.feed_forward_on_host(x, dense, experts, out),
+                true => self.note_needed_experts()?,
+                false => return self.feed_forward_on_host(x, dense, routed, out),
             }
         }
         let (rows, source) = (self.batch.rows(), self.row_source(x, 0)?);
-        let picked = experts.map(|experts| self.picked_among(experts)).transpose()?;
         let (mlps, mut out) = ([(dense, None), (experts, picked)], self.destination(out, source.cols as usize)?);
 
         // The input may be the output, so all that reads it comes first.

@@ -11,11 +11,11 @@ use super::matmul::{Projection, TileSlots, copy_columns};
 use super::queue::int;
 use super::scratch::{FEW_ROWS, GRANULE};
 use super::staged::StagedRows;
-use super::state::CudaState;
+use super::state::{CudaState, Picked};
 use super::weights::{Planes, transfer_bytes};
 use crate::error::{Result, fail};
 use crate::weights::MatrixKey;
-use crate::{Backend, BackendLayout, Buffer, Chunk, GatedMlp, Input, Matrix, Output};
+use crate::{Backend, BackendLayout, Buffer, Chunk, GatedMlp, Input, Matrix, Output, WeightSet};
 
 /// The most bytes of experts that are on the card at one time, unless one alone is larger.
 const STREAMED_BYTES: usize = 128 << 20;
@@ -48,11 +48,7 @@ pub fn streaming_rows(layout: &BackendLayout) -> usize {
 
 /// What streaming these experts takes on a card.
 pub fn streaming_bytes(stacks: &[GatedMlp]) -> usize {
-    buffer_sizes(stacks).iter().map(|bytes| bytes.next_multiple_of(GRANULE)).sum()
-}
-
-fn matrices(stacks: &[GatedMlp]) -> impl Iterator<Item = &Matrix> {
-    stacks.iter().flat_map(|mlp| [&mlp.gate.weight, &mlp.up.weight, &mlp.down.weight])
+    buffer_sizes(&WeightSet::matrices_of(stacks).matrices).iter().map(|bytes| bytes.next_multiple_of(GRANULE)).sum()
 }
 
 /// The experts of a matrix that are on the card together.
@@ -61,13 +57,13 @@ fn parts_at_once(matrix: &Matrix) -> usize {
 }
 
 /// For the planes, and for the bytes on their way into those.
-fn buffer_sizes(stacks: &[GatedMlp]) -> [usize; 2] {
-    let planes = matrices(stacks).map(|matrix| Planes::extent(matrix, parts_at_once(matrix) * matrix.rows())[1]);
-    [planes.max().unwrap_or(0), matrices(stacks).map(transfer_bytes).max().unwrap_or(0)]
+fn buffer_sizes(matrices: &[Matrix]) -> [usize; 2] {
+    let planes = matrices.iter().map(|matrix| Planes::extent(matrix, parts_at_once(matrix) * matrix.rows())[1]);
+    [planes.max().unwrap_or(0), matrices.iter().map(transfer_bytes).max().unwrap_or(0)]
 }
 
 pub(super) struct ExpertOffload {
-    experts: HostExperts,
+    backend: Box<dyn Backend>,
     keys: HashSet<MatrixKey>,
     planes: DeviceBuffer,
     transfer: DeviceBuffer,
@@ -80,11 +76,12 @@ pub(super) struct ExpertOffload {
 
 impl ExpertOffload {
     pub fn new(context: &Arc<CudaContext>, layout: &BackendLayout, experts: HostExperts) -> Result<ExpertOffload> {
-        let [planes, transfer] = buffer_sizes(&experts.stacks).map(|bytes| DeviceBuffer::new(context, bytes));
+        let matrices = WeightSet::matrices_of(&experts.stacks).matrices;
+        let [planes, transfer] = buffer_sizes(&matrices).map(|bytes| DeviceBuffer::new(context, bytes));
         Ok(ExpertOffload {
-            keys: matrices(&experts.stacks).map(Matrix::key).collect(),
-            needed: vec![false; matrices(&experts.stacks).map(Matrix::parts).max().unwrap_or(0)],
-            experts,
+            keys: matrices.iter().map(Matrix::key).collect(),
+            needed: vec![false; matrices.iter().map(Matrix::parts).max().unwrap_or(0)],
+            backend: experts.backend,
             planes: planes?,
             transfer: transfer?,
             streaming_rows: streaming_rows(layout),
@@ -113,10 +110,10 @@ impl CudaState {
         &mut self,
         x: Input,
         dense: Option<&GatedMlp>,
-        experts: &GatedMlp,
+        (experts, picked): (&GatedMlp, Picked),
         out: Output,
     ) -> Result<()> {
-        let (picked, rows, width) = (self.picked_among(experts)?, self.batch.rows(), self.source(x.0).1);
+        let (rows, width) = (self.batch.rows(), self.source(x.0).1);
         self.download_rows(x.0)?;
         self.download_picks()?;
         if dense.is_some() {
@@ -124,7 +121,7 @@ impl CudaState {
             self.queue.flush()?;
         }
         let out = self.destination(if dense.is_some() { Output::Add(out.buffer()) } else { out }, width)?;
-        let (host, tokens) = (&mut offload(&mut self.offload)?.experts.backend, &self.batch.tokens()[..rows]);
+        let (host, tokens) = (&mut offload(&mut self.offload)?.backend, &self.batch.tokens()[..rows]);
         host.begin(&[Chunk { sequence: 0, tokens, start: 0, block_tables: &[], outputs: 0 }])?;
         host.write(INPUT, width, &self.copies.rows);
         host.write_picks(&self.copies.picks, picked.experts)?;
@@ -134,8 +131,7 @@ impl CudaState {
         copy_columns(&mut self.queue, (results, width), [rows, width], [DevicePtr::NULL; 2], out)
     }
 
-    pub(super) fn note_needed_experts(&mut self, experts: &GatedMlp) -> Result<()> {
-        self.picked_among(experts)?;
+    pub(super) fn note_needed_experts(&mut self) -> Result<()> {
         self.download_picks()?;
         let needed = &mut offload(&mut self.offload)?.needed;
         needed.fill(false);

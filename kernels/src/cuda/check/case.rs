@@ -50,14 +50,12 @@ impl CheckCase {
     pub fn judge(self, gpu: &Gpu) -> Result<CheckOutcome> {
         let mut recorder = Recorder::default();
         (self.run)(&mut recorder)?;
-        let BackendNeeds { mut weights, mut layout, .. } = recorder.finish();
+        let BackendNeeds { weights, mut layout, .. } = recorder.finish();
         // A model's first buffer is its residual, which sizes other scratch memory. A case uses any buffer for that.
         layout.buffers = vec![layout.widest(); OUT.0 + 1];
         let limits = Limits { batch_tokens: self.batch_tokens, logit_rows: 16, sequences: 4 };
         let allocation = Allocation { layout: &layout, limits, kv: self.kv, pages: &[PAGES; 2] };
-        if let Some(GatedMlp { gate, up, down, .. }) = &self.on_host {
-            weights.matrices.retain(|matrix| [gate, up, down].iter().all(|own| own.weight.key() != matrix.key()));
-        }
+        let weights = weights.without_matrices_of(self.on_host.as_slice());
         let (expected, weights) = ((self.run)(&mut Reference::new(allocation)?)?, GpuWeights::load(gpu, &weights)?);
         let (host_layout, mut error) = (host_experts_layout(&layout), 0f32);
         // Launches are split only where they would leave some of the card idle.
