@@ -4,7 +4,7 @@ use candor_kernels::{Format, SynthRng};
 use serde_json::{Value, json};
 
 use crate::decoder::open;
-use crate::harness::{BYTE_MODEL, Server, TempFile, command, fixture, refusal, rewrite};
+use crate::harness::{BYTE_MODEL, Server, TempFile, command, fixture, number, refusal, rewrite, used_bytes};
 
 const MIB: u64 = 1 << 20;
 
@@ -36,10 +36,6 @@ fn on_card(model: &str, mib: u64, flags: &str) -> (Value, String) {
     let mut command = command(&card.split(' ').chain(flags).collect::<Vec<_>>());
     let output = command.envs(variables.iter().filter_map(|variable| variable.split_once('='))).output().unwrap();
     (serde_json::from_slice(&output.stdout).unwrap_or_default(), String::from_utf8(output.stderr).unwrap())
-}
-
-fn number(value: &Value) -> u64 {
-    value.as_u64().unwrap()
 }
 
 /// Whether a line of this level has the phrase.
@@ -85,8 +81,7 @@ fn experts_move_before_layers_and_each_remedy_can_be_followed() {
     let (model, layer_bytes) = with_large_experts(16, 1024);
     let needs = |flags| {
         let (plan, _) = on_card(&model, 8192, &format!("--ctx 32k --parallel 1 {flags}"));
-        let uses = ["weights_bytes", "scratch_bytes", "reserve_bytes", "kv_bytes"];
-        uses.iter().map(|name| number(&plan["devices"][0][name])).sum::<u64>() / MIB + 2
+        used_bytes(&plan["devices"][0]) / MIB + 2
     };
     let (twelve, all) = (needs("-ncmoe 12"), needs("-cmoe"));
     assert!(twelve + layer_bytes / MIB < needs(""), "streaming takes more than twelve layers' experts");

@@ -152,6 +152,15 @@ fn greedy(name: &str, input: Value, fields: Value) -> Value {
     body
 }
 
+pub fn number(value: &Value) -> u64 {
+    value.as_u64().unwrap()
+}
+
+/// All that a plan charges one of its devices for.
+pub fn used_bytes(device: &Value) -> u64 {
+    ["weights_bytes", "scratch_bytes", "reserve_bytes", "kv_bytes"].iter().map(|name| number(&device[name])).sum()
+}
+
 pub fn user(text: &str) -> Value {
     json!({"role": "user", "content": text})
 }

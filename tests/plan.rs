@@ -5,7 +5,9 @@ use std::path::Path;
 use candor_models::gguf::Gguf;
 use serde_json::{Value, json};
 
-use crate::harness::{BYTE_MODEL, Server, TempFile, candor, candor_json, fixture, refusal, rewrite, user};
+use crate::harness::{
+    BYTE_MODEL, Server, TempFile, candor, candor_json, fixture, number, refusal, rewrite, used_bytes, user,
+};
 
 const MIB: u64 = 1 << 20;
 
@@ -16,10 +18,6 @@ fn vast() -> TempFile {
 
 fn plan(model: &str, flags: &[&str]) -> Value {
     candor_json(&[&["plan", "--model", model], flags].concat(), b"")
-}
-
-fn number(value: &Value) -> u64 {
-    value.as_u64().unwrap()
 }
 
 #[test]
@@ -55,8 +53,7 @@ fn on_a_small_card_the_window_comes_first_and_each_remedy_can_be_followed() {
         plan(&model, &flags.split_whitespace().collect::<Vec<_>>())
     };
     let card = &on_card(4096, "--ctx 32k --parallel 1")["devices"][0];
-    let uses = ["weights_bytes", "scratch_bytes", "reserve_bytes", "kv_bytes"];
-    let too_small = uses.iter().map(|name| number(&card[name])).sum::<u64>() / MIB - 8;
+    let too_small = used_bytes(card) / MIB - 8;
 
     let plan = on_card(too_small, "");
     let (card, host) = (&plan["devices"][0], &plan["devices"][1]);
@@ -112,8 +109,7 @@ fn what_cannot_be_honoured_is_refused_with_a_remedy() {
 #[cfg(target_os = "linux")]
 fn exact_limit(model: &str, flags: &[&str]) -> u64 {
     let plan = plan(model, &[flags, &["--threads", "1", "--memory-limit", "1GiB"]].concat());
-    let uses = ["weights_bytes", "scratch_bytes", "reserve_bytes", "kv_bytes"];
-    uses.iter().map(|name| number(&plan["devices"][0][name])).sum()
+    used_bytes(&plan["devices"][0])
 }
 
 #[cfg(target_os = "linux")]

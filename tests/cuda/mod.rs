@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use tempfile::{NamedTempFile, TempDir};
 
 use crate::decoder::{distance, prompt};
-use crate::harness::{BYTE_MODEL, Server, TempFile, command, fixture, rewrite};
+use crate::harness::{BYTE_MODEL, Server, TempFile, command, fixture, number, rewrite, used_bytes};
 use crate::reference::{agree, cases};
 
 const MIB: u64 = 1 << 20;
@@ -76,10 +76,6 @@ fn run(mut command: Command) -> (bool, String) {
 fn plan(settings: &str, model: &str, flags: &[&str]) -> Value {
     let output = on_double(settings, &[&["plan", "--json", "--model", model], flags].concat()).output().unwrap();
     serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{}", String::from_utf8_lossy(&output.stderr)))
-}
-
-fn number(value: &Value) -> u64 {
-    value.as_u64().unwrap()
 }
 
 /// Each device's name and number of layers.
@@ -160,8 +156,7 @@ fn a_full_window_runs_on_a_small_card() {
     let model = vast();
     let flags = ["--device", "cuda", "--gpu-layers", "all", "--parallel", "1"];
     let roomy = serve("MIB=1024", &model, &[&flags[..], &["--ctx", "2000"]].concat()).get("/v1/context").ok();
-    let uses = ["weights_bytes", "scratch_bytes", "reserve_bytes", "kv_bytes"];
-    let mib = uses.iter().map(|name| number(&roomy["devices"][0][name])).sum::<u64>().div_ceil(MIB);
+    let mib = used_bytes(&roomy["devices"][0]).div_ceil(MIB);
 
     let server = serve(&format!("MIB={mib}"), &model, &flags);
     let plan = server.get("/v1/context").ok();
@@ -254,8 +249,7 @@ fn each_remedy_on_a_gpu_gives_the_window_that_it_names() {
 #[ignore = "slow"]
 fn an_integrated_gpu_shares_the_hosts_budget() {
     let plan = serve("INTEGRATED=1", &vast(), &["--memory-limit", "2GiB"]).get("/v1/context").ok();
-    let uses = ["weights_bytes", "scratch_bytes", "reserve_bytes", "kv_bytes"];
-    let used: u64 = uses.iter().flat_map(|name| [0, 1].map(|device| number(&plan["devices"][device][name]))).sum();
+    let used = used_bytes(&plan["devices"][0]) + used_bytes(&plan["devices"][1]);
     assert!(placement(&plan) == "cuda0:2 cpu:0" && (2047 * MIB..=2048 * MIB).contains(&used), "{plan}");
     assert_eq!(plan["devices"][0]["reserve_is_estimate"], true);
 }

@@ -2,10 +2,10 @@
 
 use serde_json::json;
 
-use super::{MIB, MISCOUNT, Trace, number, plan, quantized, scores, serve, vast};
+use super::{MIB, MISCOUNT, Trace, plan, quantized, scores, serve, vast};
 use crate::decoder::{distance, prompt};
 use crate::experts::{logged, with_large_experts};
-use crate::harness::{BYTE_MODEL, Server, fixture};
+use crate::harness::{BYTE_MODEL, Server, fixture, number, used_bytes};
 
 /// The fewest tokens in a batch whose experts are streamed, as the plan states it.
 fn streaming_rows(server: &Server) -> usize {
@@ -55,8 +55,7 @@ fn experts_cross_to_the_card_for_a_long_prompt_and_not_for_a_reply() {
 fn a_card_that_is_too_small_for_the_experts_keeps_the_window_and_the_layers() {
     let (model, flags) = (with_large_experts(8, 512).0, ["--device", "cuda", "--ctx", "max", "--parallel", "1"]);
     let roomy = serve("", &model, &[&flags[..], &["--n-cpu-moe", "5"]].concat()).get("/v1/context").ok();
-    let uses = ["weights_bytes", "scratch_bytes", "reserve_bytes", "kv_bytes"];
-    let mib = uses.iter().map(|name| number(&roomy["devices"][0][name])).sum::<u64>().div_ceil(MIB);
+    let mib = used_bytes(&roomy["devices"][0]).div_ceil(MIB);
 
     let server = serve(&format!("MIB={mib}"), &model, &flags);
     let host = &server.get("/v1/context").ok()["devices"][1];
