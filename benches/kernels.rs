@@ -91,7 +91,7 @@ impl KernelBench {
     fn backend(&self, heads: usize, caches: &[KvCache], kv: KvType) -> Result<Box<dyn Backend>> {
         let buffers = vec![ROWS.max(self.args.cols); 2];
         let layout = &BackendLayout { buffers, heads, caches: caches.to_vec(), ..BackendLayout::default() };
-        let limits = Limits { batch_tokens: BATCH, logit_rows: 1, sequences: 1 };
+        let limits = Limits { batch_tokens: BATCH, logit_rows: 1, sequences: 1, snapshots: 0 };
         let allocation = Allocation { layout, limits, kv, pages: &[DEPTH / PAGE_TOKENS] };
         Ok(cpu::backend(self.args.tier, &ThreadPool::new(self.args.threads)?, allocation)?)
     }

@@ -70,7 +70,7 @@ fn no_operation_allocates_on_the_cpu() {
     isolated(std::convert::identity, || {
         assert_eq!(allocations_in(|| drop(std::hint::black_box(vec![1u8; 1]))), 1);
         // The old DeepSeek file has a matrix that is made from another.
-        for (name, kv) in KINDS.into_iter().chain(["deepseek-v2-lite.gguf"]).zip([KvType::F16, KvType::Q8_0].repeat(4))
+        for (name, kv) in KINDS.into_iter().chain(["deepseek-v2-lite.gguf"]).zip([KvType::F16, KvType::Q8_0].repeat(5))
         {
             // Long enough for a context to be split, and for an indexer to choose.
             let (file, length) = (open(&fixture(name)), 1100);

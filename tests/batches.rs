@@ -8,9 +8,18 @@ use crate::decoder::open;
 use crate::harness::fixture;
 use crate::in_process::{BackendKind, TestModel, cpu};
 
-/// Dense, sliding, sliding with sinks and experts, gated, latent with experts, and compressed.
-pub const KINDS: [&str; 6] =
-    ["llama2.gguf", "gemma3.gguf", "gpt-oss.gguf", "laguna-xs.gguf", "deepseek-v3.gguf", "deepseek4.gguf"];
+/// Dense, sliding, sliding with sinks and experts, gated, latent with experts, compressed, recurrent, and with shared
+/// caches.
+pub const KINDS: [&str; 8] = [
+    "llama2.gguf",
+    "gemma3.gguf",
+    "gpt-oss.gguf",
+    "laguna-xs.gguf",
+    "deepseek-v3.gguf",
+    "deepseek4.gguf",
+    "qwen35moe-yarn.gguf",
+    "gemma4-edge.gguf",
+];
 
 #[test]
 fn decode_alone_decode_in_a_crowd_and_prefill_agree_bit_for_bit() {

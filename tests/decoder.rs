@@ -61,7 +61,10 @@ fn every_yarn_key_changes_the_result_of_every_architecture() {
     for architecture in architectures() {
         let is_one =
             |model: &&String| open(model).metadata().string("general.architecture").unwrap() == Some(architecture);
-        let model = models.iter().find(is_one).unwrap_or_else(|| panic!("{architecture} needs a reference case"));
+        // Of Gemma 4's 256 pairs, rounding the ramp by one is too little to see.
+        let narrow = models.iter().filter(|model| model.ends_with("gemma4-odd.gguf"));
+        let model =
+            narrow.chain(&models).find(is_one).unwrap_or_else(|| panic!("{architecture} needs a reference case"));
         let key = |name: &str| format!("{architecture}.rope.scaling.{name}");
         let yarn = rewrite(model, |file| {
             for old in open(model).metadata().keys().filter(|old| old.starts_with(&key(""))) {
@@ -97,6 +100,8 @@ fn layers_may_be_split_between_devices() {
         ("gemma3.gguf", vec![(cpu(1), 5)]),
         ("deepseek-v3.gguf", vec![(cpu(1), 1)]),
         ("deepseek4.gguf", vec![(cpu(1), 2)]),
+        ("qwen3next.gguf", vec![(cpu(1), 1), (cpu(1), 2)]),
+        ("gemma4-edge.gguf", vec![(cpu(1), 1)]),
     ] {
         assert_eq!(run_on(&open(&fixture(name)), &leading, cpu(1), TOKENS).unwrap(), logits(&fixture(name)), "{name}");
     }

@@ -68,7 +68,7 @@ impl TestModel {
     ) -> Result<TestModel, ModelError> {
         let spec = Spec::read(file, &RopeOverrides::default())?;
         let (groups, pages) = (spec.cache_groups(kv).len(), length.div_ceil(PAGE_TOKENS));
-        let limits = Limits { batch_tokens: length, logit_rows: LOGIT_ROWS, sequences: SEQUENCES };
+        let limits = Limits { batch_tokens: length, logit_rows: LOGIT_ROWS, sequences: SEQUENCES, snapshots: 1 };
         let rest = spec.layer_count() - leading.iter().map(|(_, layers)| layers).sum::<usize>();
         let (mut stages, mut start, pools) = (Vec::new(), 0, vec![SEQUENCES * pages; groups]);
         for (kind, count) in leading.iter().chain([&(last, rest)]) {

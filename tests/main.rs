@@ -16,6 +16,7 @@ mod experts;
 mod faulty_models;
 mod harness;
 mod hub;
+mod hybrids;
 mod in_process;
 mod inspect;
 mod llama_server;

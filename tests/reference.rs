@@ -97,7 +97,9 @@ fn every_case_agrees_in_prefill_and_decode() {
 #[test]
 fn every_tier_agrees() {
     for tier in Tier::available().filter(|tier| *tier != Tier::best()) {
-        for name in ["gpt-oss.json", "deepseek-v3.json", "deepseek4-other-ratios.json"] {
+        for name in
+            ["gpt-oss.json", "deepseek-v3.json", "deepseek4-other-ratios.json", "qwen35-odd.json", "gemma4-odd.json"]
+        {
             check(&read_case(name), &["--cpu-tier", &tier.to_string()]);
         }
     }

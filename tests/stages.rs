@@ -9,6 +9,8 @@ use crate::decoder::{distance, open};
 use crate::harness::fixture;
 use crate::in_process::{BackendKind, LOGIT_ROWS, TestModel, cpu};
 
+const PER_LAYER: &str = "gemma4-edge.gguf";
+
 fn spec(file: &Gguf) -> Spec {
     Spec::read(file, &RopeOverrides::default()).unwrap()
 }
@@ -23,7 +25,7 @@ fn output_matrix(file: &Gguf) -> Matrix {
 
 #[test]
 fn the_stages_have_every_weight_of_the_file_once() {
-    for name in KINDS {
+    for name in KINDS.into_iter().filter(|name| *name != PER_LAYER) {
         let file = open(&fixture(name));
         let (spec, embedding) = (spec(&file), file.tensors().iter().find(|tensor| tensor.name == "token_embd.weight"));
         let tied = file.tensors().iter().all(|tensor| tensor.name != "output.weight");
@@ -39,9 +41,27 @@ fn the_stages_have_every_weight_of_the_file_once() {
 }
 
 #[test]
+fn per_layer_embeddings_stay_on_the_host_and_shared_caches_on_one_device() {
+    let file = open(&fixture(PER_LAYER));
+    let bytes =
+        |part: &str| file.tensors().iter().filter(|t| t.name.contains(part)).map(|t| t.data.len() as u64).sum::<u64>();
+    // The norms of the values, in heads of two widths.
+    let (spec, ones) = (spec(&file), (256 + 512) * size_of::<f32>() as u64);
+    assert_eq!(spec.host_weights_bytes(), bytes("token_embd") + ones);
+    assert_eq!(
+        spec.stage(0..6).needs.weights.bytes() + bytes("per_layer_token_embd") + bytes("rope_freqs"),
+        bytes("") + ones
+    );
+
+    assert_eq!((spec.tied_layers(), spec.sharing_layers()), (5, 3));
+    let parted = TestModel::load(&file, &[(cpu(1), 2)], cpu(1), KvType::F16, 8).err().unwrap();
+    assert!(parted.to_string().contains("part the layers 1..6, which share caches"), "{parted}");
+}
+
+#[test]
 fn any_stage_warms_up_and_stages_must_make_up_the_model() {
     let file = open(&fixture("deepseek4.gguf"));
-    let (described, limits) = (spec(&file), Limits { batch_tokens: 70, logit_rows: 2, sequences: 4 });
+    let (described, limits) = (spec(&file), Limits { batch_tokens: 70, logit_rows: 2, sequences: 4, snapshots: 0 });
     let pages = vec![LoadedStage::warmup_pages(limits, 8); described.cache_groups(KvType::F16).len()];
     let load = |layers| LoadedStage::new(&described, layers, |needs| cpu(2).open(needs, KvType::F16, limits, &pages));
     for layers in [0..1, 1..3, 3..4] {

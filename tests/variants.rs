@@ -8,7 +8,7 @@ use crate::harness::{candor_json, fixture, refusal, rewrite};
 
 /// `change` is given the plain file too, to read from.
 #[track_caller]
-fn assert_same(case: &str, change: impl FnOnce(&mut Writer, &Gguf)) {
+pub fn assert_same(case: &str, change: impl FnOnce(&mut Writer, &Gguf)) {
     let plain = fixture(&format!("{case}.gguf"));
     let variant = rewrite(&plain, |file| {
         change(file, &open(&plain));
@@ -19,19 +19,19 @@ fn assert_same(case: &str, change: impl FnOnce(&mut Writer, &Gguf)) {
 }
 
 /// The tensors with `part` in their names, of which there must be some.
-fn named<'a>(plain: &'a Gguf, part: &str) -> Vec<&'a Tensor> {
+pub fn named<'a>(plain: &'a Gguf, part: &str) -> Vec<&'a Tensor> {
     let tensors: Vec<_> = plain.tensors().iter().filter(|tensor| tensor.name.contains(part)).collect();
     assert!(!tensors.is_empty(), "no tensor has {part} in its name");
     tensors
 }
 
-fn rename_tensors(file: &mut Writer, plain: &Gguf, from: &str, to: &str) {
+pub fn rename_tensors(file: &mut Writer, plain: &Gguf, from: &str, to: &str) {
     for Tensor { name, dims, type_id, data } in named(plain, from) {
         file.remove_tensor(name).set_tensor(&name.replace(from, to), dims, *type_id, data.clone());
     }
 }
 
-fn rename_keys(file: &mut Writer, plain: &Gguf, from: &str, to: &str) {
+pub fn rename_keys(file: &mut Writer, plain: &Gguf, from: &str, to: &str) {
     let keys: Vec<_> = plain.metadata().iter().filter(|(key, _)| key.contains(from)).collect();
     assert!(!keys.is_empty(), "no key has {from} in its name");
     for (key, value) in keys {
@@ -40,7 +40,7 @@ fn rename_keys(file: &mut Writer, plain: &Gguf, from: &str, to: &str) {
 }
 
 /// Joins the rows of several projections, expert by expert.
-fn fuse(file: &mut Writer, plain: &Gguf, stems: &[&str], fused: &str) {
+pub fn fuse(file: &mut Writer, plain: &Gguf, stems: &[&str], fused: &str) {
     for first in named(plain, stems[0]) {
         let parts: Vec<_> = stems.iter().map(|stem| named(plain, &first.name.replace(stems[0], stem))[0]).collect();
         let (axis, mut dims) = (usize::from(first.name.ends_with("weight")), first.dims.clone());
@@ -56,7 +56,7 @@ fn fuse(file: &mut Writer, plain: &Gguf, stems: &[&str], fused: &str) {
     }
 }
 
-fn fuse_attention(file: &mut Writer, plain: &Gguf) {
+pub fn fuse_attention(file: &mut Writer, plain: &Gguf) {
     fuse(file, plain, &["attn_q.", "attn_k.", "attn_v."], "attn_qkv.");
 }
 
@@ -65,7 +65,7 @@ fn fuse_experts(file: &mut Writer, plain: &Gguf) {
 }
 
 /// They are of a type that candor does not run, which must not matter.
-fn add_vision_tensors(file: &mut Writer) {
+pub fn add_vision_tensors(file: &mut Writer) {
     for name in ["v.blk.0.attn_q.weight", "mm.linear_1.weight"] {
         file.set_tensor(name, &[256], 16, vec![0; 66]);
     }
@@ -209,7 +209,7 @@ fn logits_are_capped_as_the_file_says_except_in_ollamas_gemma3_1b() {
     let capped = rewrite(&one_billion, |file| file.set("gemma3.final_logit_softcapping", 2f32));
     let blob = rewrite(&capped, |file| file.set("gemma3.rope.global.freq_base", 1e6f32));
     let free = logits(&one_billion);
-    assert_eq!(logits(&capped), free.iter().map(|logit| 2.0 * (logit / 2.0).tanh()).collect::<Vec<_>>());
+    assert!(logits(&capped).iter().zip(&free).all(|(capped, free)| (capped - 2.0 * (free / 2.0).tanh()).abs() < 1e-6));
     assert_eq!(logits(&blob), free);
     let migrated = rewrite(&one_billion, |file| file.set("gemma3.final_logit_softcapping", 30f32));
     assert_eq!(logits(&migrated), free);

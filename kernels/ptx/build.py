@@ -14,7 +14,8 @@ SOURCES = HERE.parent / "src" / "cuda" / "kernels"
 
 def modules() -> dict[str, list[str]]:
     """Each module's name, with its source and definitions. The variants are listed in the sources."""
-    found = {name: [f"{name}.cu"] for name in ["rows", "experts", "heads", "compressed", "hyper_connection"]}
+    plain = ["rows", "experts", "heads", "compressed", "hyper_connection", "recurrent"]
+    found = {name: [f"{name}.cu"] for name in plain}
     for name in re.findall(r"^constexpr BlockFormat (\w+) =", (SOURCES / "formats.cuh").read_text(), re.MULTILINE):
         found[f"matmul_{name}"] = ["matmul.cu", f"-DFORMAT={name}", f"-DFORMAT_{name}=1"]
     table = re.findall(r"^// +(\d+) +(\d+) +(yes|no)\b", (SOURCES / "flash.cuh").read_text(), re.MULTILINE)

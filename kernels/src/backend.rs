@@ -7,7 +7,8 @@ use std::ops::Range;
 
 use crate::error::Result;
 use crate::{
-    Attention, Chunk, CompressedKv, ExpertPick, GatedMlp, HcWeights, KvCache, Linear, Matrix, PageId, RmsNorm, Router,
+    Attention, CausalConv, Chunk, CompressedKv, DeltaRule, ExpertPick, GateActivation, GatedMlp, HcWeights, KvCache,
+    Linear, Matrix, PageId, RmsNorm, Router, StateSlot, Vector,
 };
 
 /// One row of activations for each token of the batch. Its width is set by whatever wrote it last.
@@ -25,10 +26,19 @@ pub enum Output {
 }
 
 impl Output {
-    pub(crate) fn buffer(self) -> Buffer {
+    pub fn buffer(self) -> Buffer {
         let (Output::Set(buffer) | Output::Add(buffer)) = self;
         buffer
     }
+}
+
+/// What [`Backend::multiply`] multiplies by.
+#[derive(Clone, Copy)]
+pub enum Factor<'a> {
+    /// The one value of a weight.
+    Scalar(&'a Vector),
+    /// A gate with a value for each column, or one for the row.
+    Gate(Buffer, GateActivation),
 }
 
 /// Where an operation takes `chunks`, they are those that were given to [`Backend::begin`].
@@ -42,8 +52,11 @@ pub trait Backend: Send {
     /// `out = scale · table[token]`.
     fn embed(&mut self, table: &Matrix, scale: f32, out: Buffer);
 
-    /// `x` and `out` differ.
+    /// Normalizes each run of as many values as the norm has weights. `x` and `out` differ.
     fn rms_norm(&mut self, x: Buffer, norm: &RmsNorm, out: Output);
+
+    /// `x[columns] · factor`, value by value. `out` is not the gate, and is `x` only if those are all its columns.
+    fn multiply(&mut self, x: Buffer, columns: Range<usize>, factor: Factor, out: Output);
 
     /// `weight · x + bias`, for several linear layers with one input.
     fn matmul(&mut self, x: Input, targets: &[(&Linear, Output)]);
@@ -52,18 +65,18 @@ pub trait Backend: Send {
     /// follow unchanged. `x` and `out` differ.
     fn matmul_heads(&mut self, x: Buffer, stack: &Matrix, out: Buffer);
 
-    /// Caches `rope(key_norm(keys))` and `values`. A latent cache does not read `values`.
+    /// Caches `rope(key_norm(keys))` and `value_norm(values)`. A latent cache does not read `values`.
     fn store_kv(&mut self, cache: &KvCache, keys: Buffer, values: Buffer);
 
-    /// Paged attention: `softmax(scale · rope(query_norm(queries)) · Kᵀ) · V`, times `softplus(gate)`, which has a
-    /// value for each head or for each output. `out` differs from both.
+    /// Paged attention: `softmax(scale · rope(query_norm(queries)) · Kᵀ) · V`, times a gate that has a value for each
+    /// head or for each output. `out` differs from both.
     fn attend(
         &mut self,
         chunks: &[Chunk],
         attention: &Attention,
         cache: &KvCache,
         queries: Buffer,
-        gate: Option<Buffer>,
+        gate: Option<(Buffer, GateActivation)>,
         out: Buffer,
     );
 
@@ -83,6 +96,13 @@ pub trait Backend: Send {
         out: Buffer,
     );
 
+    /// Replaces `x` with its convolution, and moves each sequence's state on.
+    fn causal_conv(&mut self, conv: &CausalConv, x: Buffer);
+
+    /// Moves each sequence's state on. The inputs are the queries, keys and values in one buffer, then `z`, `beta` and
+    /// `alpha`. `out` differs from them all.
+    fn delta_rule(&mut self, rule: &DeltaRule, inputs: [Buffer; 4], out: Buffer);
+
     /// The way out of hyper-connections. Turns the logits in `mixes` into the coefficients of [`HcWeights`], and sets
     /// `out = Σᵢ pre[i] · residual[i]`. The three buffers differ.
     fn hc_pre(&mut self, residual: Buffer, mixes: Buffer, weights: &HcWeights, out: Buffer);
@@ -97,17 +117,22 @@ pub trait Backend: Send {
     /// `dense(x) + Σ pick.weight · experts[pick.expert](x)`, over the picks that `route` or `write_picks` left.
     fn feed_forward(&mut self, x: Input, dense: Option<&GatedMlp>, experts: Option<&GatedMlp>, out: Output);
 
-    /// Narrows the batch to its output rows, which move to the front of `x`.
-    fn keep_outputs(&mut self, chunks: &[Chunk], x: Buffer);
+    /// Narrows the batch to its output rows, which move to the front of these buffers. No operation with a cache
+    /// to write or a state to move may follow.
+    fn keep_outputs(&mut self, chunks: &[Chunk], buffers: &[Buffer]);
 
-    /// `head · x`, for up to [`crate::Limits::logit_rows`] of the batch's rows.
-    fn logits(&mut self, x: Input, rows: Range<usize>, head: &Linear) -> Result<&mut [f32]>;
+    /// `head · x`, for up to [`crate::Limits::logit_rows`] of the batch's rows. With a `cap`, they are soft-capped:
+    /// `cap · tanh(logit / cap)`.
+    fn logits(&mut self, x: Input, rows: Range<usize>, head: &Linear, cap: Option<f32>) -> Result<&mut [f32]>;
 
     /// `norm(x)`, for as many rows.
     fn hidden_states(&mut self, x: Buffer, norm: &RmsNorm, rows: Range<usize>) -> Result<&mut [f32]>;
 
     /// Copies a page in every cache of tokens in a group. Models with compressed caches never need it.
     fn copy_page(&mut self, group: usize, from: PageId, to: PageId);
+
+    /// Copies every recurrent state, between batches.
+    fn copy_state(&mut self, from: StateSlot, to: StateSlot) -> Result<()>;
 
     /// With `write`, carries activations from one device to another.
     fn read(&mut self, x: Buffer) -> Result<&[f32]>;

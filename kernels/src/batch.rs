@@ -54,6 +54,18 @@ pub struct Limits {
     /// Rows of logits, or of hidden states, that are read at once.
     pub logit_rows: usize,
     pub sequences: usize,
+    /// The copies of recurrent state that are kept beside the sequences' own: some if the model has any, else none.
+    pub snapshots: usize,
+}
+
+impl Limits {
+    pub fn has_state(self) -> bool {
+        self.snapshots > 0
+    }
+
+    pub fn state_slots(self) -> usize {
+        self.sequences + self.snapshots
+    }
 }
 
 /// Consecutive tokens of one sequence. A batch is a list of these, and its rows are their tokens in order.

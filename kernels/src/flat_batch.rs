@@ -15,6 +15,8 @@ const MAX_POSITION: usize = i32::MAX as usize - 1;
 pub(crate) struct ChunkRows {
     /// Its index among the chunks that the batch began with.
     pub chunk: usize,
+    /// No other chunk of the batch has it.
+    pub sequence: usize,
     pub rows: Range<usize>,
     /// The position of the first row.
     pub start: usize,
@@ -141,12 +143,12 @@ impl FlatBatch {
             }
         }
         let mut recorded_at = 0;
-        for (index, chunk @ &Chunk { start, outputs, .. }) in chunks.iter().enumerate() {
+        for (index, chunk @ &Chunk { sequence, start, outputs, .. }) in chunks.iter().enumerate() {
             let (first_row, entries) = (self.places.len(), recorded_entries(chunk));
             self.places.extend(chunk.positions().map(|position| (index, position)));
             self.tokens.extend(chunk.tokens);
             let (rows, first_entry) = (first_row..self.places.len(), entries.start);
-            self.chunks.push(ChunkRows { chunk: index, rows, start, outputs, first_entry, recorded_at });
+            self.chunks.push(ChunkRows { chunk: index, sequence, rows, start, outputs, first_entry, recorded_at });
             recorded_at += entries.len();
         }
         Ok(())

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use crate::error::{Result, fail};
 use crate::{Attention, KvType, PAGE_TOKENS, PageId, RmsNorm, Rope, Vector};
 
-/// Numbers a model's caches from zero.
+/// Numbers a model's caches and recurrent states from zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CacheId(pub usize);
 
@@ -29,6 +29,7 @@ pub struct KvCache {
     /// The sliding window: key `j` is visible to query `p` if `p - j` is less than this.
     pub window: Option<usize>,
     pub key_norm: Option<RmsNorm>,
+    pub value_norm: Option<RmsNorm>,
     /// Rotates the keys, and the queries that read them.
     pub rope: Arc<Rope>,
     /// With one, the cache holds compressed entries in place of tokens. It is then latent, with one head.
@@ -84,6 +85,7 @@ impl KvCache {
             latent: false,
             window: None,
             key_norm: None,
+            value_norm: None,
             rope,
             compressor: None,
         }

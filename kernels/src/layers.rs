@@ -83,6 +83,15 @@ impl Attention {
     }
 }
 
+/// What a gate goes through before it multiplies something.
+#[derive(Clone, Copy, Debug)]
+pub enum GateActivation {
+    Sigmoid,
+    Softplus,
+    /// In the tanh approximation.
+    Gelu,
+}
+
 /// How a gate `g` and an up projection `u` combine.
 #[derive(Clone, Copy, Debug)]
 pub enum Activation {

@@ -1,12 +1,15 @@
 //! What a back end sets aside when it is made, so that no operation has to.
 
-use crate::{Buffer, KvCache, KvType, Limits};
+use crate::recurrent::SlotLayout;
+use crate::{Buffer, KvCache, KvType, Limits, RecurrentState};
 
 /// The largest things that a back end will be asked to hold for one token. A [`crate::Recorder`] finds them.
 #[derive(Clone, Default)]
 pub struct BackendLayout {
-    /// The greatest width of each buffer. The first is as wide as any embedding or feed-forward result.
+    /// The greatest width of each buffer. The first is as wide as any feed-forward result.
     pub buffers: Vec<usize>,
+    /// Of a row that is looked up in a table of embeddings.
+    pub embedded: usize,
     /// The values between a gated MLP's two halves, over all of a token's experts.
     pub intermediate: usize,
     pub experts: usize,
@@ -18,11 +21,19 @@ pub struct BackendLayout {
     pub indexer_heads: usize,
     pub indexer_dim: usize,
     pub indexer_top_k: usize,
+    /// Of a key or a value in a recurrent mixer's head.
+    pub recurrent_dim: usize,
     /// Those that are written to, each once.
     pub caches: Vec<KvCache>,
+    pub states: Vec<RecurrentState>,
 }
 
 impl BackendLayout {
+    /// What the recurrent states take for one sequence, or in one snapshot.
+    pub fn slot_bytes(&self) -> usize {
+        self.states.iter().map(SlotLayout::room).sum::<usize>() * size_of::<f32>()
+    }
+
     pub(crate) fn allow_width(&mut self, buffer: Buffer, width: usize) {
         self.buffers.resize(self.buffers.len().max(buffer.0 + 1), 0);
         self.buffers[buffer.0] = self.buffers[buffer.0].max(width);
@@ -34,12 +45,20 @@ impl BackendLayout {
         }
     }
 
+    pub(crate) fn allow_state(&mut self, state: RecurrentState) {
+        if self.states.iter().all(|known| known.id != state.id) {
+            self.states.push(state);
+        }
+    }
+
     /// Makes room for all that `other` has room for.
     pub(crate) fn allow(&mut self, other: &BackendLayout) {
         other.buffers.iter().enumerate().for_each(|(buffer, width)| self.allow_width(Buffer(buffer), *width));
         other.caches.iter().for_each(|cache| self.allow_cache(cache));
+        other.states.iter().for_each(|state| self.allow_state(*state));
         *self = BackendLayout {
             buffers: std::mem::take(&mut self.buffers),
+            embedded: self.embedded.max(other.embedded),
             intermediate: self.intermediate.max(other.intermediate),
             experts: self.experts.max(other.experts),
             experts_used: self.experts_used.max(other.experts_used),
@@ -48,7 +67,9 @@ impl BackendLayout {
             indexer_heads: self.indexer_heads.max(other.indexer_heads),
             indexer_dim: self.indexer_dim.max(other.indexer_dim),
             indexer_top_k: self.indexer_top_k.max(other.indexer_top_k),
+            recurrent_dim: self.recurrent_dim.max(other.recurrent_dim),
             caches: std::mem::take(&mut self.caches),
+            states: std::mem::take(&mut self.states),
         };
     }
 

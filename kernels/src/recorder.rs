@@ -7,8 +7,9 @@ use std::ops::Range;
 
 use crate::error::Result;
 use crate::{
-    Attention, Backend, BackendLayout, Buffer, Chunk, CompressedKv, ExpertPick, Format, GatedMlp, HcWeights, Input,
-    KvCache, Linear, Matrix, Output, PageId, RmsNorm, Router, Routing, Vector, WeightSet,
+    Attention, Backend, BackendLayout, Buffer, CausalConv, Chunk, CompressedKv, DeltaRule, ExpertPick, Factor, Format,
+    GateActivation, GatedMlp, HcWeights, Input, KvCache, Linear, Matrix, Output, PageId, RmsNorm, Router, Routing,
+    StateSlot, Vector, WeightSet,
 };
 
 /// What some operations need of the back end that runs them.
@@ -30,6 +31,8 @@ pub(crate) enum KernelUse {
     /// With the number of experts.
     Route(Routing, usize),
     HyperConnection(usize),
+    CausalConv(CausalConv),
+    DeltaRule(DeltaRule),
 }
 
 impl BackendNeeds {
@@ -115,12 +118,20 @@ impl Backend for Recorder {
 
     fn embed(&mut self, table: &Matrix, _: f32, out: Buffer) {
         self.kernels.push(KernelUse::Embed(table.format()));
+        raise(&mut self.layout.embedded, table.cols());
         self.output(out, table.cols());
     }
 
     fn rms_norm(&mut self, x: Buffer, norm: &RmsNorm, out: Output) {
         let width = self.input(Input(x, Some(norm)));
         self.output(out.buffer(), width);
+    }
+
+    fn multiply(&mut self, _: Buffer, columns: Range<usize>, factor: Factor, out: Output) {
+        if let Factor::Scalar(weight) = factor {
+            self.vectors.push(weight.clone());
+        }
+        self.output(out.buffer(), columns.len());
     }
 
     fn matmul(&mut self, x: Input, targets: &[(&Linear, Output)]) {
@@ -140,6 +151,7 @@ impl Backend for Recorder {
 
     fn store_kv(&mut self, cache: &KvCache, _: Buffer, _: Buffer) {
         self.norm(cache.key_norm.as_ref());
+        self.norm(cache.value_norm.as_ref());
         self.layout.allow_cache(cache);
     }
 
@@ -149,7 +161,7 @@ impl Backend for Recorder {
         attention: &Attention,
         cache: &KvCache,
         _: Buffer,
-        _: Option<Buffer>,
+        _: Option<(Buffer, GateActivation)>,
         out: Buffer,
     ) {
         self.attention(attention);
@@ -185,6 +197,20 @@ impl Backend for Recorder {
         self.output(out, attention.heads * window.key_dim);
     }
 
+    fn causal_conv(&mut self, conv: &CausalConv, _: Buffer) {
+        self.vectors.extend([&conv.weight].into_iter().chain(&conv.bias).cloned());
+        self.kernels.push(KernelUse::CausalConv(conv.clone()));
+        self.layout.allow_state(conv.state());
+    }
+
+    fn delta_rule(&mut self, rule: &DeltaRule, _: [Buffer; 4], out: Buffer) {
+        self.vectors.extend([&rule.a, &rule.dt_bias, &rule.norm.weight].map(Vector::clone));
+        self.kernels.push(KernelUse::DeltaRule(rule.clone()));
+        self.layout.allow_state(rule.state());
+        raise(&mut self.layout.recurrent_dim, rule.key_dim.max(rule.value_dim()));
+        self.output(out, rule.value_heads() * rule.value_dim());
+    }
+
     fn hc_pre(&mut self, residual: Buffer, _: Buffer, weights: &HcWeights, out: Buffer) {
         let width = self.input(Input(residual, None));
         self.vectors.extend([weights.scale.clone(), weights.base.clone()]);
@@ -200,7 +226,7 @@ impl Backend for Recorder {
     fn route(&mut self, x: Input, Router { logits, routing }: &Router) {
         self.input(x);
         self.linear(logits);
-        self.vectors.extend(routing.bias.iter().chain(&routing.by_token).cloned());
+        self.vectors.extend(routing.bias.iter().chain(&routing.by_token).chain(&routing.expert_scales).cloned());
         self.kernels.push(KernelUse::Route(routing.clone(), logits.weight.rows()));
         self.picks(logits.weight.rows(), routing.used);
     }
@@ -212,11 +238,11 @@ impl Backend for Recorder {
         self.output(out.buffer(), width);
     }
 
-    fn keep_outputs(&mut self, chunks: &[Chunk], _: Buffer) {
+    fn keep_outputs(&mut self, chunks: &[Chunk], _: &[Buffer]) {
         self.rows = chunks.iter().map(|chunk| chunk.outputs).sum();
     }
 
-    fn logits(&mut self, x: Input, _: Range<usize>, head: &Linear) -> Result<&mut [f32]> {
+    fn logits(&mut self, x: Input, _: Range<usize>, head: &Linear, _: Option<f32>) -> Result<&mut [f32]> {
         self.input(x);
         self.linear(head);
         raise(&mut self.layout.output_width, head.weight.rows());
@@ -230,6 +256,10 @@ impl Backend for Recorder {
     }
 
     fn copy_page(&mut self, _: usize, _: PageId, _: PageId) {}
+
+    fn copy_state(&mut self, _: StateSlot, _: StateSlot) -> Result<()> {
+        Ok(())
+    }
 
     fn read(&mut self, _: Buffer) -> Result<&[f32]> {
         Ok(&[])

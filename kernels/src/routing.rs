@@ -31,6 +31,8 @@ pub struct Router {
 pub struct Routing {
     /// The k of top-k.
     pub used: usize,
+    /// Multiplies the logits before they are scored.
+    pub logit_scale: f32,
     pub scoring: Scoring,
     /// Added to the scores for choosing experts, but not for weighting them.
     pub bias: Option<Vector>,
@@ -40,6 +42,8 @@ pub struct Routing {
     /// Whether the chosen experts' weights are made to sum to one, before `scale`.
     pub normalize: bool,
     pub scale: f32,
+    /// A further factor on each expert's weight.
+    pub expert_scales: Option<Vector>,
 }
 
 /// One of the experts that a token goes through, and the weight of its result.
@@ -55,15 +59,30 @@ pub(crate) fn softplus(x: f32) -> f32 {
 }
 
 impl Routing {
+    /// Top-k of the scores, whose weights sum to one.
+    pub fn plain(used: usize, scoring: Scoring) -> Routing {
+        Routing {
+            used,
+            logit_scale: 1.0,
+            scoring,
+            bias: None,
+            groups: None,
+            by_token: None,
+            normalize: true,
+            scale: 1.0,
+            expert_scales: None,
+        }
+    }
+
     /// Fills `chosen` with distinct experts, whatever the logits hold. `work` has room for two values per expert.
     pub(crate) fn choose(&self, token: u32, logits: &[f32], work: &mut [f32], chosen: &mut [ExpertPick]) {
         let (scores, ranks) = work[..2 * logits.len()].split_at_mut(logits.len());
-        let peak = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-        for (score, logit) in scores.iter_mut().zip(logits) {
+        let peak = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max) * self.logit_scale;
+        for (score, logit) in scores.iter_mut().zip(logits.iter().map(|logit| logit * self.logit_scale)) {
             *score = match self.scoring {
                 Scoring::Softmax => (logit - peak).exp(),
                 Scoring::Sigmoid => 1.0 / (1.0 + (-logit).exp()),
-                Scoring::RootSoftplus => softplus(*logit).sqrt(),
+                Scoring::RootSoftplus => softplus(logit).sqrt(),
             };
         }
         let total: f32 = if self.scoring == Scoring::Softmax { scores.iter().sum() } else { 1.0 };
@@ -86,7 +105,9 @@ impl Routing {
             *pick = ExpertPick { expert: best as u32, weight: scores[best] };
         }
         let total = if self.normalize { chosen.iter().map(|pick| pick.weight).sum::<f32>() + 1e-20 } else { 1.0 };
-        chosen.iter_mut().for_each(|pick| pick.weight *= self.scale / total);
+        for ExpertPick { expert, weight } in chosen {
+            *weight *= self.scale / total * self.expert_scales.as_ref().map_or(1.0, |scales| scales[*expert as usize]);
+        }
     }
 }
 
@@ -113,7 +134,7 @@ mod tests {
     use super::*;
 
     fn plain(scoring: Scoring) -> Routing {
-        Routing { used: 2, scoring, bias: None, groups: None, by_token: None, normalize: true, scale: 1.0 }
+        Routing::plain(2, scoring)
     }
 
     fn choose(routing: &Routing, logits: &[f32]) -> [ExpertPick; 2] {
@@ -127,6 +148,14 @@ mod tests {
         let routing = Routing { bias: Some(vec![0.0, 0.0, 9.0].into()), scale: 2.0, ..plain(Scoring::Sigmoid) };
         let chosen = choose(&routing, &[0.0, -1.0, 0.0]);
         assert_eq!(chosen, [ExpertPick { expert: 2, weight: 1.0 }, ExpertPick { expert: 0, weight: 1.0 }]);
+    }
+
+    #[test]
+    fn the_logits_are_scaled_before_the_softmax_and_the_experts_after_it() {
+        let expert_scales = Some(vec![10.0, 0.0, 2.0].into());
+        let routing = Routing { logit_scale: 3f32.ln() / 8.0, expert_scales, ..plain(Scoring::Softmax) };
+        let chosen = choose(&routing, &[0.0, -1.0, 8.0]);
+        assert_eq!(chosen.map(|pick| (pick.expert, (pick.weight * 100.0).round())), [(2, 150.0), (0, 250.0)]);
     }
 
     #[test]

@@ -7,6 +7,9 @@ use bytes::Bytes;
 
 use crate::{Format, GatedMlp};
 
+/// The most rows that a kernel reads as one run of bytes. Such a run starts at a multiple of this.
+pub(crate) const CONTIGUOUS_ROWS: usize = 64;
+
 /// A matrix with one row per output, or a stack of such matrices: one part per expert or head.
 #[derive(Clone)]
 pub struct Matrix {
@@ -21,6 +24,8 @@ pub struct Matrix {
 #[derive(Clone)]
 enum MatrixBytes {
     Ready(Bytes),
+    /// With the row of the bytes at which each [`CONTIGUOUS_ROWS`] of the matrix start.
+    Gathered(Bytes, Arc<[usize]>),
     Deferred(Arc<LazyLock<Bytes, Box<dyn FnOnce() -> Bytes + Send>>>),
 }
 
@@ -47,7 +52,7 @@ impl Matrix {
 
     fn bytes(&self) -> &Bytes {
         match &self.bytes {
-            MatrixBytes::Ready(bytes) => bytes,
+            MatrixBytes::Ready(bytes) | MatrixBytes::Gathered(bytes, _) => bytes,
             MatrixBytes::Deferred(bytes) => bytes,
         }
     }
@@ -55,6 +60,7 @@ impl Matrix {
     pub(crate) fn key(&self) -> MatrixKey {
         let address = match &self.bytes {
             MatrixBytes::Ready(bytes) => bytes.as_ptr().addr(),
+            MatrixBytes::Gathered(_, starts) => starts.as_ptr().addr(),
             MatrixBytes::Deferred(bytes) => Arc::as_ptr(bytes).addr(),
         };
         [address, self.format as usize, self.parts, self.rows, self.cols, self.part_stride]
@@ -83,16 +89,40 @@ impl Matrix {
 
     /// Some rows of every part: one of the projections in a fused tensor.
     pub fn slice(&self, rows: Range<usize>) -> Matrix {
-        assert!(rows.end <= self.rows);
+        assert!(rows.end <= self.rows && !self.is_gathered());
         let bytes = MatrixBytes::Ready(self.bytes().slice(rows.start * self.row_bytes()..));
         Matrix { rows: rows.len(), bytes, ..*self }
     }
 
     /// A stack made by cutting a plain matrix into runs of rows.
     pub fn split(&self, parts: usize) -> Matrix {
-        assert!(self.parts == 1 && self.rows.is_multiple_of(parts));
+        assert!(self.parts == 1 && self.rows.is_multiple_of(parts) && !self.is_gathered());
         let rows = self.rows / parts;
         Matrix { parts, rows, part_stride: rows * self.row_bytes(), ..self.clone() }
+    }
+
+    /// These runs of a plain matrix's rows, in their order: one of the projections that a fused tensor interleaves.
+    /// Short runs have to be copied.
+    pub fn gather(&self, runs: Vec<Range<usize>>) -> Matrix {
+        assert!(self.parts == 1 && !self.is_gathered() && runs.iter().all(|run| run.end <= self.rows));
+        let rows = runs.iter().map(Range::len).sum();
+        if runs.iter().all(|run| run.len().is_multiple_of(CONTIGUOUS_ROWS)) {
+            let starts = runs.into_iter().flat_map(|run| run.step_by(CONTIGUOUS_ROWS)).collect();
+            let bytes = MatrixBytes::Gathered(self.bytes().clone(), starts);
+            return Matrix { rows, part_stride: rows * self.row_bytes(), bytes, ..*self };
+        }
+        let whole = self.clone();
+        let copy = move || runs.into_iter().map(|run| whole.bytes_of(0, run)).collect::<Vec<_>>().concat().into();
+        Matrix::deferred(self.format, [1, rows, self.cols], copy)
+    }
+
+    fn is_gathered(&self) -> bool {
+        matches!(self.bytes, MatrixBytes::Gathered(..))
+    }
+
+    /// Whether its bytes are made, and so take memory beside the file's.
+    pub fn is_deferred(&self) -> bool {
+        matches!(self.bytes, MatrixBytes::Deferred(_))
     }
 
     pub fn decode_row(&self, part: usize, row: usize, out: &mut [f32]) {
@@ -105,14 +135,27 @@ impl Matrix {
 
     pub(crate) fn bytes_of(&self, part: usize, rows: Range<usize>) -> &[u8] {
         assert!(part < self.parts && rows.end <= self.rows);
-        &self.bytes()[part * self.part_stride + rows.start * self.row_bytes()..][..rows.len() * self.row_bytes()]
+        let first = match &self.bytes {
+            MatrixBytes::Gathered(_, starts) => {
+                assert!(rows.start % CONTIGUOUS_ROWS + rows.len() <= CONTIGUOUS_ROWS);
+                starts[rows.start / CONTIGUOUS_ROWS] + rows.start % CONTIGUOUS_ROWS
+            }
+            _ => rows.start,
+        };
+        &self.bytes()[part * self.part_stride + first * self.row_bytes()..][..rows.len() * self.row_bytes()]
     }
 
-    /// The bytes of some parts: in one run, unless the parts are slices with other rows between them.
+    /// The bytes of some parts: in one run, unless they have other rows between them.
     pub(crate) fn runs_of_bytes(&self, parts: Range<usize>) -> impl Iterator<Item = &[u8]> {
         let part_bytes = self.rows * self.row_bytes();
         let joined = if part_bytes == self.part_stride { parts.len().max(1) } else { 1 };
-        parts.step_by(joined).map(move |part| &self.bytes()[part * self.part_stride..][..joined * part_bytes])
+        let run_rows = if self.is_gathered() { CONTIGUOUS_ROWS } else { self.rows };
+        parts.step_by(joined).flat_map(move |part| {
+            (0..self.rows).step_by(run_rows).map(move |row| match self.is_gathered() {
+                true => self.bytes_of(part, row..row + run_rows),
+                false => &self.bytes()[part * self.part_stride..][..joined * part_bytes],
+            })
+        })
     }
 }
 
@@ -207,7 +250,7 @@ impl WeightSet {
     }
 }
 
-/// In the order of their addresses, which is that of the file.
+/// In the order of their addresses, which for plain views is that of the file.
 fn distinct<'a, T: Clone + 'a, K: Ord + Copy>(views: impl Iterator<Item = &'a T>, key: fn(&T) -> K) -> Vec<T> {
     let mut keyed: Vec<_> = views.map(|view| (key(view), view)).collect();
     keyed.sort_unstable_by_key(|(key, _)| *key);

@@ -7,6 +7,8 @@ use crate::gguf::Metadata;
 const SPELLINGS: &[(&str, &str)] = &[
     ("attention.temperature_scale", "rope.scaling_beta"),
     ("rope.dimension_count_swa", "rope.swa.dimension_count"),
+    ("rope.dimension_sections", "mrope_sections"),
+    ("rope.dimension_sections", "rope.mrope_section"),
     ("rope.freq_base", "rope.global.freq_base"),
     ("rope.freq_base_swa", "rope.local.freq_base"),
     ("rope.freq_base_swa", "rope.swa.freq_base"),

@@ -3,7 +3,9 @@
 
 use std::ops::Range;
 
-use candor_kernels::{Backend, BackendNeeds, Chunk, DeviceError, Limits, PAGE_TOKENS, PageId, Router, Vector};
+use candor_kernels::{
+    Backend, BackendNeeds, Chunk, DeviceError, Limits, PAGE_TOKENS, PageId, Router, StateSlot, Vector,
+};
 
 use crate::decoder;
 use crate::error::{Result, refuse};
@@ -26,6 +28,10 @@ impl LoadedStage {
     ) -> Result<LoadedStage> {
         if layers.is_empty() || layers.end > spec.layers.len() {
             refuse!("layers {layers:?} are not among the model's {}", spec.layers.len());
+        }
+        let tied = spec.layers.len() - spec.tied_layers()..spec.layers.len();
+        if [layers.start, layers.end].iter().any(|edge| tied.contains(edge) && *edge != tied.start) {
+            refuse!("layers {layers:?} part the layers {tied:?}, which share caches");
         }
         layers.clone().try_for_each(|index| check_expert_table(index, &spec.layers[index]))?;
         let PipelineStage { layers, needs, .. } = spec.stage(layers);
@@ -116,11 +122,7 @@ impl Model {
     /// [`Spec::vocab`] logits for each of these output rows, which are at most [`Limits::logit_rows`].
     pub fn logits(&mut self, outputs: Range<usize>) -> Result<&mut [f32]> {
         let last = self.stages.len() - 1;
-        let logits = decoder::logits(self.stages[last].backend.as_mut(), &self.spec, outputs)?;
-        if let Some(cap) = self.spec.logit_cap {
-            logits.iter_mut().for_each(|logit| *logit = cap * (*logit / cap).tanh());
-        }
-        Ok(logits)
+        Ok(decoder::logits(self.stages[last].backend.as_mut(), &self.spec, outputs)?)
     }
 
     /// [`Spec::hidden_size`] values for each of as many output rows, after the final norm: transformers'
@@ -128,6 +130,11 @@ impl Model {
     pub fn hidden_states(&mut self, outputs: Range<usize>) -> Result<&mut [f32]> {
         let last = self.stages.len() - 1;
         Ok(decoder::hidden_states(self.stages[last].backend.as_mut(), &self.spec, outputs)?)
+    }
+
+    /// Copies the recurrent state of every layer.
+    pub fn copy_state(&mut self, from: StateSlot, to: StateSlot) -> Result<()> {
+        Ok(self.stages.iter_mut().try_for_each(|stage| stage.backend.copy_state(from, to))?)
     }
 
     pub fn copy_page(&mut self, group: usize, from: PageId, to: PageId) -> Result<()> {

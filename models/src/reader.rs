@@ -10,7 +10,7 @@ use crate::error::{ModelError, Result, refuse};
 use crate::gguf::Gguf;
 use crate::keys::Keys;
 use crate::rope::{Positions, RopeOverrides};
-use crate::spec::{ANY, Block, HyperConnection, Spec, Tensors, assign_groups};
+use crate::spec::{ANY, Block, HyperConnection, PerLayerEmbeddings, Spec, Tensors, assign_groups};
 
 impl Spec {
     pub fn read(file: &Gguf, rope: &RopeOverrides) -> Result<Spec> {
@@ -28,7 +28,8 @@ impl Spec {
             );
         }
         let mut tensors = Tensors::new(file.tensors());
-        let divisors = tensors.optional_vector("rope_freqs.weight", 1, ANY)?;
+        let has_divisors = architecture.rope.proportional || tensors.has("rope_freqs.weight");
+        let divisors = has_divisors.then(|| tensors.vector("rope_freqs.weight", 1, ANY)).transpose()?;
         let mut positions = Positions::read(keys, architecture.rope, flags, divisors)?;
 
         let width = keys.required_count("embedding_length")?;
@@ -63,10 +64,13 @@ impl Spec {
                 keys,
                 tensors,
                 positions,
+                earlier: &layers,
                 cache_count,
             };
-            layers.push((architecture.layer)(&mut block)?);
+            let layer = (architecture.layer)(&mut block)?;
+            layers.push(layer);
         }
+        let per_layer_embeddings = PerLayerEmbeddings::read(&mut tensors, &layers, &embedding, epsilon)?;
         let read_hc = || HyperConnection::read(keys, &mut tensors, "output_hc", width, epsilon, true);
         let output_hc = architecture.hyper_connections.then(read_hc).transpose()?;
         let output_norm = RmsNorm { weight: tensors.vector("output_norm.weight", 1, width)?, epsilon };
@@ -100,6 +104,7 @@ impl Spec {
             groups,
             embedding,
             embedding_scale: if architecture.scales_embedding { (width as f32).sqrt() } else { 1.0 },
+            per_layer_embeddings,
             layers,
             output_hc,
             output_norm,
@@ -112,8 +117,10 @@ impl Spec {
 
 fn skip_known_unused(tensors: &mut Tensors, prediction_layers: Range<usize>) {
     let layer_of = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse::<usize>().ok();
-    let predictors = tensors.skip(|name| layer_of(name).is_some_and(|layer| prediction_layers.contains(&layer)));
-    let towers = tensors.skip(|name| ["v.", "mm.", "a."].iter().any(|prefix| name.starts_with(prefix)));
+    let is_predictor = |name: &str| layer_of(name).is_some_and(|layer| prediction_layers.contains(&layer));
+    let predictors = tensors.skip(|name| is_predictor(name) || name.starts_with("mtp."));
+    let towers =
+        tensors.skip(|name| ["v.", "mm.", "a.", "model.vision_tower."].iter().any(|prefix| name.starts_with(prefix)));
     for (count, what) in [(predictors, "multi-token prediction"), (towers, "images or audio")] {
         if count > 0 {
             tracing::info!("skipping {count} tensors for {what}, which text generation does not use");

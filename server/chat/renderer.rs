@@ -176,6 +176,14 @@ impl<'a> Renderer<'a> {
         Ok(text)
     }
 
+    /// What a new chat with the same instructions and tools would have before its question, and after it.
+    pub(crate) fn around_first_question(&self) -> Option<(String, String)> {
+        let instructions = self.messages().iter().take_while(|message| message.role.instructs()).cloned();
+        let question = Message { role: Role::User, content: PROBE.into(), ..Message::default() };
+        let text = self.run(self.convert(instructions.chain([question])), None, Fuel::Full).ok()?;
+        text.rsplit_once(PROBE).map(|(before, after)| (before.to_owned(), after.to_owned()))
+    }
+
     /// Where `prompt`, which [`Self::render`] made, leaves off.
     pub(crate) fn start(&self, prompt: &str) -> Start {
         match self.conversation.ending {

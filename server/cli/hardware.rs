@@ -9,7 +9,7 @@ use candor_models::{LoadedStage, ModelError};
 
 use super::model::{DeviceKind, ModelArgs, ModelFile};
 use crate::device::{Assignment, CpuBackends, CpuDevice, CudaDevice, Device};
-use crate::plan::{GpuLayers, ModelFacts, Plan, Planner};
+use crate::plan::{GpuLayers, LayerKinds, ModelFacts, Plan, Planner};
 
 pub(super) struct Hardware<'a> {
     model: &'a ModelFile,
@@ -79,6 +79,8 @@ impl<'a> Hardware<'a> {
         let ModelFile { gguf, spec, flags, .. } = model;
         let facts = ModelFacts {
             layers: spec.layer_count(),
+            tied_layers: spec.tied_layers(),
+            layer_kinds: LayerKinds { recurrent: spec.recurrent_layers(), sharing: spec.sharing_layers() },
             expert_layers: (0..spec.layer_count()).filter(|&layer| spec.experts(layer).is_some()).collect(),
             trained: spec.trained_context(),
             scaled: spec.scaled_context(),

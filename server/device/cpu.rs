@@ -97,6 +97,7 @@ impl Device for CpuDevice<'_> {
             scratch_bytes: if layers.is_empty() { 0 } else { scratch as u64 },
             host_experts_scratch_bytes: cpu::scratch_bytes(&self.experts_layout, limits, threads) as u64,
             groups: stage.cache_groups(kv),
+            slot_bytes: stage.needs.layout.slot_bytes() as u64,
             overhead_bytes: threads as u64 * THREAD_BYTES,
             overhead_purpose: "the program and requests",
             ..Footprint::default()

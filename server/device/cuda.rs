@@ -139,6 +139,7 @@ impl Device for CudaDevice<'_> {
             scratch_bytes: cuda::scratch_bytes(&stage.needs.layout, limits) as u64,
             host_experts_scratch_bytes: self.streaming_bytes,
             streaming_rows: cuda::streaming_rows(&stage.needs.layout),
+            slot_bytes: stage.needs.layout.slot_bytes() as u64,
             overhead_bytes: self.overhead_bytes,
             margin_bytes: self.margin.bytes(),
             overhead_is_estimate: self.estimated,
@@ -160,7 +161,8 @@ impl Device for CudaDevice<'_> {
     }
 
     fn warmup(&mut self, stage: &Assignment, kv: KvType, limits: Limits) -> Result<(), ModelError> {
-        let Footprint { weights_bytes, scratch_bytes, groups, .. } = self.footprint(stage.layers.clone(), kv, limits);
+        let Footprint { weights_bytes, scratch_bytes, groups, slot_bytes, .. } =
+            self.footprint(stage.layers.clone(), kv, limits);
         // Each size of decode up to this becomes a graph.
         let pages = LoadedStage::warmup_pages(limits, FEW_ROWS);
         let mut loaded = self.open(stage, kv, limits, &vec![pages; groups.len()])?;
@@ -170,7 +172,8 @@ impl Device for CudaDevice<'_> {
         let weights_bytes = weights_bytes - cuda::weights_bytes(&WeightSet::matrices_of(&on_host));
         let scratch_bytes = scratch_bytes + cuda::streaming_bytes(&on_host) as u64;
         let cache_bytes: u64 = groups.iter().map(|group| group.page_bytes * pages as u64).sum();
-        self.measured(self.gpu()?.memory()?.0 + weights_bytes + scratch_bytes + cache_bytes);
+        let state_bytes = slot_bytes * limits.state_slots() as u64;
+        self.measured(self.gpu()?.memory()?.0 + weights_bytes + scratch_bytes + cache_bytes + state_bytes);
         Ok(())
     }
 

@@ -78,6 +78,8 @@ pub(crate) struct Footprint {
     pub streaming_rows: usize,
     /// The model's cache groups, with what a page of each takes in these layers.
     pub groups: Vec<CacheGroup>,
+    /// What these layers' recurrent state takes for one sequence, or in one snapshot.
+    pub slot_bytes: u64,
     /// What the device's runtime takes.
     pub overhead_bytes: u64,
     /// What is left free beyond that.

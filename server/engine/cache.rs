@@ -1,26 +1,28 @@
 //! The books of the KV cache: which sequence holds which pages, and what a new one can take over from the prefix tree.
 //!
 //! Nothing here touches keys or values. A sequence holds a [`SequencePages`]; whole pages are shared, and a page that
-//! matches only in part is copied, because its new holder will write to it.
+//! matches only in part is copied, because its new holder will write to it. Recurrent state is copied to and from
+//! snapshots.
 
-use candor_kernels::{PAGE_TOKENS, PageId};
+use candor_kernels::{Limits, PAGE_TOKENS, PageId, StateSlot};
 use candor_models::Token;
 
-use super::job::CacheScope;
+use super::job::{Branch, CacheScope};
 use super::pool::{BLANK, PagePool};
 use super::pool_sizes::{PoolSize, PoolSizes};
 use super::prefix::{NodeId, PrefixTree, ROOT};
+use super::snapshots::Lineage;
 use super::stats::PageCounts;
+use super::stops::Stop;
 
 /// Fills the entries of a page table that lie before a sliding window, and are never read.
 const NO_PAGE: PageId = PageId(u32::MAX);
 
 /// A copy to make before the next forward pass. Copies are made in order, so the source need not stay held.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct PageCopy {
-    pub group: usize,
-    pub from: PageId,
-    pub to: PageId,
+pub(super) enum CacheCopy {
+    Page { group: usize, from: PageId, to: PageId },
+    State { from: StateSlot, to: StateSlot },
 }
 
 /// What the tree has of some tokens. It is valid until the cache next changes.
@@ -28,9 +30,11 @@ pub(super) struct PrefixMatch {
     scope: CacheScope,
     path: Vec<NodeId>,
     /// How many tokens the tree knows.
-    matched: usize,
-    /// How many of them need not be computed: fewer if sliding pages have been evicted.
+    pub matched: usize,
+    /// How many of them need not be computed: fewer if sliding pages have been evicted, or there is no snapshot.
     reusable: usize,
+    /// The recurrent state after those.
+    snapshot: Option<StateSlot>,
 }
 
 /// One sequence's pages.
@@ -75,16 +79,18 @@ pub(super) struct KvCacheManager {
     tree: PrefixTree,
     /// Bounds the tree of a model that has no full-attention group to do so.
     max_nodes: usize,
-    copies: Vec<PageCopy>,
+    has_state: bool,
+    copies: Vec<CacheCopy>,
 }
 
 impl KvCacheManager {
-    pub fn new(pool_sizes: &PoolSizes) -> Self {
+    pub fn new(pool_sizes: &PoolSizes, limits: Limits) -> Self {
         Self {
             groups: pool_sizes.groups.clone(),
             pools: pool_sizes.groups.iter().map(|group| PagePool::new(group.pages)).collect(),
-            tree: PrefixTree::new(pool_sizes.groups.iter().map(|group| group.policy.window.is_some())),
+            tree: PrefixTree::new(pool_sizes.groups.iter().map(|group| group.policy.window.is_some()), limits),
             max_nodes: pool_sizes.pages,
+            has_state: limits.has_state(),
             copies: Vec::new(),
         }
     }
@@ -94,10 +100,13 @@ impl KvCacheManager {
     }
 
     /// Finds the furthest point in `tokens` before which every group still has all that the next token attends to.
+    /// With recurrent state, it must have a snapshot too.
     pub fn find(&self, scope: CacheScope, tokens: &[Token]) -> PrefixMatch {
         let (path, matched) = self.tree.walk(scope, tokens);
         let mut after_hole = vec![0; self.groups.len()];
-        let mut reusable = 0;
+        let snapshots: Vec<_> =
+            self.tree.snapshots.along(Lineage { path: &path, tokens: &tokens[..matched] }).collect();
+        let mut best = (0, None);
         for (index, &node) in path.iter().enumerate() {
             for (group, after_hole) in after_hole.iter_mut().enumerate() {
                 if self.tree.page(node, group).is_none() {
@@ -105,14 +114,18 @@ impl KvCacheManager {
                 }
             }
             let end = matched.min((index + 1) * PAGE_TOKENS);
-            let has_all = |(group, &first): (&PoolSize, &usize)| {
-                first <= group.first_visible(end) && (group.policy.rewinds || end.is_multiple_of(PAGE_TOKENS))
-            };
-            if self.groups.iter().zip(&after_hole).all(has_all) {
-                reusable = end;
+            let in_node = snapshots.iter().filter(|(position, _)| position.div_ceil(PAGE_TOKENS) == index + 1);
+            let points = in_node.map(|&(position, slot)| (position, Some(slot)));
+            for point @ (end, _) in points.chain((!self.has_state).then_some((end, None))) {
+                let has_all = |(group, &first): (&PoolSize, &usize)| {
+                    first <= group.first_visible(end) && (group.policy.rewinds || end.is_multiple_of(PAGE_TOKENS))
+                };
+                if end > best.0 && self.groups.iter().zip(&after_hole).all(has_all) {
+                    best = point;
+                }
             }
         }
-        PrefixMatch { scope, path, matched, reusable }
+        PrefixMatch { scope, path, matched, reusable: best.0, snapshot: best.1 }
     }
 
     /// Whether a new sequence can grow from `found` to `goal` tokens while each of `others` grows to its own goal.
@@ -132,7 +145,8 @@ impl KvCacheManager {
     }
 
     /// Starts a sequence for which [`Self::has_room`] holds. With `publish`, what it computes joins the tree.
-    pub fn open(&mut self, found: PrefixMatch, publish: bool) -> SequencePages {
+    pub fn open(&mut self, found: PrefixMatch, slot: StateSlot, publish: bool) -> SequencePages {
+        self.copies.extend(found.snapshot.map(|from| CacheCopy::State { from, to: slot }));
         let whole = found.reusable / PAGE_TOKENS;
         let path = found.path[..whole].to_vec();
         self.tree.pin(tip(&path));
@@ -154,7 +168,7 @@ impl KvCacheManager {
                 tables[group].push(to);
                 // They are the same page when evicting the source was the only way to make room.
                 if from != to {
-                    self.copies.push(PageCopy { group, from, to });
+                    self.copies.push(CacheCopy::Page { group, from, to });
                 }
             }
         }
@@ -192,7 +206,7 @@ impl KvCacheManager {
         }
     }
 
-    pub fn take_copies(&mut self) -> Vec<PageCopy> {
+    pub fn take_copies(&mut self) -> Vec<CacheCopy> {
         std::mem::take(&mut self.copies)
     }
 
@@ -244,6 +258,15 @@ impl KvCacheManager {
             let node = self.insert(owned, path, tail);
             self.tree.mark(node, hold);
         }
+    }
+
+    /// Keeps the recurrent state that a sequence has in `slot`, so that its present end is a point to resume from.
+    pub fn snapshot(&mut self, owned: &SequencePages, tokens: &[Token], slot: StateSlot, stop: Stop) {
+        self.keep_end(owned, tokens, stop.branch > Some(Branch::End));
+        let Some(path) = owned.path.as_deref().filter(|path| !path.is_empty()) else { return };
+        let lineage = Lineage { path, tokens: &tokens[..owned.computed] };
+        let to = self.tree.snapshots.keep(lineage, stop);
+        self.copies.extend(to.map(|to| CacheCopy::State { from: slot, to }));
     }
 
     /// Ends a sequence. What it computed stays cached until the room is needed.

@@ -105,6 +105,7 @@ impl Generation {
             next_output: if job.score_prompt { 0 } else { prompt_tokens - 1 },
             max_len: job.window.min(prompt_tokens.saturating_add(job.max_tokens)),
             tokens: job.prompt,
+            branches: job.branches,
             scope: job.scope,
             is_paused: false,
             generation: Self {

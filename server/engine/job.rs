@@ -72,11 +72,27 @@ impl Default for Sampling {
     }
 }
 
+/// A kind of point at which a later request is likely to part from a sequence. In one conversation, a point takes the
+/// place of the earlier ones of its own kind and of those listed before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Branch {
+    /// Where a reply ended, or a sequence was stopped.
+    End,
+    /// Before the model's turn, which the client or the template may rewrite.
+    Turn,
+    /// The same after a user's message. At the next one, templates drop all the reasoning since.
+    Question,
+    /// After the instructions and tools, which other conversations share. Nothing takes its place.
+    Opening,
+}
+
 /// One completion to generate.
 #[derive(Clone, Debug)]
 pub(crate) struct Job {
     /// Not empty, shorter than `window`, and all with an embedding in the model.
     pub prompt: Vec<Token>,
+    /// Positions in the prompt, in order.
+    pub branches: Vec<(usize, Branch)>,
     /// The most tokens that prompt and reply may have together; at most the plan's window.
     pub window: usize,
     /// 0 only processes the prompt.

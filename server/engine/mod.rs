@@ -2,8 +2,9 @@
 //!
 //! An [`Engine`] takes a request's [`Job`]s and returns a stream of [`Event`]s. Behind it, the `worker` runs the steps
 //! that the `scheduler` plans. The scheduler gets pages from the `cache`, which is a `pool` for each group of layers,
-//! with the [`PoolSizes`] of the plan, and a `prefix` tree over them. Each job's `generation` turns logits into tokens,
-//! with the `sampler` and the `constraint`, and those into events for its `outbox`.
+//! with the [`PoolSizes`] of the plan, and a `prefix` tree over them. On that hang `snapshots` of recurrent state,
+//! taken at a sequence's `stops`. Each job's `generation` turns logits into tokens, with the `sampler` and the
+//! `constraint`, and those into events for its `outbox`.
 
 mod cache;
 mod constraint;
@@ -18,7 +19,9 @@ mod sampler;
 mod scheduler;
 #[cfg(test)]
 mod simulation;
+mod snapshots;
 mod stats;
+mod stops;
 #[cfg(test)]
 mod tests;
 mod worker;
@@ -35,9 +38,10 @@ use tokio::sync::watch;
 pub(crate) use constraint::{Constraint, GrammarCompiler};
 pub(crate) use generation::least_token_bytes;
 use generation::{Generation, TokenTable};
-pub(crate) use job::{CacheScope, Event, FinishReason, Job, JobStats, Logprobs, Sampling};
+pub(crate) use job::{Branch, CacheScope, Event, FinishReason, Job, JobStats, Logprobs, Sampling};
 pub(crate) use outbox::{Events, reply_limit};
 pub(crate) use pool_sizes::PoolSizes;
+pub(crate) use prefix::common_prefix;
 pub(crate) use stats::EngineStats;
 use worker::{Forward, Submission, Worker};
 

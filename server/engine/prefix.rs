@@ -1,15 +1,17 @@
 //! The prefix tree: which pages hold the keys and values of which exact tokens, and which to give up first.
 //!
-//! The root's children are apart for each [`CacheScope`], and so is everything below them. A node stands for one page's worth of tokens after its parent's; only a leaf may have fewer. It has a page in
-//! every full-attention group. Its page in a sliding group can be evicted alone, which leaves a hole in the path.
+//! The root's children are apart for each [`CacheScope`], and so is everything below them. A node stands for one page's
+//! worth of tokens after its parent's; only a leaf may have fewer. It has a page in every full-attention group. Its page
+//! in a sliding group can be evicted alone, which leaves a hole in the path.
 
 use std::collections::BTreeSet;
 
-use candor_kernels::{PAGE_TOKENS, PageId};
+use candor_kernels::{Limits, PAGE_TOKENS, PageId};
 use candor_models::Token;
 
 use super::job::CacheScope;
 use super::pool::PagePool;
+use super::snapshots::SnapshotPool;
 
 /// What tells a node from its siblings.
 type NodeKey<'a> = (CacheScope, &'a [Token]);
@@ -47,20 +49,22 @@ pub(super) struct PrefixTree {
     leaves: BTreeSet<(u64, NodeId)>,
     /// For each sliding group, the nodes that have a page in it.
     sliding: Vec<Option<BTreeSet<NodeId>>>,
+    pub snapshots: SnapshotPool,
     clock: u64,
     requests: u64,
 }
 
-pub(super) fn common_prefix(a: &[Token], b: &[Token]) -> usize {
+pub(crate) fn common_prefix(a: &[Token], b: &[Token]) -> usize {
     a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }
 
 impl PrefixTree {
     /// `slides` says of each cache group whether it has a sliding window.
-    pub fn new(slides: impl Iterator<Item = bool>) -> Self {
+    pub fn new(slides: impl Iterator<Item = bool>, limits: Limits) -> Self {
         let sliding = slides.map(|slides| slides.then(BTreeSet::new)).collect();
         let root = Node { pins: 1, ..Node::default() };
-        Self { nodes: vec![root], vacant: Vec::new(), leaves: BTreeSet::new(), sliding, clock: 0, requests: 0 }
+        let (nodes, snapshots) = (vec![root], SnapshotPool::new(limits));
+        Self { nodes, vacant: Vec::new(), leaves: BTreeSet::new(), sliding, snapshots, clock: 0, requests: 0 }
     }
 
     pub fn len(&self) -> usize {
@@ -208,6 +212,7 @@ impl PrefixTree {
         }
         let Node { parent, used, .. } = std::mem::take(&mut self.nodes[leaf.0]);
         self.leaves.remove(&(used, leaf));
+        self.snapshots.forget(leaf);
         self.vacant.push(leaf);
         self.edit(parent, |parent| {
             parent.children.retain(|&child| child != leaf);

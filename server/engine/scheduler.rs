@@ -7,18 +7,21 @@
 //!
 //! A request with several sequences has one in the queue at a time, and keeps no more slots than its share from one
 //! that waits. A sequence that is paused keeps its slot and its pages only until another needs them.
+//!
+//! With recurrent state, a chunk also ends wherever a snapshot is to be taken.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use candor_kernels::{Chunk, Limits, PAGE_TOKENS};
+use candor_kernels::{Chunk, Limits, PAGE_TOKENS, StateSlot};
 use candor_models::Token;
 
-use super::cache::{KvCacheManager, PageCopy, PrefixMatch, SequencePages};
-use super::job::CacheScope;
+use super::cache::{CacheCopy, KvCacheManager, PrefixMatch, SequencePages};
+use super::job::{Branch, CacheScope};
 use super::pool_sizes::PoolSizes;
 use super::prefix::common_prefix;
 use super::stats::EngineStats;
+use super::stops::{Stop, Stops};
 
 /// A request starts only if everyone then has room to generate this many tokens, so that it is not preempted at once.
 const HEADROOM: usize = 64;
@@ -27,6 +30,7 @@ const HEADROOM: usize = 64;
 pub(super) struct Sequence<R> {
     /// The prompt, and then the reply so far.
     pub tokens: Vec<Token>,
+    pub branches: Vec<(usize, Branch)>,
     /// The first position whose logits are still needed. The cache cannot stand in for it or any later one.
     pub next_output: usize,
     /// The most tokens that it can come to have. The pools hold at least this many.
@@ -64,6 +68,10 @@ struct Running<R> {
     id: usize,
     pages: SequencePages,
     phase: Phase,
+    /// None unless it has recurrent state that may be cached.
+    stops: Option<Stops>,
+    /// Whether its recurrent state has taken in tokens that were not kept, so that it must start again.
+    overshot: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -77,6 +85,30 @@ pub(super) enum Phase {
 impl<R> Running<R> {
     fn pending(&self) -> usize {
         self.sequence.tokens.len() - self.pages.computed()
+    }
+
+    fn next_stop(&self) -> Option<usize> {
+        self.stops.as_ref()?.next()
+    }
+
+    /// Plans a snapshot where a sequence that has yet to start parts from this one.
+    fn expect(&mut self, other: &Sequence<R>) {
+        if let Some(stops) = self.stops.as_mut().filter(|_| self.sequence.scope == other.scope) {
+            stops.add_fork(common_prefix(&self.sequence.tokens, other.reusable()), self.pages.computed());
+        }
+    }
+
+    fn snapshot(&self, cache: &mut KvCacheManager, stop: Stop) {
+        cache.snapshot(&self.pages, &self.sequence.tokens, StateSlot(self.id), stop);
+    }
+
+    /// Leaves what it has computed in the cache.
+    fn close(self, cache: &mut KvCacheManager) -> Sequence<R> {
+        if !self.overshot && self.stops.as_ref().is_some_and(|stops| stops.is_worth_taking(self.pages.computed())) {
+            self.snapshot(cache, Stop { branch: Some(Branch::End), fork_tokens: 0 });
+        }
+        cache.close(self.pages, &self.sequence.tokens);
+        self.sequence
     }
 }
 
@@ -99,10 +131,10 @@ pub(super) struct Commit {
     pub accepted: Vec<Token>,
 }
 
-/// Page copies, and then one forward pass.
+/// Copies, and then one forward pass if there are any chunks.
 #[derive(Debug)]
 pub(super) struct Step {
-    pub copies: Vec<PageCopy>,
+    pub copies: Vec<CacheCopy>,
     pub chunks: Vec<ScheduledChunk>,
 }
 
@@ -122,7 +154,7 @@ impl<R> Scheduler<R> {
         Self {
             limits,
             prefill_beside_decodes,
-            cache: KvCacheManager::new(pool_sizes),
+            cache: KvCacheManager::new(pool_sizes, limits),
             waiting: VecDeque::new(),
             running: Vec::new(),
             arrivals: 0,
@@ -149,6 +181,7 @@ impl<R> Scheduler<R> {
     fn enqueue(&mut self, request: u64, mut siblings: std::vec::IntoIter<Sequence<R>>) {
         if let Some(sequence) = siblings.next() {
             self.arrivals += 1;
+            self.running.iter_mut().for_each(|running| running.expect(&sequence));
             self.waiting.push_back(Waiting { arrival: self.arrivals, request, sequence, siblings });
         }
     }
@@ -163,12 +196,15 @@ impl<R> Scheduler<R> {
     pub fn retire(&mut self, is_over: impl Fn(&R) -> bool) {
         self.waiting.retain(|waiting| !is_over(&waiting.sequence.generation));
         for running in self.running.extract_if(.., |running| is_over(&running.sequence.generation)) {
-            self.cache.close(running.pages, &running.sequence.tokens);
+            running.close(&mut self.cache);
         }
     }
 
     /// Plans the next step, which has work unless every sequence is paused.
     pub fn schedule(&mut self) -> Step {
+        while let Some(slot) = self.running.iter().position(|running| running.overshot) {
+            self.preempt(slot);
+        }
         self.admit();
         self.secure_next_tokens();
         let active = (0..self.running.len()).filter(|&slot| !self.running[slot].sequence.is_paused);
@@ -246,16 +282,27 @@ impl<R> Scheduler<R> {
 
     fn start(&mut self, place: usize, found: PrefixMatch) {
         let Waiting { arrival, request, sequence, siblings } = self.waiting.remove(place).expect("it is in the queue");
-        let pages = self.cache.open(found, sequence.scope.is_some());
         let slot = self.running.partition_point(|other| other.arrival < arrival);
         let id = (0..).find(|id| self.running.iter().all(|other| other.id != *id)).expect("some id is free");
-        self.running.insert(slot, Running { arrival, request, sequence, id, pages, phase: Phase::Prefill });
+        let (matched, is_cached) = (found.matched, sequence.scope.is_some());
+        let pages = self.cache.open(found, StateSlot(id), is_cached);
+        let stops = (is_cached && self.limits.has_state()).then(|| Stops::new(pages.computed(), &sequence.branches));
+        let mut running =
+            Running { arrival, request, sequence, id, pages, phase: Phase::Prefill, stops, overshot: false };
+        if let Some(stops) = &mut running.stops {
+            let (start, stop) = stops.reached();
+            stops.add_fork(matched, start);
+            // The snapshot that it resumes from is there already, and is only renewed.
+            running.snapshot(&mut self.cache, stop);
+            self.waiting.iter().for_each(|waiting| running.expect(&waiting.sequence));
+        }
+        self.running.insert(slot, running);
         self.enqueue(request, siblings);
     }
 
     fn preempt(&mut self, slot: usize) {
-        let Running { arrival, request, sequence, pages, .. } = self.running.remove(slot);
-        self.cache.close(pages, &sequence.tokens);
+        let running @ Running { arrival, request, .. } = self.running.remove(slot);
+        let sequence = running.close(&mut self.cache);
         let place = self.waiting.partition_point(|other| other.arrival < arrival);
         self.waiting.insert(place, Waiting { arrival, request, sequence, siblings: Vec::new().into_iter() });
     }
@@ -263,10 +310,13 @@ impl<R> Scheduler<R> {
     /// Whether an older sequence is about to cache a page or more of this one, which makes waiting the quicker way.
     fn is_being_computed(&self, sequence: &Sequence<R>, arrival: u64) -> bool {
         self.running.iter().take_while(|other| other.arrival < arrival).any(|other| {
+            let reusable_at = match self.limits.has_state() {
+                true => other.next_stop(),
+                false => (other.pending() >= PAGE_TOKENS).then(|| other.pages.computed() + PAGE_TOKENS),
+            };
             other.sequence.scope == sequence.scope
                 && !other.sequence.is_paused
-                && other.pending() >= PAGE_TOKENS
-                && common_prefix(&other.sequence.tokens, sequence.reusable()) >= other.pages.computed() + PAGE_TOKENS
+                && reusable_at.is_some_and(|at| common_prefix(&other.sequence.tokens, sequence.reusable()) >= at)
         })
     }
 
@@ -286,7 +336,8 @@ impl<R> Scheduler<R> {
 
     fn assign(&mut self, slot: usize, most: usize) -> ScheduledChunk {
         let running = &mut self.running[slot];
-        let (start, wanted) = (running.pages.computed(), running.pending().min(most));
+        let start = running.pages.computed();
+        let wanted = running.pending().min(most).min(running.next_stop().map_or(most, |stop| stop - start));
         let end = start + self.cache.grow(&mut running.pages, wanted);
         let outputs = running.sequence.next_output.clamp(start, end)..end;
         ScheduledChunk { slot, phase: running.phase, positions: start..end, outputs }
@@ -308,7 +359,8 @@ impl<R> Scheduler<R> {
         &mut self.running[work.slot].sequence
     }
 
-    /// Ends a chunk. Positions that are not kept are computed again, unless the sequence is retired.
+    /// Ends a chunk. Positions that are not kept are computed again, unless the sequence is retired. With
+    /// recurrent state, so are all since the last snapshot.
     pub fn commit(&mut self, work: &ScheduledChunk, Commit { kept, accepted }: Commit) {
         let running = &mut self.running[work.slot];
         let (Sequence { tokens, next_output, .. }, end) = (&mut running.sequence, work.positions.start + kept);
@@ -319,6 +371,10 @@ impl<R> Scheduler<R> {
         }
         tokens.extend(&accepted);
         *next_output = if accepted.is_empty() { end.max(*next_output) } else { tokens.len() - 1 };
+        running.overshot = self.limits.has_state() && kept < work.positions.len();
+        if let Some(stop) = running.stops.as_mut().and_then(|stops| stops.arrive(end)) {
+            running.snapshot(&mut self.cache, stop);
+        }
     }
 
     #[cfg(test)]

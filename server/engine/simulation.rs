@@ -1,5 +1,5 @@
 //! A stand-in model for the engine's tests. Its pages really hold what was written to them and its logits depend on
-//! every entry in view, so a page that is stale, shared wrongly or copied late changes the reply.
+//! every entry in view, so a page or a state that is stale, shared wrongly or copied late changes the reply.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use candor_kernels::{Chunk, Limits, PAGE_TOKENS};
 use candor_models::{PagePolicy, Token};
 use futures_util::FutureExt;
 
-use super::cache::PageCopy;
+use super::cache::CacheCopy;
 use super::generation::{Generation, TokenTable};
 use super::worker::{Fault, Forward, Worker};
 use super::{CacheScope, Event, Events, FinishReason, Job, JobStats, Logprobs, PoolSizes, Sampling};
@@ -44,6 +44,8 @@ pub struct FakeModel {
     limits: Limits,
     /// Each group with its pages' contents.
     groups: Vec<(PagePolicy, Vec<u64>)>,
+    /// The recurrent state in each slot: a hash of all the tokens that it has taken in.
+    states: Vec<u64>,
     outputs: Vec<[f32; WIDTH]>,
     /// The start and length of each chunk of each forward pass.
     pub passes: Vec<Vec<(usize, usize)>>,
@@ -72,17 +74,24 @@ impl FakeModel {
 }
 
 impl Forward for FakeModel {
-    fn run(&mut self, copies: &[PageCopy], chunks: &[Chunk]) -> Result<(), Fault> {
+    fn copy(&mut self, copy: CacheCopy) -> Result<(), Fault> {
+        match copy {
+            CacheCopy::Page { group, from, to } => {
+                let from = from.0 as usize * PAGE_TOKENS;
+                self.groups[group].1.copy_within(from..from + PAGE_TOKENS, to.0 as usize * PAGE_TOKENS);
+            }
+            CacheCopy::State { from, to } => self.states[to.0] = self.states[from.0],
+        }
+        Ok(())
+    }
+
+    fn run(&mut self, chunks: &[Chunk]) -> Result<(), Fault> {
         assert!((1..=self.limits.sequences).contains(&chunks.len()));
         assert!(chunks.iter().all(|chunk| !chunk.tokens.is_empty()));
         let holds_once = |sequence| chunks.iter().filter(|chunk| chunk.sequence == sequence).count() == 1;
         assert!(chunks.iter().all(|chunk| chunk.sequence < self.limits.sequences && holds_once(chunk.sequence)));
         assert!(chunks.iter().map(|chunk| chunk.tokens.len()).sum::<usize>() <= self.limits.batch_tokens);
         self.passes.push(chunks.iter().map(|chunk| (chunk.start, chunk.tokens.len())).collect());
-        for PageCopy { group, from, to } in copies {
-            let from = from.0 as usize * PAGE_TOKENS;
-            self.groups[*group].1.copy_within(from..from + PAGE_TOKENS, to.0 as usize * PAGE_TOKENS);
-        }
         for chunk in chunks {
             assert!(!chunk.tokens.contains(&PANIC));
             if chunk.tokens.contains(&ERROR) {
@@ -102,8 +111,15 @@ impl Forward for FakeModel {
         self.outputs.clear();
         for chunk in chunks {
             let end = chunk.start + chunk.tokens.len();
-            for position in end - chunk.outputs..end {
-                let sees_all = self.view(chunk, position);
+            for (position, &token) in (chunk.start..).zip(chunk.tokens) {
+                let state = &mut self.states[chunk.sequence];
+                if self.limits.has_state() {
+                    *state = mix(if position == 0 { 1 } else { *state }, u64::from(token));
+                }
+                if position < end - chunk.outputs {
+                    continue;
+                }
+                let sees_all = mix(*state, self.view(chunk, position));
                 let mut row = mix(sees_all, sees_all >> 32).to_le_bytes().map(|byte| f32::from(byte) / 64.0);
                 if chunk.tokens.contains(&NAN) {
                     row[3] = f32::NAN;
@@ -120,18 +136,28 @@ impl Forward for FakeModel {
     }
 }
 
+pub fn limits(sequences: usize) -> Limits {
+    Limits { batch_tokens: 512, logit_rows: 5, sequences, snapshots: 0 }
+}
+
 /// A worker that a test steps by hand.
 pub struct Simulation(pub Worker<FakeModel, Letters>);
 
 impl Simulation {
     pub fn new(pool_tokens: usize, groups: &[PagePolicy], parallel: usize) -> Self {
-        let limits = Limits { batch_tokens: 512, logit_rows: 5, sequences: parallel };
+        Self::with_snapshots(pool_tokens, groups, parallel, 0)
+    }
+
+    /// With any, the model has recurrent state.
+    pub fn with_snapshots(pool_tokens: usize, groups: &[PagePolicy], parallel: usize, snapshots: usize) -> Self {
+        let limits = Limits { snapshots, ..limits(parallel) };
         Self::with(&PoolSizes::new(pool_tokens.div_ceil(PAGE_TOKENS), groups.iter().copied(), limits), limits, 64)
     }
 
     pub fn with(pool_sizes: &PoolSizes, limits: Limits, prefill_beside_decodes: usize) -> Self {
         let groups = pool_sizes.groups.iter().map(|group| (group.policy, vec![0; group.pages * PAGE_TOKENS])).collect();
-        let model = FakeModel { limits, groups, outputs: Vec::new(), passes: Vec::new() };
+        let states = vec![0; limits.state_slots()];
+        let model = FakeModel { limits, groups, states, outputs: Vec::new(), passes: Vec::new() };
         Self(Worker::new(model, Arc::new(Letters), pool_sizes, limits, prefill_beside_decodes))
     }
 
@@ -190,6 +216,7 @@ pub fn sent(events: &mut Events) -> Vec<(usize, Event)> {
 pub fn job(prompt: &[Token], max_tokens: usize) -> Job {
     Job {
         prompt: prompt.to_vec(),
+        branches: Vec::new(),
         window: usize::MAX,
         max_tokens,
         min_tokens: 0,

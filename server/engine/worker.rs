@@ -12,7 +12,7 @@ use candor_models::Model;
 use candor_models::gguf::FileWatch;
 use tokio::sync::watch;
 
-use super::cache::PageCopy;
+use super::cache::CacheCopy;
 use super::generation::{Generation, TokenTable};
 use super::logits;
 use super::pool_sizes::PoolSizes;
@@ -30,18 +30,23 @@ pub(super) type Fault = Box<dyn Error>;
 
 /// What the engine needs of a model.
 pub(super) trait Forward {
-    fn run(&mut self, copies: &[PageCopy], chunks: &[Chunk]) -> Result<(), Fault>;
+    fn copy(&mut self, copy: CacheCopy) -> Result<(), Fault>;
+    fn run(&mut self, chunks: &[Chunk]) -> Result<(), Fault>;
     /// One row for each of these outputs of the last run, which are numbered across its chunks.
     fn rows(&mut self, outputs: Range<usize>) -> Result<&mut [f32], Fault>;
 }
 
 /// The files are checked after they have been read, so no token comes of weights that changed meanwhile.
 impl Forward for (Model, FileWatch) {
-    fn run(&mut self, copies: &[PageCopy], chunks: &[Chunk]) -> Result<(), Fault> {
+    fn copy(&mut self, copy: CacheCopy) -> Result<(), Fault> {
+        Ok(match copy {
+            CacheCopy::Page { group, from, to } => self.0.copy_page(group, from, to),
+            CacheCopy::State { from, to } => self.0.copy_state(from, to),
+        }?)
+    }
+
+    fn run(&mut self, chunks: &[Chunk]) -> Result<(), Fault> {
         let (model, files) = self;
-        for copy in copies {
-            model.copy_page(copy.group, copy.from, copy.to)?;
-        }
         model.forward(chunks)?;
         Ok(files.check()?)
     }
@@ -111,6 +116,7 @@ impl<M: Forward, V: TokenTable> Worker<M, V> {
         self.scheduler.sequences().for_each(|sequence| sequence.is_paused = !sequence.generation.make_room());
         let step = self.scheduler.schedule();
         self.publish(&step.chunks);
+        step.copies.iter().try_for_each(|copy| self.model.copy(*copy))?;
         if step.chunks.is_empty() {
             return Ok(false);
         }
@@ -126,7 +132,7 @@ impl<M: Forward, V: TokenTable> Worker<M, V> {
             self.scheduler.sequence(work).generation.computing_from(work.positions.start);
         }
         let chunks: Vec<Chunk> = step.chunks.iter().map(|work| self.scheduler.chunk(work)).collect();
-        self.model.run(&step.copies, &chunks)
+        self.model.run(&chunks)
     }
 
     /// Shows the present state, and counts the work that is about to run.

@@ -51,6 +51,8 @@ pub(crate) struct DevicePlan {
     /// The part of the reserve that is meant to stay free.
     pub(super) margin_bytes: u64,
     pub kv_bytes: u64,
+    /// The part of that which is recurrent state and its snapshots.
+    pub(super) state_bytes: u64,
     #[serde(skip)]
     pub(super) reserve_purpose: &'static str,
     /// Weights that do not fit and will be read from disk as they are used.
@@ -126,7 +128,8 @@ impl Planner<'_> {
             reserve_bytes: sum([footprint.overhead_bytes, footprint.margin_bytes, tables]),
             reserve_is_estimate: footprint.overhead_is_estimate,
             margin_bytes: footprint.margin_bytes,
-            kv_bytes: cache_bytes(&footprint.groups, pool_pages, limits),
+            kv_bytes: cache_bytes(&footprint, pool_pages, limits),
+            state_bytes: state_bytes(&footprint, limits),
             reserve_purpose: footprint.overhead_purpose,
             paged_bytes: 0,
         }
@@ -141,7 +144,7 @@ impl Planner<'_> {
         let scratch_bytes =
             sum([footprint.scratch_bytes, times(self.cards.len(), self.host_experts_scratch(placement, &footprint))]);
         let memory = self.host_memory(!layers.is_empty() || !experts.is_empty(), weights_bytes);
-        let kv_bytes = cache_bytes(&footprint.groups, pool_pages, limits);
+        let kv_bytes = cache_bytes(&footprint, pool_pages, limits);
         let driver = |(card, layers): &(usize, Range<usize>)| {
             self.footprint(self.cards[*card], layers.clone(), limits).host_bytes
         };
@@ -173,6 +176,7 @@ impl Planner<'_> {
             reserve_is_estimate: footprint.overhead_is_estimate,
             margin_bytes,
             kv_bytes,
+            state_bytes: state_bytes(&footprint, limits),
             reserve_purpose: footprint.overhead_purpose,
             paged_bytes: weights_bytes.saturating_sub(resident),
         }
@@ -181,6 +185,11 @@ impl Planner<'_> {
     /// The whole model's cache groups.
     pub(super) fn groups(&self) -> Vec<CacheGroup> {
         self.footprint(self.host, 0..self.model.layers, self.limits(false)).groups.clone()
+    }
+
+    /// The whole model's recurrent state, for one sequence or one snapshot.
+    pub(super) fn slot_bytes(&self) -> u64 {
+        self.footprint(self.host, 0..self.model.layers, self.limits(false)).slot_bytes
     }
 
     /// The cache that grows with the window.
@@ -205,9 +214,15 @@ pub(super) fn expert_bytes(device: &dyn Device, layers: &[usize]) -> u64 {
     sum(layers.iter().map(|&layer| device.expert_bytes(layer)))
 }
 
-fn cache_bytes(groups: &[CacheGroup], pool_pages: usize, limits: Limits) -> u64 {
+fn state_bytes(footprint: &Footprint, limits: Limits) -> u64 {
+    times(limits.state_slots(), footprint.slot_bytes)
+}
+
+/// With the recurrent state.
+fn cache_bytes(footprint @ Footprint { groups, .. }: &Footprint, pool_pages: usize, limits: Limits) -> u64 {
     let pools = PoolSizes::new(pool_pages, groups.iter().map(|group| group.policy), limits).groups;
-    sum(pools.iter().zip(groups).map(|(pool, group)| times(pool.pages, group.page_bytes)))
+    let pages = pools.iter().zip(groups).map(|(pool, group)| times(pool.pages, group.page_bytes));
+    sum(pages.chain([state_bytes(footprint, limits)]))
 }
 
 fn times(count: usize, bytes: u64) -> u64 {

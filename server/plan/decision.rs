@@ -8,10 +8,13 @@ use candor_models::RopeReport;
 use serde::Serialize;
 
 use super::cost::{DevicePlan, expert_bytes};
-use super::inputs::{Context, Planner};
+use super::inputs::{Context, LayerKinds, Planner};
 use super::placement::{Offload, Placement, largest, pages};
 use super::planner::{Obstacle, Solution};
 use crate::engine::PoolSizes;
+
+/// The most snapshots for each running request, beyond the secured ones.
+const SPARE_SNAPSHOTS: usize = 3;
 
 /// The decision, in the shape that `plan --json` and `GET /v1/context` give it.
 #[derive(Clone, Serialize)]
@@ -24,6 +27,8 @@ pub(crate) struct Plan {
     pub devices: Vec<DevicePlan>,
     pub(super) rope: Vec<RopeReport>,
     pub(super) remedies: Vec<String>,
+    #[serde(skip)]
+    pub(super) layer_kinds: LayerKinds,
     #[serde(skip)]
     pub offloads: Vec<Offload>,
     /// How many layers left the cards to make room for the window.
@@ -81,6 +86,9 @@ pub(super) struct KvPlan {
     pub kind: String,
     pub bytes_per_token: u64,
     pub pool_tokens: usize,
+    /// Of recurrent state, for each running request and each snapshot.
+    pub state_bytes: u64,
+    pub snapshots: usize,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -94,6 +102,15 @@ pub(crate) enum Refusal {
 impl Planner<'_> {
     pub(crate) fn decide(&self) -> Result<Plan, Refusal> {
         let solution @ Solution { window, split } = self.solve().map_err(|obstacle| self.refusal(obstacle))?;
+        // What the window leaves goes first to snapshots, on no more cards than it needs, and then to the pool.
+        let placement = self.place(split, window);
+        let spare = largest(SPARE_SNAPSHOTS * self.flags.parallel, |spare| {
+            self.with_spare_snapshots(spare).fits(&placement, window, pages(window))
+        });
+        Ok(self.with_spare_snapshots(spare).plan(solution, self.remedies(solution)))
+    }
+
+    fn plan(&self, Solution { window, split }: Solution, remedies: Vec<String>) -> Plan {
         let (placement, limits) = (self.place(split, window), self.limits(split.offloaded > 0));
         let pool_pages = largest(self.most_pages(window), |pages| self.fits(&placement, window, pages));
         let (offloads, mut devices) = (placement.offloads(), self.cost(&placement, window, pool_pages));
@@ -104,7 +121,7 @@ impl Planner<'_> {
             devices[holder].experts.push(layer);
         }
         let pool_tokens = pool_pages.saturating_mul(PAGE_TOKENS).min(window.saturating_mul(limits.sequences));
-        Ok(Plan {
+        Plan {
             window,
             trained: self.trained(),
             limited_by: match self.flags.context {
@@ -112,9 +129,16 @@ impl Planner<'_> {
                 _ if window == self.trained() => LimitedBy::Model,
                 _ => LimitedBy::Memory,
             },
-            kv: KvPlan { kind: self.flags.kv.to_string(), bytes_per_token: self.bytes_per_token(), pool_tokens },
+            kv: KvPlan {
+                kind: self.flags.kv.to_string(),
+                bytes_per_token: self.bytes_per_token(),
+                pool_tokens,
+                state_bytes: self.slot_bytes(),
+                snapshots: limits.snapshots,
+            },
             rope: self.model.rope.clone(),
-            remedies: self.remedies(solution),
+            remedies,
+            layer_kinds: self.model.layer_kinds,
             moved_layers: self.fixed_split().map_or(self.model.layers - split.offloaded, |_| 0),
             host_experts,
             pool_sizes: PoolSizes::new(pool_pages, self.groups().iter().map(|group| group.policy), limits),
@@ -123,7 +147,7 @@ impl Planner<'_> {
             request_bytes: self.request_bytes(&devices[offloads.len()], window),
             devices,
             offloads,
-        })
+        }
     }
 
     fn host_experts_plan(&self, offloads: &[Offload]) -> HostExpertsPlan {
@@ -150,7 +174,9 @@ impl Planner<'_> {
 
     fn refusal(&self, obstacle: Obstacle) -> Refusal {
         let cause = match obstacle {
-            Obstacle::AboveTrained { .. } | Obstacle::BelowFloor { .. } => return Refusal::Flags(obstacle),
+            Obstacle::AboveTrained { .. } | Obstacle::BelowFloor { .. } | Obstacle::PartsTiedLayers { .. } => {
+                return Refusal::Flags(obstacle);
+            }
             Obstacle::NoRoomOnCards(_) => format!("{obstacle}. To run without a GPU, use --device cpu"),
             Obstacle::Memory => format!("{obstacle} for {}", self.shortage()),
         };
@@ -170,10 +196,14 @@ impl Planner<'_> {
             Context::Exactly(_) => format!("--ctx {required}"),
         };
         let place = if placement.runs.is_empty() { String::new() } else { format!(" on {}", device.name) };
+        let state = match device.state_bytes {
+            0 => String::new(),
+            bytes => format!(" + recurrent state {}", size(bytes)),
+        };
         format!(
-            "{what}{place}: weights {} + cache for {required} tokens {} + scratch {} + reserve {} = {}, but {} is available {}",
+            "{what}{place}: weights {} + cache for {required} tokens {}{state} + scratch {} + reserve {} = {}, but {} is available {}",
             size(device.weights_bytes),
-            size(device.kv_bytes),
+            size(device.kv_bytes - device.state_bytes),
             size(device.scratch_bytes),
             size(device.reserve_bytes),
             size(device.total_bytes()),

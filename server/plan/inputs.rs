@@ -14,6 +14,10 @@ use crate::device::{Device, Footprint, MeasuredBy, Memory};
 /// The most rows of logits that exist at once.
 const LOGIT_ROWS: usize = 32;
 
+/// The snapshots of recurrent state that come before the window, beside one for each running request: a conversation's
+/// opening, its last question, and the end of its last reply.
+const SECURED_SNAPSHOTS: usize = 3;
+
 /// The value of `--ctx`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Context {
@@ -58,6 +62,9 @@ pub(crate) struct PlanFlags {
 #[derive(Debug)]
 pub(crate) struct ModelFacts {
     pub layers: usize,
+    /// How many of the last must be on one device.
+    pub tied_layers: usize,
+    pub layer_kinds: LayerKinds,
     /// Those that have routed experts, in order.
     pub expert_layers: Vec<usize>,
     /// The window that the file or the RoPE flags declare.
@@ -70,6 +77,14 @@ pub(crate) struct ModelFacts {
     /// What the model's files take on a file system such as tmpfs.
     pub bytes_in_memory: u64,
     pub rope: Vec<RopeReport>,
+}
+
+/// How many layers have no cache of their own.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct LayerKinds {
+    pub recurrent: usize,
+    /// They read another layer's.
+    pub sharing: usize,
 }
 
 /// A device, with a reading of its memory that a remedy may suppose to be another.
@@ -88,6 +103,8 @@ pub(crate) struct Planner<'a> {
     pub(super) host: MeasuredDevice<'a>,
     /// In order of preference.
     pub(super) cards: Vec<MeasuredDevice<'a>>,
+    /// Snapshots beyond the secured ones. They are added once the window is settled.
+    spare_snapshots: usize,
     /// The searches ask for the same few again and again.
     footprints: Rc<RefCell<HashMap<FootprintKey<'a>, Rc<Footprint>>>>,
 }
@@ -101,13 +118,22 @@ impl<'a> Planner<'a> {
     ) -> Self {
         let measured = |device: &'a dyn Device| MeasuredDevice { device, measured: device.memory() };
         let cards = cards.into_iter().map(measured).collect();
-        Self { flags, model, host: measured(host), cards, footprints: Rc::default() }
+        Self { flags, model, host: measured(host), cards, spare_snapshots: 0, footprints: Rc::default() }
+    }
+
+    pub(super) fn with_spare_snapshots(&self, spare_snapshots: usize) -> Self {
+        Self { spare_snapshots, ..self.clone() }
     }
 
     /// The batches of a model that has layers on a card, or none.
     pub(super) fn limits(&self, offloaded: bool) -> Limits {
         let fastest = self.cards.first().filter(|_| offloaded).unwrap_or(&self.host);
-        Limits { batch_tokens: fastest.device.batch_tokens(), logit_rows: LOGIT_ROWS, sequences: self.flags.parallel }
+        let (batch_tokens, sequences) = (fastest.device.batch_tokens(), self.flags.parallel);
+        let snapshots = match self.model.layer_kinds.recurrent {
+            0 => 0,
+            _ => sequences + SECURED_SNAPSHOTS + self.spare_snapshots,
+        };
+        Limits { batch_tokens, logit_rows: LOGIT_ROWS, sequences, snapshots }
     }
 
     pub(super) fn footprint(&self, on: MeasuredDevice<'a>, layers: Range<usize>, limits: Limits) -> Rc<Footprint> {

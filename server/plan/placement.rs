@@ -92,6 +92,7 @@ impl Planner<'_> {
     }
 
     /// From the last layer back, each of the first `cards` takes as many of a split's layers as it holds beside a pool.
+    /// Layers that share caches go together or not at all.
     fn fill(&self, cards: usize, split: Split, pool_pages: usize) -> Placement {
         let mut placement = Placement { runs: Vec::new(), cpu_experts: self.cpu_experts(split) };
         for card in 0..cards {
@@ -102,7 +103,7 @@ impl Planner<'_> {
                     || self.card_cost(&placement, card, end - taken..end, pool_pages).fits()
             };
             let taken = largest(split.offloaded - placement.offloaded(), holds);
-            if taken > 0 {
+            if taken >= if placement.runs.is_empty() { self.model.tied_layers } else { 1 } {
                 placement.runs.insert(0, (card, end - taken..end));
             }
         }

@@ -29,6 +29,11 @@ pub(crate) enum Obstacle {
     AboveTrained { flag: &'static str, tokens: usize, trained: usize },
     #[error("--ctx {tokens} is below --min-ctx {floor}; change one of them")]
     BelowFloor { tokens: usize, floor: usize },
+    #[error(
+        "--gpu-layers {count} would part the last {tied} layers, which share caches and must be on one device; use \
+         auto, 0, or at least {tied}"
+    )]
+    PartsTiedLayers { count: usize, tied: usize },
     #[error("no GPU has room for one layer and a cache of {0} tokens")]
     NoRoomOnCards(usize),
     #[error("not enough memory")]
@@ -83,6 +88,10 @@ impl Planner<'_> {
         }
         if wanted < floor {
             return Err(Obstacle::BelowFloor { tokens: wanted, floor });
+        }
+        let (count, tied) = (self.fixed_split().map_or(0, |split| split.offloaded), self.model.tied_layers);
+        if (1..tied).contains(&count) {
+            return Err(Obstacle::PartsTiedLayers { count, tied });
         }
         let (secured, required) = (self.secured(), self.required());
         let all = || Some(Split::of_layers(self.model.layers)).filter(|&all| self.runs(all, secured));

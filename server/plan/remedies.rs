@@ -128,7 +128,7 @@ impl<'a> Planner<'a> {
     /// Flags that spend less memory, or other memory.
     fn savings(&self) -> Vec<Change<'a>> {
         let mut changes = vec![self.unchanged().and("--kv-type q8_0", |planner| planner.flags.kv = KvType::Q8_0)];
-        if self.groups().iter().any(|group| group.policy.window.is_some()) {
+        if self.slot_bytes() > 0 || self.groups().iter().any(|group| group.policy.window.is_some()) {
             changes.push(self.unchanged().and("--parallel 1", |planner| planner.flags.parallel = 1));
         }
         if self.flags.memory_limit.is_none() {

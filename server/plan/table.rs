@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::decision::{LimitedBy, Plan, size};
+use super::inputs::LayerKinds;
 use crate::device::MeasuredBy;
 
 /// Enough of a list of layers to show its pattern.
@@ -38,6 +39,17 @@ impl fmt::Display for Plan {
             "pool",
             format_args!("{} tokens for all requests, {} bytes each ({})", kv.pool_tokens, kv.bytes_per_token, kv.kind),
         )?;
+        if let LayerKinds { recurrent: layers @ 1.., .. } = self.layer_kinds {
+            let (each, requests, snapshots) = (size(kv.state_bytes), self.limits.sequences, kv.snapshots);
+            let holders = format!("{requests} running requests and {snapshots} snapshots");
+            row(
+                "state",
+                format_args!("{layers} recurrent layers take {each} for each of {holders}, whatever their length"),
+            )?;
+        }
+        if let LayerKinds { sharing: layers @ 1.., .. } = self.layer_kinds {
+            row("shared", format_args!("{layers} layers read the caches of others, and take nothing"))?;
+        }
         let host = self.host();
         let (all, experts) = (self.devices.iter().map(|device| device.layers.len()).sum::<usize>(), &self.host_experts);
         let layer_bytes = (host.weights_bytes + host.paged_bytes).saturating_sub(experts.bytes);
@@ -84,12 +96,15 @@ impl fmt::Display for Plan {
             let reserve = &format!("reserve for {}{note}{margin}", device.reserve_purpose);
             let uses = [
                 (device.weights_bytes, "weights"),
-                (device.kv_bytes, if on_card { "cache" } else { "cache, taken as it fills" }),
+                (device.kv_bytes - device.state_bytes, if on_card { "cache" } else { "cache, taken as it fills" }),
+            ];
+            let state = (device.state_bytes > 0).then_some((device.state_bytes, "recurrent state"));
+            let rest = [
                 (device.scratch_bytes, "scratch"),
                 (device.reserve_bytes, reserve),
                 (device.free_bytes(), "left free"),
             ];
-            for (bytes, purpose) in uses {
+            for (bytes, purpose) in uses.into_iter().chain(state).chain(rest) {
                 row("", format_args!("{:>11}  {purpose}", size(bytes)))?;
             }
         }

@@ -19,7 +19,7 @@ use crate::stages::{HIDDEN_STATE_CASES, hidden_states};
 
 const X: Buffer = Buffer(0);
 const WIDTH: usize = 64;
-const LIMITS: Limits = Limits { batch_tokens: 20, logit_rows: 1, sequences: 1 };
+const LIMITS: Limits = Limits { batch_tokens: 20, logit_rows: 1, sequences: 1, snapshots: 0 };
 
 fn with_card(body: impl FnOnce(Gpu)) {
     let trace = Trace::new();
@@ -90,8 +90,7 @@ fn picks_travel_between_a_card_and_the_cpu_and_routing_apart_costs_no_launch() {
     with_card(|gpu| {
         let (mut rng, input, kinds) = (SynthRng(3), Input(X, None), [BackendKind::Cuda(gpu), cpu(2)]);
         let (scoring, logits) = (Scoring::Softmax, rng.matrix(Format::F32, [1, 8, WIDTH]).into());
-        let routing =
-            Routing { used: 2, scoring, bias: None, groups: None, by_token: None, normalize: true, scale: 1.0 };
+        let routing = Routing::plain(2, scoring);
         let [gate, up, down] = [(); 3].map(|()| rng.matrix(Format::F32, [8, WIDTH, WIDTH]).into());
         let (router, experts) = (Router { logits, routing }, GatedMlp { gate, up, down, activation: Activation::Silu });
         for rows in [3, 20] {

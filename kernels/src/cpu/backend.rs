@@ -6,19 +6,20 @@ use super::attention::split::SplitKv;
 use super::compressed::TopEntries;
 use super::feed_forward::FeedForwardState;
 use super::kv_cache::CpuKvCache;
+use super::recurrent::CpuSlots;
 use super::region::PAGE_BYTES;
 use super::rope::RopeTables;
-use super::rowwise;
 use super::simd::Simd;
-use super::state::{CpuState, ROWS_PER_TASK, StateSizes, task_rows};
+use super::state::{CpuState, StateSizes};
 use super::thread_pool::ThreadPool;
 use super::tier::{Tier, WithSimd};
 use crate::error::{Result, fail};
 use crate::flat_batch::FlatBatch;
 use crate::kv_cache::ByCacheId;
 use crate::{
-    Allocation, Attention, Backend, BackendLayout, Buffer, Chunk, CompressedKv, ExpertPick, GatedMlp, HcWeights, Input,
-    KvCache, Limits, Linear, Matrix, Output, PageId, RmsNorm, Router,
+    Allocation, Attention, Backend, BackendLayout, Buffer, CausalConv, Chunk, CompressedKv, DeltaRule, ExpertPick,
+    Factor, GateActivation, GatedMlp, HcWeights, Input, KvCache, Limits, Linear, Matrix, Output, PageId, RmsNorm,
+    Router, StateSlot,
 };
 
 /// Any number of back ends may share a pool. Their operations then take turns.
@@ -29,6 +30,7 @@ pub fn backend(tier: Tier, pool: &ThreadPool, allocation: Allocation) -> Result<
     let parts = CpuBackend {
         s: (),
         caches: ByCacheId::new(&layout.caches, |cache| CpuKvCache::new(cache, state.rope.index(cache), allocation))?,
+        slots: CpuSlots::new(allocation)?,
         split: SplitKv::new(layout, limits, threads)?,
         top_entries: TopEntries::new(layout, limits, threads)?,
         feed_forward: FeedForwardState::new(layout, limits.batch_tokens)?,
@@ -40,7 +42,7 @@ pub fn backend(tier: Tier, pool: &ThreadPool, allocation: Allocation) -> Result<
     }
 }
 
-/// The most memory that the back end takes besides weights and cache.
+/// The most memory that the back end takes besides weights, cache and recurrent state.
 pub fn scratch_bytes(layout: &BackendLayout, limits: Limits, threads: usize) -> usize {
     let parts = [
         StateSizes::new(layout, limits).bytes(threads),
@@ -52,7 +54,7 @@ pub fn scratch_bytes(layout: &BackendLayout, limits: Limits, threads: usize) -> 
         layout.packing_bytes(),
     ];
     // Each allocation is rounded up to whole pages, and each thread has a stack.
-    parts.iter().sum::<usize>() + (32 + 28 * threads) * PAGE_BYTES
+    parts.iter().sum::<usize>() + (33 + 29 * threads) * PAGE_BYTES
 }
 
 /// `S` is the tier, or `()` while there is none.
@@ -60,6 +62,7 @@ struct CpuBackend<S> {
     s: S,
     state: CpuState,
     caches: ByCacheId<CpuKvCache>,
+    slots: CpuSlots,
     split: SplitKv,
     top_entries: TopEntries,
     feed_forward: FeedForwardState,
@@ -69,55 +72,8 @@ impl WithSimd for CpuBackend<()> {
     type Output = Box<dyn Backend>;
 
     fn with<S: Simd>(self, s: S) -> Box<dyn Backend> {
-        let CpuBackend { state, caches, split, top_entries, feed_forward, .. } = self;
-        Box::new(CpuBackend { s, state, caches, split, top_entries, feed_forward })
-    }
-}
-
-impl CpuState {
-    fn embed(&mut self, table: &Matrix, scale: f32, out: Buffer) {
-        self.buffers[out.0].width = table.cols();
-        let (tokens, out) = (self.batch.tokens(), &self.buffers[out.0]);
-        self.workers.run(tokens.len().div_ceil(ROWS_PER_TASK), &|task, _| {
-            for row in task_rows(tokens.len(), task) {
-                // SAFETY: each row belongs to one task.
-                let values = unsafe { out.part(row, 0..out.width) };
-                table.decode_row(0, tokens[row] as usize, values);
-                rowwise::scale(values, scale);
-            }
-        });
-    }
-
-    /// The rows of `out` are numbered from zero.
-    fn rms_norm<S: Simd>(&mut self, s: S, x: Buffer, rows: Range<usize>, norm: &RmsNorm, out: Output) {
-        assert_ne!(x, out.buffer());
-        self.buffers[out.buffer().0].width = self.buffers[x.0].width;
-        let (x, sums) = (&self.buffers[x.0], &self.buffers[out.buffer().0]);
-        self.workers.run(rows.len().div_ceil(ROWS_PER_TASK), &|task, workspace| {
-            vectorized!(s, {
-                for row in task_rows(rows.len(), task) {
-                    let values = &mut workspace.row[..x.width];
-                    values.copy_from_slice(x.row(rows.start + row));
-                    rowwise::normalize(s, values, Some(norm));
-                    // SAFETY: each row belongs to one task.
-                    let sum = unsafe { sums.part(row, 0..x.width) };
-                    match out {
-                        Output::Set(_) => sum.copy_from_slice(values),
-                        Output::Add(_) => rowwise::add_scaled(sum, 1.0, values),
-                    }
-                }
-            })
-        });
-    }
-
-    fn keep_outputs(&mut self, x: Buffer) {
-        let (x, mut kept) = (&mut self.buffers[x.0], 0);
-        for rows in self.batch.chunks().iter().map(|chunk| chunk.output_rows()) {
-            x.values.copy_within(rows.start * x.width..rows.end * x.width, kept * x.width);
-            kept += rows.len();
-        }
-        self.batch.keep_outputs();
-        self.rope.set(&self.batch);
+        let CpuBackend { state, caches, slots, split, top_entries, feed_forward, .. } = self;
+        Box::new(CpuBackend { s, state, caches, slots, split, top_entries, feed_forward })
     }
 }
 
@@ -133,6 +89,10 @@ impl<S: Simd> Backend for CpuBackend<S> {
 
     fn rms_norm(&mut self, x: Buffer, norm: &RmsNorm, out: Output) {
         self.state.rms_norm(self.s.floats(), x, 0..self.state.batch.rows(), norm, out);
+    }
+
+    fn multiply(&mut self, x: Buffer, columns: Range<usize>, factor: Factor, out: Output) {
+        self.state.multiply(self.s.floats(), x, columns, factor, out);
     }
 
     fn matmul(&mut self, x: Input, targets: &[(&Linear, Output)]) {
@@ -153,7 +113,7 @@ impl<S: Simd> Backend for CpuBackend<S> {
         attention: &Attention,
         cache: &KvCache,
         queries: Buffer,
-        gate: Option<Buffer>,
+        gate: Option<(Buffer, GateActivation)>,
         out: Buffer,
     ) {
         let layer = (attention, &self.caches[cache]);
@@ -182,6 +142,14 @@ impl<S: Simd> Backend for CpuBackend<S> {
         self.state.attend_compressed(s, chunks, (attention, &self.caches[window]), entries, queries, out);
     }
 
+    fn causal_conv(&mut self, conv: &CausalConv, x: Buffer) {
+        self.state.causal_conv(self.s.floats(), &self.slots, conv, x);
+    }
+
+    fn delta_rule(&mut self, rule: &DeltaRule, inputs: [Buffer; 4], out: Buffer) {
+        self.state.delta_rule(self.s.floats(), &self.slots, rule, inputs, out);
+    }
+
     fn hc_pre(&mut self, residual: Buffer, mixes: Buffer, weights: &HcWeights, out: Buffer) {
         self.state.hc_pre(self.s.floats(), residual, mixes, weights, out);
     }
@@ -199,15 +167,18 @@ impl<S: Simd> Backend for CpuBackend<S> {
         self.feed_forward.run(self.s, &mut self.state, x, [dense, experts], out);
     }
 
-    fn keep_outputs(&mut self, _: &[Chunk], x: Buffer) {
+    fn keep_outputs(&mut self, _: &[Chunk], buffers: &[Buffer]) {
         self.feed_forward.forget_picks();
-        self.state.keep_outputs(x);
+        self.state.keep_outputs(buffers);
     }
 
-    fn logits(&mut self, x: Input, rows: Range<usize>, head: &Linear) -> Result<&mut [f32]> {
+    fn logits(&mut self, x: Input, rows: Range<usize>, head: &Linear, cap: Option<f32>) -> Result<&mut [f32]> {
         self.state.batch.check_readable(&rows)?;
         let out = self.state.read_back;
         self.state.matmul(self.s, x, rows.clone(), &[(head, Output::Set(out))]);
+        if let Some(cap) = cap {
+            self.state.soft_cap(self.s.floats(), rows.len() * head.weight.rows(), cap);
+        }
         Ok(self.state.buffers[out.0].first_rows(rows.len()))
     }
 
@@ -222,6 +193,10 @@ impl<S: Simd> Backend for CpuBackend<S> {
         let caches =
             self.caches.iter_mut().filter(|cache| cache.spec.group == group && cache.spec.compressor.is_none());
         caches.for_each(|cache| cache.copy_page(from, to));
+    }
+
+    fn copy_state(&mut self, from: StateSlot, to: StateSlot) -> Result<()> {
+        self.state.copy_state(&self.slots, from, to)
     }
 
     fn read(&mut self, x: Buffer) -> Result<&[f32]> {

@@ -45,11 +45,13 @@ macro_rules! count {
 mod attention;
 mod backend;
 mod compressed;
+mod elementwise;
 mod feed_forward;
 mod hyper_connection;
 mod kv_cache;
 mod linear;
 mod matmul;
+mod recurrent;
 mod region;
 pub mod roofline;
 mod rope;

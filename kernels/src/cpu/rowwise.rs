@@ -3,20 +3,25 @@
 use std::f32::consts::LOG2_E;
 
 use super::simd::{SHIFTER, Simd};
-use crate::{Activation, RmsNorm, Rope, RopeStyle};
+use crate::routing::softplus;
+use crate::{Activation, GateActivation, RmsNorm, Rope, RopeStyle};
 
 #[inline(always)]
-pub(super) fn normalize<S: Simd>(s: S, row: &mut [f32], norm: Option<&RmsNorm>) {
-    let Some(RmsNorm { weight, epsilon }) = norm else { return };
-    let row = &mut row[..weight.len()];
+pub(super) fn squares<S: Simd>(s: S, row: &[f32]) -> f32 {
     let (mut even, mut odd) = (s.splat(0.0), s.splat(0.0));
     let mut pairs = row.chunks_exact(2 * S::LANES);
     for pair in &mut pairs {
         let (a, b) = (s.get(pair), s.get(&pair[S::LANES..]));
         (even, odd) = (s.mul_add(a, a, even), s.mul_add(b, b, odd));
     }
-    let squares = s.sum(s.add(even, odd)) + pairs.remainder().iter().map(|value| value * value).sum::<f32>();
-    let scale = 1.0 / (squares / row.len() as f32 + epsilon).sqrt();
+    s.sum(s.add(even, odd)) + pairs.remainder().iter().map(|value| value * value).sum::<f32>()
+}
+
+#[inline(always)]
+pub(super) fn normalize<S: Simd>(s: S, row: &mut [f32], norm: Option<&RmsNorm>) {
+    let Some(RmsNorm { weight, epsilon }) = norm else { return };
+    let row = &mut row[..weight.len()];
+    let scale = 1.0 / (squares(s, row) / row.len() as f32 + epsilon).sqrt();
     for (value, weight) in row.iter_mut().zip(weight.iter()) {
         *value *= scale * weight;
     }
@@ -56,6 +61,52 @@ pub(super) fn rotate(head: &mut [f32], rope: &Rope, cos_sin: &[f32]) {
     }
 }
 
+#[inline(always)]
+pub(super) fn sigmoid<S: Simd>(s: S, x: S::F) -> S::F {
+    s.div(s.splat(1.0), s.add(s.splat(1.0), s.exp2(s.mul(x, s.splat(-LOG2_E)))))
+}
+
+/// `gelu(x) = x · sigmoid(slope · x)`.
+#[inline(always)]
+fn gelu_slope<S: Simd>(s: S, x: S::F) -> S::F {
+    s.mul_add(s.mul(x, x), s.splat(1.595_769 * 0.044_715), s.splat(1.595_769))
+}
+
+/// Replaces each value with a function of it and its partner. They need not be whole vectors.
+#[inline(always)]
+pub(super) fn map_pairs<S: Simd>(s: S, values: &mut [f32], others: &[f32], map: impl Fn(S::F, S::F) -> S::F) {
+    for (values, others) in values.chunks_mut(S::LANES).zip(others.chunks(S::LANES)) {
+        if values.len() == S::LANES {
+            s.set(values, map(s.get(values), s.get(others)));
+        } else {
+            let [mut padded, mut padded_others] = [[0.0; 16]; 2];
+            padded[..values.len()].copy_from_slice(values);
+            padded_others[..others.len()].copy_from_slice(others);
+            let result = map(s.get(&padded), s.get(&padded_others));
+            s.set(&mut padded, result);
+            values.copy_from_slice(&padded[..values.len()]);
+        }
+    }
+}
+
+/// Multiplies values by a gate that has one value for each, or one for them all.
+#[inline(always)]
+pub(super) fn apply_gate<S: Simd>(s: S, values: &mut [f32], gates: &[f32], activation: GateActivation) {
+    let mut factor = [1.0];
+    let is_shared = gates.len() == 1;
+    let own = if is_shared { &mut factor[..] } else { &mut *values };
+    match activation {
+        GateActivation::Sigmoid => map_pairs(s, own, gates, inlined!(|x, g| s.mul(x, sigmoid(s, g)))),
+        GateActivation::Softplus => own.iter_mut().zip(gates).for_each(|(x, g)| *x *= softplus(*g)),
+        GateActivation::Gelu => {
+            map_pairs(s, own, gates, inlined!(|x, g| s.mul(s.mul(x, g), sigmoid(s, s.mul(g, gelu_slope(s, g))))))
+        }
+    }
+    if is_shared {
+        scale(values, factor[0]);
+    }
+}
+
 /// Combines `ups` into `gates`. Both hold whole vectors.
 #[inline(always)]
 pub(super) fn activate<S: Simd>(s: S, activation: Activation, gates: &mut [f32], ups: &[f32]) {
@@ -64,7 +115,7 @@ pub(super) fn activate<S: Simd>(s: S, activation: Activation, gates: &mut [f32],
         // Each activation is `up · gate · sigmoid(slope · gate)`.
         let slope = match activation {
             Activation::Silu => s.splat(1.0),
-            Activation::Gelu => s.mul_add(s.mul(gate, gate), s.splat(1.595_769 * 0.044_715), s.splat(1.595_769)),
+            Activation::Gelu => gelu_slope(s, gate),
             Activation::ClampedSilu => {
                 gate = s.min(s.splat(7.0), gate);
                 up = s.add(s.max(s.splat(-7.0), s.min(s.splat(7.0), up)), s.splat(1.0));

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::attention::scratch::{AttentionScratch, AttentionSizes};
 use super::compressed::scratch::{CompressedScratch, CompressedSizes};
 use super::matmul::{InputForm, PANEL_BYTES, StagedInput, TILE_ROWS};
+use super::recurrent::block_floats;
 use super::region::{Activations, Region};
 use super::rope::RopeTables;
 use super::thread_pool::{PoolWorkers, ThreadPool};
@@ -27,6 +28,7 @@ pub(super) struct StateSizes {
     counting: usize,
     results: usize,
     row: usize,
+    recurrent: usize,
     pub attention: AttentionSizes,
     pub compressed: CompressedSizes,
 }
@@ -41,6 +43,7 @@ impl StateSizes {
             counting: tokens * layout.heads.max(layout.experts_used).max(1),
             results: 2 * tokens * TILE_ROWS,
             row: widest.max(2 * layout.experts),
+            recurrent: block_floats(layout),
             attention: AttentionSizes::of(layout),
             compressed: CompressedSizes::of(layout),
         }
@@ -48,7 +51,7 @@ impl StateSizes {
 
     pub fn bytes(&self, threads: usize) -> usize {
         let shared = (self.buffers.iter().sum::<usize>() + self.counting) * size_of::<f32>();
-        let own = (self.results + self.row) * size_of::<f32>() + PANEL_BYTES;
+        let own = (self.results + self.row + self.recurrent) * size_of::<f32>() + PANEL_BYTES;
         shared + self.inputs.iter().sum::<usize>() + threads * (own + self.attention.bytes() + self.compressed.bytes())
     }
 }
@@ -59,6 +62,8 @@ pub(super) struct Workspace {
     pub results: Region<f32>,
     pub panel: Region<u8>,
     pub row: Region<f32>,
+    /// A block of tokens' queries, keys and values.
+    pub recurrent: Region<f32>,
     pub attention: AttentionScratch,
     pub compressed: CompressedScratch,
 }
@@ -84,6 +89,7 @@ impl CpuState {
                 results: Region::new(sizes.results)?,
                 panel: Region::new(PANEL_BYTES)?,
                 row: Region::new(sizes.row)?,
+                recurrent: Region::new(sizes.recurrent)?,
                 attention: AttentionScratch::new(sizes.attention)?,
                 compressed: CompressedScratch::new(sizes.compressed)?,
             })

@@ -9,7 +9,7 @@ use super::queue::{arguments, int, parameters};
 use super::state::CudaState;
 use super::weights::NormParams;
 use crate::error::Result;
-use crate::{Attention, Buffer, CacheId, KvCache, Output};
+use crate::{Attention, Buffer, CacheId, GateActivation, KvCache, Output};
 
 /// The queries in a block of `attend_few`.
 const FEW_QUERIES: usize = 16;
@@ -38,7 +38,8 @@ parameters! {
         gate: DevicePtr,
         heads: i32,
         dim: i32,
-        gates_outputs: i64,
+        gates_outputs: i32,
+        activation: i32,
     }
 
     struct AttentionParams {
@@ -66,7 +67,8 @@ impl CudaState {
     pub(super) fn kv_store(&self, spec: &KvCache, keys: DevicePtr, values: DevicePtr) -> Result<KvStore> {
         let (count, norm) = (int(spec.kv_heads), self.weights.norm(spec.key_norm.as_ref())?);
         let keys = HeadsParams { values: keys, norm, count, dim: int(spec.key_dim) };
-        let values = HeadsParams { values, norm: NormParams::default(), count, dim: int(spec.value_dim) };
+        let norm = self.weights.norm(spec.value_norm.as_ref())?;
+        let values = HeadsParams { values, norm, count, dim: int(spec.value_dim) };
         let (cache, batch) = (self.caches.get(spec)?, self.table.view(spec.group));
         Ok(KvStore { id: spec.id, cache, batch, rows: self.batch.rows(), tokens: [keys, values] })
     }
@@ -110,12 +112,13 @@ impl CudaState {
         unstored: Option<KvStore>,
         (attention, spec): (&Attention, &KvCache),
         queries: Buffer,
-        gate: Option<Buffer>,
+        gate: Option<(Buffer, GateActivation)>,
         out: Buffer,
     ) -> Result<()> {
         let (heads, &KvCache { kv_heads, value_dim, .. }) = (attention.heads, spec);
         let (cache, widths, group) = (self.caches.get(spec)?, HeadWidths::holding(spec)?, heads / kv_heads);
-        let (gate, gates) = gate.map_or((DevicePtr::NULL, heads), |gate| self.source(gate));
+        let activation = gate.map_or(0, |(_, activation)| activation as i32);
+        let (gate, gates) = gate.map_or((DevicePtr::NULL, heads), |(gate, _)| self.source(gate));
         let result = AttentionOutputs {
             out: self.destination(Output::Set(out), heads * value_dim)?.start,
             sinks: self.weights.vector(attention.sinks.as_ref())?,
@@ -123,6 +126,7 @@ impl CudaState {
             heads: int(heads),
             dim: int(value_dim),
             gates_outputs: (gates != heads).into(),
+            activation,
         };
         let lengths = || self.batch.chunks().iter().map(|chunk| chunk.rows.len());
         let longest = lengths().max().unwrap_or(0);

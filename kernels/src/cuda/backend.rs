@@ -11,11 +11,11 @@ use super::host_experts::HostExperts;
 use super::modules::Module;
 use super::queue::{arguments, int};
 use super::state::{CudaState, Destination, Picked};
-use super::weights::{GpuWeights, Planes};
+use super::weights::GpuWeights;
 use crate::error::{DeviceError, Result};
 use crate::{
-    Allocation, Attention, Backend, Buffer, Chunk, CompressedKv, ExpertPick, GatedMlp, HcWeights, Input, KvCache,
-    Linear, Matrix, Output, PageId, RmsNorm, Router,
+    Allocation, Attention, Backend, Buffer, CausalConv, Chunk, CompressedKv, DeltaRule, ExpertPick, Factor,
+    GateActivation, GatedMlp, HcWeights, Input, KvCache, Linear, Matrix, Output, PageId, RmsNorm, Router, StateSlot,
 };
 
 /// A back end that has these weights, those experts on the host, and no others.
@@ -43,10 +43,9 @@ pub(super) struct CudaBackend {
 impl CudaBackend {
     pub fn new(weights: &GpuWeights, allocation: Allocation, experts: Option<HostExperts>) -> Result<CudaBackend> {
         let Allocation { layout, limits, .. } = allocation;
-        let (tokens, residual) = (limits.batch_tokens, layout.buffers.first().copied().unwrap_or(0));
         let host = HostBuffers {
             outputs: PinnedBuffer::new(weights.gpu().context(), limits.logit_rows * layout.output_width)?,
-            embeddings: Vec::with_capacity(tokens * residual * size_of::<f32>()),
+            embeddings: Vec::with_capacity(limits.batch_tokens * layout.embedded * size_of::<f32>()),
         };
         let most_picked = Picked { experts: layout.experts, used: layout.experts_used };
         Ok(CudaBackend { state: CudaState::new(weights, allocation, experts)?, host, most_picked, fault: None })
@@ -91,33 +90,15 @@ impl CudaState {
         Ok(())
     }
 
-    /// The table stays on the host, where it costs the cache no room. Only these tokens' rows go to the device.
-    fn embed(&mut self, gathered: &mut Vec<u8>, table: &Matrix, scale: f32, out: Buffer) -> Result<()> {
-        gathered.clear();
-        for token in self.batch.tokens().iter().map(|token| *token as usize) {
-            gathered.extend_from_slice(table.bytes_of(0, token..token + 1));
-        }
-        let (rows, cols) = (self.batch.rows(), table.cols());
-        let planes = Planes::at(self.scratch.panel.room::<u8>(Planes::extent(table, rows)[1])?, table, rows);
-        planes.fill(&mut self.queue, table, gathered, &self.scratch.results)?;
-        let (out, module) = (self.destination(Output::Set(out), cols)?.start, Module::Matmul(table.format()));
-        let config = LaunchConfig::flat(rows * cols.div_ceil(32), 256);
-        self.queue.launch(module, "dequantize_rows", config, arguments![planes, int(rows), int(cols), scale, out])
-    }
-
-    fn rms_norm(&mut self, x: Buffer, rows: Range<usize>, norm: &RmsNorm, out: Destination) -> Result<()> {
-        let ((x, width), norm, add) = (self.source(x), self.weights.norm(Some(norm))?, i32::from(out.add));
-        let (x, config) = (x.after::<f32>(rows.start * width), LaunchConfig::whole_rows(rows.len(), width));
-        self.queue.launch(Module::Rows, "rms_norm", config, arguments![x, int(width), norm, out.start, add])
-    }
-
-    fn keep_outputs(&mut self, chunks: &[Chunk], x: Buffer) -> Result<()> {
-        let ((x, width), mut kept) = (self.source(x), 0);
-        for rows in self.batch.chunks().iter().map(|chunk| chunk.output_rows()) {
-            let [from, to, count] = [rows.start, kept, rows.len()].map(int);
-            let config = LaunchConfig::flat(if from == to || count == 0 { 0 } else { width }, 256);
-            self.queue.launch(Module::Rows, "move_rows", config, arguments![x, int(width), from, to, count])?;
-            kept += rows.len();
+    fn keep_outputs(&mut self, chunks: &[Chunk], buffers: &[Buffer]) -> Result<()> {
+        for x in buffers {
+            let ((x, width), mut kept) = (self.source(*x), 0);
+            for rows in self.batch.chunks().iter().map(|chunk| chunk.output_rows()) {
+                let [from, to, count] = [rows.start, kept, rows.len()].map(int);
+                let config = LaunchConfig::flat(if from == to || count == 0 { 0 } else { width }, 256);
+                self.queue.launch(Module::Rows, "move_rows", config, arguments![x, int(width), from, to, count])?;
+                kept += rows.len();
+            }
         }
         self.batch.keep_outputs();
         self.upload_batch(chunks)
@@ -143,6 +124,10 @@ impl Backend for CudaBackend {
         });
     }
 
+    fn multiply(&mut self, x: Buffer, columns: Range<usize>, factor: Factor, out: Output) {
+        self.attempt(|cuda, _| cuda.multiply_values(x, columns, factor, out));
+    }
+
     fn matmul(&mut self, x: Input, targets: &[(&Linear, Output)]) {
         self.attempt(|cuda, _| cuda.linears(x, targets));
     }
@@ -164,7 +149,7 @@ impl Backend for CudaBackend {
         attention: &Attention,
         cache: &KvCache,
         queries: Buffer,
-        gate: Option<Buffer>,
+        gate: Option<(Buffer, GateActivation)>,
         out: Buffer,
     ) {
         let unstored = self.state.unstored.take();
@@ -187,6 +172,14 @@ impl Backend for CudaBackend {
         self.attempt(|cuda, _| cuda.attend_compressed(attention, window, compressed, queries, out));
     }
 
+    fn causal_conv(&mut self, conv: &CausalConv, x: Buffer) {
+        self.attempt(|cuda, _| cuda.causal_conv(conv, x));
+    }
+
+    fn delta_rule(&mut self, rule: &DeltaRule, inputs: [Buffer; 4], out: Buffer) {
+        self.attempt(|cuda, _| cuda.delta_rule(rule, inputs, out));
+    }
+
     fn hc_pre(&mut self, residual: Buffer, mixes: Buffer, weights: &HcWeights, out: Buffer) {
         self.attempt(|cuda, _| cuda.hc_pre(residual, mixes, weights, out));
     }
@@ -203,18 +196,20 @@ impl Backend for CudaBackend {
         self.attempt(|cuda, _| cuda.feed_forward(x, dense, experts, out));
     }
 
-    fn keep_outputs(&mut self, chunks: &[Chunk], x: Buffer) {
-        self.attempt(|cuda, _| cuda.keep_outputs(chunks, x));
+    fn keep_outputs(&mut self, chunks: &[Chunk], buffers: &[Buffer]) {
+        self.attempt(|cuda, _| cuda.keep_outputs(chunks, buffers));
     }
 
-    fn logits(&mut self, x: Input, rows: Range<usize>, head: &Linear) -> Result<&mut [f32]> {
+    fn logits(&mut self, x: Input, rows: Range<usize>, head: &Linear, cap: Option<f32>) -> Result<&mut [f32]> {
         self.health().and(self.state.batch.check_readable(&rows))?;
-        self.read_back(rows.len() * head.weight.rows(), |cuda, start| {
+        let count = rows.len() * head.weight.rows();
+        self.read_back(count, |cuda, start| {
             // A warm-up reads the logits of all its rows, once.
             if rows.len() != cuda.batch.rows() {
                 cuda.queue.start_step(None);
             }
-            cuda.project(x, rows, (head, Destination { start, stride: head.weight.rows(), add: false }))
+            cuda.project(x, rows, (head, Destination { start, stride: head.weight.rows(), add: false }))?;
+            cap.map_or(Ok(()), |cap| cuda.soft_cap(start, count, cap))
         })
     }
 
@@ -232,6 +227,11 @@ impl Backend for CudaBackend {
         self.attempt(|cuda, _| {
             cuda.queue.flush().and_then(|()| cuda.caches.copy_page(cuda.weights.gpu().context(), group, from, to))
         });
+    }
+
+    fn copy_state(&mut self, from: StateSlot, to: StateSlot) -> Result<()> {
+        self.attempt(|cuda, _| cuda.copy_state(from, to));
+        self.health()
     }
 
     fn read(&mut self, x: Buffer) -> Result<&[f32]> {

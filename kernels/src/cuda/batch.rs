@@ -8,11 +8,14 @@ use crate::error::{Result, fail};
 use crate::flat_batch::FlatBatch;
 use crate::{Chunk, Limits};
 
+/// A chunk's first row, its rows, its first position and its sequence.
+const CHUNK_WORDS: usize = 4;
+
 parameters! {
     /// The table as one cache group's layers see it.
     pub(super) struct BatchView {
         pub rows: DevicePtr,
-        chunks: DevicePtr,
+        pub chunks: DevicePtr,
         block_tables: DevicePtr,
         pages: DevicePtr,
     }
@@ -28,7 +31,7 @@ pub(super) struct BatchTable {
 impl BatchTable {
     pub fn new(context: &Arc<CudaContext>, batch: &FlatBatch, limits: Limits) -> Result<BatchTable> {
         let groups = batch.groups();
-        let per_chunk = 3 + groups.len() + groups.iter().flatten().map(|group| group.pool()).sum::<usize>();
+        let per_chunk = CHUNK_WORDS + groups.len() + groups.iter().flatten().map(|group| group.pool()).sum::<usize>();
         let words = 3 * limits.batch_tokens + limits.sequences * per_chunk;
         let table = DeviceBuffer::new(context, words * size_of::<i32>())?;
         Ok(BatchTable { rows: 0, chunks: 0, words: Vec::with_capacity(words), table })
@@ -47,7 +50,7 @@ impl BatchTable {
         batch
             .chunks()
             .iter()
-            .for_each(|chunk| words.extend([chunk.rows.start, chunk.rows.len(), chunk.start].map(int)));
+            .for_each(|chunk| words.extend([chunk.rows.start, chunk.rows.len(), chunk.start, chunk.sequence].map(int)));
         let tables = words.len();
         words.resize(tables + batch.groups().len() * self.chunks, 0);
         for (group, used) in batch.groups().iter().enumerate() {
@@ -67,6 +70,6 @@ impl BatchTable {
     pub fn view(&self, group: usize) -> BatchView {
         let rows = self.table.start;
         let chunks = rows.after::<i32>(3 * self.rows);
-        BatchView { rows, chunks, block_tables: chunks.after::<i32>((3 + group) * self.chunks), pages: rows }
+        BatchView { rows, chunks, block_tables: chunks.after::<i32>((CHUNK_WORDS + group) * self.chunks), pages: rows }
     }
 }

@@ -15,11 +15,13 @@ parameters! {
     struct RoutingParams {
         bias: DevicePtr,
         by_token: DevicePtr,
+        expert_scales: DevicePtr,
+        normalize: i64,
         experts: i32,
         used: i32,
         scoring: i32,
-        normalize: i32,
         groups: [i32; 3],
+        logit_scale: f32,
         scale: f32,
     }
 }
@@ -56,11 +58,13 @@ impl CudaState {
         let routing = RoutingParams {
             bias: self.weights.vector(routing.bias.as_ref())?,
             by_token: self.weights.vector(routing.by_token.as_ref())?,
+            expert_scales: self.weights.vector(routing.expert_scales.as_ref())?,
             experts: int(experts),
             used: int(routing.used),
             scoring: routing.scoring as i32,
             normalize: routing.normalize.into(),
             groups: [groups.count, groups.used, groups.rated_by].map(int),
+            logit_scale: routing.logit_scale,
             scale: routing.scale,
         };
         self.picked = Some(picked);

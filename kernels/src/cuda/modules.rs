@@ -18,13 +18,21 @@ pub(super) enum Module {
     Heads,
     Compressed,
     HyperConnection,
+    Recurrent,
     Matmul(Format),
     Attention(HeadWidths),
 }
 
 impl Module {
     pub fn all() -> impl Iterator<Item = Module> {
-        let plain = [Module::Rows, Module::Experts, Module::Heads, Module::Compressed, Module::HyperConnection];
+        let plain = [
+            Module::Rows,
+            Module::Experts,
+            Module::Heads,
+            Module::Compressed,
+            Module::HyperConnection,
+            Module::Recurrent,
+        ];
         let matmuls = Format::ALL.iter().copied().map(Module::Matmul);
         plain.into_iter().chain(matmuls).chain(HeadWidths::ALL.map(Module::Attention))
     }
@@ -40,11 +48,12 @@ impl Module {
 
     pub fn kernels(self) -> &'static [&'static str] {
         match self {
-            Module::Rows => &["split_blocks", "stage", "rms_norm", "copy_columns", "move_rows"],
+            Module::Rows => &["split_blocks", "stage", "rms_norm", "multiply", "soft_cap", "copy_columns", "move_rows"],
             Module::Experts => &["route", "sort_slots", "combine"],
             Module::Heads => &["store_kv", "prepare_queries"],
             Module::Compressed => &["compress", "score_entries", "merge_top_k", "attend_compressed"],
             Module::HyperConnection => &["hc_sinkhorn", "hc_pre", "hc_post"],
+            Module::Recurrent => &["causal_conv", "delta_rule", "gated_norm"],
             Module::Matmul(_) => &["matmul_vec", "matmul_combine", "matmul_mma", "dequantize_panel", "dequantize_rows"],
             Module::Attention(_) => &["attend", "attend_few"],
         }

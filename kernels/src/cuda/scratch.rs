@@ -53,7 +53,7 @@ pub(super) fn most_tiles(slots: usize, experts: usize) -> usize {
 }
 
 impl CudaScratch<usize> {
-    /// In bytes. The first buffer is taken to be as wide as anything that is embedded, added to or put out by experts.
+    /// In bytes. The first buffer is taken to be as wide as anything that is added to or put out by experts.
     pub fn sizes(layout: &BackendLayout, limits: Limits) -> CudaScratch<usize> {
         let (tokens, used, floats) = (limits.batch_tokens, layout.experts_used.max(1), size_of::<f32>());
         let (residual, widest) = (layout.buffers.first().copied().unwrap_or(0), layout.widest());
@@ -71,9 +71,9 @@ impl CudaScratch<usize> {
             gates: tokens * layout.intermediate * floats,
             ups: tokens * layout.intermediate * floats,
             activated: 2 * FEW_ROWS * layout.intermediate * floats,
-            results: tokens * used * residual * floats,
-            // A batch's embeddings pass through it too.
-            panel: panel.max(parts).max(entries).max(top_k).max(tokens * padded(residual) * floats + 256),
+            // A batch's embeddings pass through these two.
+            results: tokens * (used * residual).max(layout.embedded) * floats,
+            panel: panel.max(parts).max(entries).max(top_k).max(tokens * padded(layout.embedded) * floats + 256),
             router_logits: tokens * layout.experts * floats,
             routes: 3 * (tokens * used + most_tiles(tokens * used, layout.experts)) * floats,
             counters: SPLIT_BLOCKS * size_of::<u32>(),
@@ -103,10 +103,10 @@ impl CudaScratch<usize> {
     }
 }
 
-/// The most device memory that the back end takes besides weights, cache and block tables.
+/// The most device memory that the back end takes besides weights, cache, recurrent state and block tables.
 pub fn scratch_bytes(layout: &BackendLayout, limits: Limits) -> usize {
-    // The batch's own table and the rotary rates take far less than a granule each.
-    let mut total = 2 * GRANULE + layout.packing_bytes();
+    // The batch's own table and the rotary rates take far less than a granule each. The states are rounded up to one.
+    let mut total = (2 + usize::from(!layout.states.is_empty())) * GRANULE + layout.packing_bytes();
     _ = CudaScratch::sizes(layout, limits).map(|bytes| {
         total += bytes.max(1).next_multiple_of(GRANULE);
         Ok(())

@@ -6,6 +6,7 @@ use super::driver::{DeviceBuffer, DevicePtr};
 use super::host_experts::{ExpertOffload, HostExperts};
 use super::kv_cache::CudaCaches;
 use super::queue::Queue;
+use super::recurrent::CudaSlots;
 use super::scratch::{CudaScratch, SPLIT_BLOCKS};
 use super::staged::{RowSource, StagedRows};
 use super::weights::GpuWeights;
@@ -43,6 +44,7 @@ pub(super) struct CudaState {
     pub table: BatchTable,
     pub scratch: CudaScratch<DeviceBuffer>,
     pub caches: CudaCaches,
+    pub slots: CudaSlots,
     pub offload: Option<ExpertOffload>,
     pub copies: HostCopies,
     /// Keys and values that wait for the next operation, which may store them in its own launch.
@@ -71,6 +73,7 @@ impl CudaState {
             batch,
             scratch: CudaScratch::sizes(layout, limits).allocate(context)?,
             caches: CudaCaches::new(context, allocation)?,
+            slots: CudaSlots::new(context, allocation)?,
             offload: host.map(|experts| ExpertOffload::new(context, layout, experts)).transpose()?,
             copies: HostCopies {
                 rows: Vec::with_capacity(limits.batch_tokens * layout.widest()),

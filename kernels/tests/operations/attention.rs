@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use candor_kernels::{Attention, CacheId, PAGE_TOKENS, Rope, RopeStyle, Temperature};
+use candor_kernels::{Attention, CacheId, GateActivation, PAGE_TOKENS, Rope, RopeStyle, Temperature};
 
 use super::*;
 
@@ -43,7 +43,8 @@ fn step(
     let Some(gate_width) = gate_width else { return Vec::new() };
     fill(backend, X, attention.heads * cache.key_dim);
     fill(backend, Z, gate_width.max(1));
-    backend.attend(chunks, attention, cache, X, (gate_width > 0).then_some(Z), OUT);
+    let activation = [GateActivation::Softplus, GateActivation::Sigmoid][rows % 2];
+    backend.attend(chunks, attention, cache, X, (gate_width > 0).then_some((Z, activation)), OUT);
     read(backend, OUT)
 }
 
@@ -67,6 +68,12 @@ fn check(what: &str, attention: Attention, cache: KvCache, gate_width: usize) {
             results
         });
     }
+}
+
+#[test]
+fn normalized_values() {
+    let value_norm = Some(norm(&mut SynthRng(1), 40));
+    check("normalized values", Attention::plain(4, 40), KvCache { value_norm, ..cache(2, 40) }, 160);
 }
 
 #[test]

@@ -2,8 +2,10 @@
 
 mod attention;
 mod batches;
+mod elementwise;
 mod formats;
 mod matmul;
+mod recurrent;
 
 use candor_kernels::{
     Allocation, Backend, BackendLayout, Buffer, Chunk, KvCache, KvType, Limits, PageId, Reference, RmsNorm, SynthRng,
@@ -16,7 +18,7 @@ const Z: Buffer = Buffer(2);
 const OUT: Buffer = Buffer(3);
 const MOST_TOKENS: usize = 256;
 const PAGES: usize = 128;
-const LIMITS: Limits = Limits { batch_tokens: MOST_TOKENS, logit_rows: 8, sequences: 8 };
+const LIMITS: Limits = Limits { batch_tokens: MOST_TOKENS, logit_rows: 8, sequences: 8, snapshots: 2 };
 
 fn layout(caches: &[KvCache]) -> BackendLayout {
     BackendLayout {

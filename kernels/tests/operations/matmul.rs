@@ -134,15 +134,7 @@ fn every_activation_over_a_wide_range() {
 
 /// For 3 of 12 experts.
 fn router(rng: &mut SynthRng) -> Router {
-    let routing = Routing {
-        used: 3,
-        scoring: Scoring::Softmax,
-        bias: None,
-        groups: None,
-        by_token: None,
-        normalize: true,
-        scale: 2.5,
-    };
+    let routing = Routing { scale: 2.5, ..Routing::plain(3, Scoring::Softmax) };
     Router { logits: linear(rng, Format::F32, [1, 12, 256]), routing }
 }
 
@@ -209,8 +201,9 @@ fn from_tokens_to_the_logits_and_hidden_states_of_those_that_are_kept() {
         backend.embed(&table, 16.0, X);
         backend.rms_norm(X, &norm, Output::Set(Y));
         backend.rms_norm(Y, &norm, Output::Add(X));
-        backend.keep_outputs(&chunks, X);
-        let logits = [0..2, 2..5].map(|rows| backend.logits(Input(X, Some(&norm)), rows, &head).unwrap().to_vec());
+        backend.keep_outputs(&chunks, &[X, Y]);
+        let logits = [(X, 0..2, None), (Y, 2..5, Some(2.0))]
+            .map(|(x, rows, cap)| backend.logits(Input(x, Some(&norm)), rows, &head, cap).unwrap().to_vec());
         assert!(backend.hidden_states(X, &norm, 4..6).unwrap_err().to_string().contains("the batch has 5"));
         [&logits.concat()[..], backend.hidden_states(X, &norm, 1..5).unwrap()].concat()
     });

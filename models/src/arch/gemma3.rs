@@ -7,7 +7,7 @@ use super::{Architecture, Sliding};
 use crate::error::Result;
 use crate::keys::Keys;
 use crate::rope::{Implied, RopeScaling, Rules};
-use crate::spec::{Block, Layer};
+use crate::spec::{Block, GqaLayout, Layer};
 
 const ROPE: Rules = Rules {
     base: 1e6,
@@ -60,17 +60,11 @@ fn implied(keys: Keys) -> Result<Implied> {
 }
 
 fn layer(block: &mut Block) -> Result<Layer> {
-    let mut self_attn = block.normalized_attention()?;
+    let mut self_attn = block.normalized_attention(GqaLayout::Plain)?;
     // The 27B model scales queries by another size than its heads have.
     if block.layers == LAYERS_27B {
         self_attn.attention.scale = (self_attn.attention.heads as f32 / block.width as f32).sqrt();
     }
-    Ok(Layer {
-        hyper_connections: None,
-        self_attn,
-        post_attn_norm: Some(block.norm("post_attention_norm", block.width)?),
-        ffn_norm: block.norm("ffn_norm", block.width)?,
-        feed_forward: block.dense(Activation::Gelu)?,
-        post_ffn_norm: Some(block.norm("post_ffw_norm", block.width)?),
-    })
+    let feed_forward = block.dense(Activation::Gelu)?;
+    block.sandwich_layer(self_attn, feed_forward)
 }

@@ -1,13 +1,13 @@
 //! Laguna: three sliding layers after each full one, a gate on attention's result, and sigmoid routing beside a
 //! shared expert. Only the full layers have YaRN.
 
-use candor_kernels::{Activation, RopeStyle, Scoring};
+use candor_kernels::{Activation, GateActivation, RopeStyle, Scoring};
 
 use super::{Architecture, Sliding};
 use crate::error::{Result, refuse};
 use crate::keys::Keys;
 use crate::rope::Rules;
-use crate::spec::{ANY, AttentionKind, Block, Layer};
+use crate::spec::{ANY, AttentionKind, Block, GqaLayout, Layer};
 
 const ROPE: Rules = Rules {
     scale_sliding_layers: false,
@@ -26,7 +26,7 @@ fn is_ollamas(keys: Keys) -> bool {
 }
 
 fn layer(block: &mut Block) -> Result<Layer> {
-    let mut self_attn = block.normalized_attention()?;
+    let mut self_attn = block.normalized_attention(GqaLayout::Plain)?;
     let (heads, outputs) = (self_attn.attention.heads, self_attn.output.weight.cols());
     let linear = block.linear("attn_gate", ANY, block.width)?;
     if ![heads, outputs].contains(&linear.weight.rows()) {
@@ -36,8 +36,8 @@ fn layer(block: &mut Block) -> Result<Layer> {
             block.index
         );
     }
-    if let AttentionKind::Gqa { gate, .. } = &mut self_attn.kind {
-        *gate = Some(linear);
+    if let AttentionKind::Gqa(gqa) = &mut self_attn.kind {
+        gqa.gate = Some((linear, GateActivation::Softplus));
     }
     let feed_forward = block.experts(Activation::Silu, Scoring::Sigmoid, true)?;
     block.layer(self_attn, feed_forward)

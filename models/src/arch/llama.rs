@@ -5,7 +5,7 @@ use candor_kernels::{Activation, RopeStyle, Scoring};
 use super::{Architecture, Sliding};
 use crate::error::Result;
 use crate::rope::Rules;
-use crate::spec::{Block, Layer};
+use crate::spec::{Block, GqaLayout, Layer};
 
 const ROPE: Rules = Rules::paired(RopeStyle::Interleaved);
 
@@ -14,7 +14,7 @@ pub(super) const LLAMA: Architecture =
 pub(super) const MISTRAL3: Architecture = Architecture { name: "mistral3", ..LLAMA };
 
 fn layer(block: &mut Block) -> Result<Layer> {
-    let self_attn = block.grouped_attention()?;
+    let self_attn = block.grouped_attention(GqaLayout::Plain)?;
     let feed_forward = block.experts(Activation::Silu, Scoring::Softmax, true)?;
     block.layer(self_attn, feed_forward)
 }

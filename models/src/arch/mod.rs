@@ -3,10 +3,12 @@
 mod deepseek2;
 mod deepseek4;
 mod gemma3;
+mod gemma4;
 mod gpt_oss;
 mod laguna;
 mod llama;
 mod qwen;
+mod qwen_hybrid;
 
 use crate::error::{Result, refuse};
 use crate::keys::Keys;
@@ -17,6 +19,7 @@ const ALL: &[Architecture] = &[
     deepseek2::DEEPSEEK2,
     deepseek4::DEEPSEEK4,
     gemma3::GEMMA3,
+    gemma4::GEMMA4,
     gpt_oss::GPT_OSS,
     laguna::LAGUNA,
     llama::LLAMA,
@@ -24,7 +27,12 @@ const ALL: &[Architecture] = &[
     deepseek2::MISTRAL4,
     qwen::QWEN2,
     qwen::QWEN3,
+    qwen_hybrid::QWEN35,
+    qwen_hybrid::QWEN35_MOE,
     qwen::QWEN3_MOE,
+    qwen_hybrid::QWEN3_NEXT,
+    qwen::QWEN3_VL,
+    qwen::QWEN3_VL_MOE,
 ];
 
 /// The name of every architecture, as `general.architecture` has it.

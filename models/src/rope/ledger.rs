@@ -36,7 +36,7 @@ impl<'a> KeyLedger<'a> {
         Ok(value)
     }
 
-    /// Settles a key that a flag replaces.
+    /// Settles a key in every spelling, because a flag replaces it or it cannot change an angle.
     pub fn replace(&mut self, name: &str) {
         for key in self.keys.spellings(name) {
             self.open.remove(key.as_str());

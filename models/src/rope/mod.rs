@@ -30,6 +30,9 @@ pub use scaling::RopeScaling;
 pub(crate) use scaling::Scaling;
 use settings::RopeSettings;
 
+/// Converters write proportional RoPE as divisors of 1e30 for the pairs that do not turn.
+const STOPPING_DIVISOR: f32 = 1e20;
+
 pub(crate) struct Positions<'a> {
     layers: LayerReader<'a>,
     settings: RopeSettings,
@@ -86,7 +89,7 @@ impl<'a> Positions<'a> {
     pub fn rope(&mut self, layer: usize, sliding: bool, head_dim: usize) -> Result<Arc<Rope>> {
         let mut report = self.describe(sliding, head_dim)?;
         let mut frequencies = self.layers.scaling(sliding).frequencies(report.base, report.dims);
-        if let Some(divisors) = &self.divisors {
+        if let Some(divisors) = self.divisors.as_ref().filter(|_| !(sliding && self.layers.rules.proportional)) {
             if divisors.len() != frequencies.len() || !divisors.iter().all(|divisor| *divisor > 0.0) {
                 refuse!(
                     "rope_freqs.weight must hold {} positive numbers; the file needs converting again",
@@ -94,8 +97,15 @@ impl<'a> Positions<'a> {
                 );
             }
             frequencies.iter_mut().zip(divisors.iter()).for_each(|(frequency, by)| *frequency /= f64::from(*by));
-            let most = divisors.iter().copied().fold(0.0, f32::max);
-            report.notes.push(format!("the file's rope_freqs tensor divides the frequencies by up to {most}"));
+            let (stopped, turning): (Vec<f32>, Vec<f32>) = divisors.iter().partition(|by| **by >= STOPPING_DIVISOR);
+            let most = turning.into_iter().fold(0.0, f32::max);
+            if most != 1.0 || stopped.is_empty() {
+                report.notes.push(format!("the file's rope_freqs tensor divides the frequencies by up to {most}"));
+            }
+            if !stopped.is_empty() {
+                let (stopped, all) = (stopped.len(), divisors.len());
+                report.notes.push(format!("the file's rope_freqs tensor leaves {stopped} of {all} pairs unrotated"));
+            }
         }
         let rules = &self.layers.rules;
         let first = if rules.rotates_end { head_dim - report.dims } else { 0 };

@@ -18,6 +18,10 @@ pub(crate) struct Rules {
     /// The keys of the two bases.
     pub base_keys: [&'static str; 2],
     pub scale_sliding_layers: bool,
+    /// Whether full layers have proportional RoPE, which files give as a `rope_freqs` tensor for those layers alone.
+    pub proportional: bool,
+    /// Whether files have M-RoPE's sections, which give pairs to the axes of images.
+    pub multimodal: bool,
     /// Whether the rotated values are a head's last, and not its first.
     pub rotates_end: bool,
     /// Whether YaRN's magnitude grows with the factor, unless a key says otherwise.
@@ -43,6 +47,8 @@ impl Rules {
             sliding_base: None,
             base_keys: ["rope.freq_base", "rope.freq_base_swa"],
             scale_sliding_layers: true,
+            proportional: false,
+            multimodal: false,
             rotates_end: false,
             yarn_grows: true,
             round_ramp: true,

@@ -18,6 +18,7 @@ const BETA_FAST: &str = "rope.scaling.yarn_beta_fast";
 const BETA_SLOW: &str = "rope.scaling.yarn_beta_slow";
 const EXT_FACTOR: &str = "rope.scaling.yarn_ext_factor";
 const TRUNCATE: &str = "rope.scaling.yarn_truncate";
+const SECTIONS: &str = "rope.dimension_sections";
 const TEMPERATURE_SCALE: &str = "attention.temperature_scale";
 const TEMPERATURE_LENGTH: &str = "attention.temperature_length";
 const LONGEST_WINDOW: usize = i32::MAX as usize;
@@ -49,6 +50,9 @@ impl RopeSettings {
         reader.notes.extend(magnitude.notes);
         reader.warnings.extend(magnitude.warnings);
         let temperature = reader.temperature(original.value)?;
+        if rules.multimodal {
+            reader.sections()?;
+        }
         if let Some(finetuned) = reader.ledger.take("rope.scaling.finetuned", Keys::flag)? {
             reader.notes.push(format!("finetuned is {finetuned}, which describes the training and changes no angle"));
         }
@@ -246,6 +250,22 @@ impl SettingsReader<'_, '_> {
                 _ => self.ledger.expect_among(name, neutral, &but),
             }
         }
+    }
+
+    /// A token of text has the same position on each of M-RoPE's three axes, so their sections change no angle.
+    fn sections(&mut self) -> Result<()> {
+        // Ollama's blobs have up to three spellings, of which some leave out the fourth section.
+        for key in self.keys.spellings(SECTIONS) {
+            let Some(sections) = self.keys.metadata.integers(&key)? else { continue };
+            if !matches!(sections[..], [_, _, _] | [_, _, _, 0]) {
+                refuse!("{key} must have three sections, or a fourth that is 0; the file needs converting again");
+            }
+        }
+        if self.keys.has(SECTIONS) {
+            self.notes.push("M-RoPE's sections all turn by a token's position, since there is only text".to_owned());
+        }
+        self.ledger.replace(SECTIONS);
+        self.ledger.take("rope.mrope_interleaved", Keys::flag).map(drop)
     }
 
     fn temperature(&mut self, original: usize) -> Result<Option<Temperature>> {

@@ -2,7 +2,7 @@
 
 use candor_kernels::{KvCache, KvType};
 
-use super::layer::Layer;
+use super::layer::{Layer, SelfAttention};
 
 /// How a cache group spends pages on a sequence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -44,17 +44,18 @@ pub(crate) fn cache_groups(policies: &[PagePolicy], caches: &[KvCache], kv: KvTy
 
 /// Gives each cache its group, and returns the groups. Those that keep everything come first.
 pub(crate) fn assign_groups(layers: &mut [Layer]) -> Vec<PagePolicy> {
-    let caches: Vec<_> = layers.iter_mut().flat_map(|layer| layer.self_attn.caches_mut()).collect();
+    let caches: Vec<_> =
+        layers.iter_mut().filter_map(Layer::self_attn_mut).flat_map(SelfAttention::caches_mut).collect();
     let rewinds = caches.iter().all(|cache| cache.compressor.is_none());
     let policy = |cache: &KvCache| PagePolicy { window: cache.window, stride: cache.stride(), rewinds };
     let mut groups: Vec<_> = caches.iter().map(|cache| policy(cache)).collect();
     groups.sort();
     groups.dedup();
     let number = |cache: &KvCache| groups.partition_point(|group| *group < policy(cache));
-    for layer in layers {
+    for self_attn in layers.iter_mut().filter_map(Layer::self_attn_mut) {
         // A compressor's state goes with the layer's own tokens.
-        let state_group = number(&layer.self_attn.cache);
-        for cache in layer.self_attn.caches_mut() {
+        let state_group = number(&self_attn.cache);
+        for cache in self_attn.caches_mut() {
             cache.group = number(cache);
             cache.compressor.iter_mut().for_each(|compressor| compressor.state_group = state_group);
         }

@@ -1,21 +1,54 @@
 //! One layer of the decoder, as data.
 
-use candor_kernels::{Attention, CompressedKv, GatedMlp, KvCache, Linear, Matrix, RmsNorm, Router};
+use candor_kernels::{
+    Attention, CausalConv, CompressedKv, DeltaRule, GateActivation, GatedMlp, KvCache, Linear, Matrix, RmsNorm, Router,
+    Vector,
+};
 
 use super::hyper_connection::HyperConnection;
+use super::per_layer::PerLayerInput;
 
 pub(crate) struct Layer {
-    pub self_attn: SelfAttention,
-    /// Normalizes attention's result before it joins the residual.
+    pub mixer: Mixer,
+    /// Normalizes the mixer's result before it joins the residual.
     pub post_attn_norm: Option<RmsNorm>,
     pub ffn_norm: RmsNorm,
     pub feed_forward: FeedForward,
     pub post_ffn_norm: Option<RmsNorm>,
     /// One for each half, in place of plain residual connections.
     pub hyper_connections: Option<[HyperConnection; 2]>,
+    pub per_layer_input: Option<PerLayerInput>,
+    /// One value, which multiplies the residual at the layer's end.
+    pub output_scale: Option<Vector>,
 }
 
 /// The half of a layer in which tokens see each other.
+pub(crate) enum Mixer {
+    Attention(Box<SelfAttention>),
+    Recurrent(Box<RecurrentMixer>),
+}
+
+impl From<SelfAttention> for Mixer {
+    fn from(self_attn: SelfAttention) -> Mixer {
+        Mixer::Attention(Box::new(self_attn))
+    }
+}
+
+/// Projects the residual, convolves that over time, takes it through a recurrence, and projects the result back.
+pub(crate) struct RecurrentMixer {
+    pub norm: RmsNorm,
+    /// What is convolved.
+    pub input: Linear,
+    pub conv: CausalConv,
+    pub recurrence: Recurrence,
+    pub output: Linear,
+}
+
+/// What follows the convolution, with the further projections of the residual that it reads.
+pub(crate) enum Recurrence {
+    Delta { rule: DeltaRule, z: Linear, beta: Linear, alpha: Linear },
+}
+
 pub(crate) struct SelfAttention {
     pub norm: RmsNorm,
     pub kind: AttentionKind,
@@ -27,14 +60,29 @@ pub(crate) struct SelfAttention {
 
 /// How queries, keys and values are made.
 pub(crate) enum AttentionKind {
-    /// Grouped-query attention: a key and a value for each group of query heads. The gate's softplus multiplies the
-    /// result.
-    Gqa { query: Linear, key: Linear, value: Linear, gate: Option<Linear> },
+    Gqa(Gqa),
     /// Multi-head latent attention, with its up-projections absorbed. One latent serves all heads as key and value:
     /// each head's query is carried into its space by `key_up`, and the result out of it by `value_up`.
-    Mla { query_down: Option<(Linear, RmsNorm)>, query: Linear, latent: Linear, key_up: Matrix, value_up: Matrix },
+    Mla {
+        query_down: Option<(Linear, RmsNorm)>,
+        query: Linear,
+        latent: Linear,
+        key_up: Matrix,
+        value_up: Matrix,
+    },
     /// One vector is key and value for all heads, and runs of tokens are compressed into entries of the same kind.
     Compressed(Box<CompressedAttention>),
+}
+
+/// Grouped-query attention: a key and a value for each group of query heads.
+pub(crate) struct Gqa {
+    pub query: Linear,
+    /// None in a layer that only reads the cache of an earlier one.
+    pub key: Option<Linear>,
+    /// Without it, what the key projection gives is the value too.
+    pub value: Option<Linear>,
+    /// Multiplies the result.
+    pub gate: Option<(Linear, GateActivation)>,
 }
 
 pub(crate) struct CompressedAttention {
@@ -51,7 +99,7 @@ pub(crate) struct CompressedAttention {
     pub output_down: Matrix,
 }
 
-/// The sum of an MLP that sees every token, which beside experts is the shared expert, and of a mixture of experts.
+/// An MLP that sees every token, which beside experts is the shared expert, and a mixture of experts.
 pub(crate) struct FeedForward {
     pub dense: Option<GatedMlp>,
     pub moe: Option<Moe>,
@@ -60,6 +108,43 @@ pub(crate) struct FeedForward {
 pub(crate) struct Moe {
     pub router: Router,
     pub experts: GatedMlp,
+    pub combination: Combination,
+}
+
+/// How the experts' result and the dense MLP's are put together.
+pub(crate) enum Combination {
+    Sum,
+    /// The sigmoid of this one-row projection weighs the dense MLP.
+    GatedDense(Linear),
+    /// The layer's own norm serves only the dense MLP, and the two results are normalized before they are summed.
+    Normalized {
+        router_input: RmsNorm,
+        experts_input: RmsNorm,
+        dense_output: RmsNorm,
+        experts_output: RmsNorm,
+    },
+}
+
+impl Layer {
+    pub fn self_attn(&self) -> Option<&SelfAttention> {
+        match &self.mixer {
+            Mixer::Attention(self_attn) => Some(self_attn),
+            Mixer::Recurrent(_) => None,
+        }
+    }
+
+    pub fn self_attn_mut(&mut self) -> Option<&mut SelfAttention> {
+        match &mut self.mixer {
+            Mixer::Attention(self_attn) => Some(self_attn),
+            Mixer::Recurrent(_) => None,
+        }
+    }
+
+    /// The cache that the layer reads, if an earlier layer writes it.
+    pub fn shared_cache(&self) -> Option<&KvCache> {
+        let shares = |self_attn: &&SelfAttention| matches!(self_attn.kind, AttentionKind::Gqa(Gqa { key: None, .. }));
+        self.self_attn().filter(shares).map(|self_attn| &self_attn.cache)
+    }
 }
 
 impl SelfAttention {

@@ -1,11 +1,15 @@
 //! A model as data: what each layer computes, with views of its weights. Reading it touches no weights, so a plan
 //! can be made from it before anything is loaded.
 
+mod attention;
 mod block;
 mod cache_groups;
 mod compressed;
+mod feed_forward;
 mod hyper_connection;
 mod layer;
+mod per_layer;
+mod recurrent;
 mod tensors;
 
 use std::sync::OnceLock;
@@ -13,11 +17,15 @@ use std::sync::OnceLock;
 use candor_kernels::{BackendNeeds, GatedMlp, Linear, Matrix, RmsNorm};
 
 use crate::rope::RopeReport;
+pub(crate) use attention::GqaLayout;
 pub(crate) use block::Block;
 pub use cache_groups::{CacheGroup, PagePolicy};
 pub(crate) use cache_groups::{assign_groups, cache_groups};
 pub(crate) use hyper_connection::HyperConnection;
-pub(crate) use layer::{AttentionKind, FeedForward, Layer, SelfAttention};
+pub(crate) use layer::{
+    AttentionKind, Combination, FeedForward, Gqa, Layer, Mixer, Recurrence, RecurrentMixer, SelfAttention,
+};
+pub(crate) use per_layer::{PerLayerEmbeddings, PerLayerInput};
 pub(crate) use tensors::{ANY, Tensors};
 
 pub struct Spec {
@@ -32,6 +40,7 @@ pub struct Spec {
     pub(crate) groups: Vec<PagePolicy>,
     pub(crate) embedding: Matrix,
     pub(crate) embedding_scale: f32,
+    pub(crate) per_layer_embeddings: Option<PerLayerEmbeddings>,
     pub(crate) layers: Vec<Layer>,
     /// Makes one stream of the residual, if the layers have hyper-connections.
     pub(crate) output_hc: Option<HyperConnection>,
@@ -55,6 +64,23 @@ impl Spec {
 
     pub fn layer_count(&self) -> usize {
         self.layers.len()
+    }
+
+    /// How many of the last layers must be on one device, because some of them read the caches of others. At least one.
+    pub fn tied_layers(&self) -> usize {
+        let shared: Vec<_> = self.layers.iter().filter_map(Layer::shared_cache).map(|cache| cache.id).collect();
+        let is_shared = |layer: &Layer| layer.self_attn().is_some_and(|own| shared.contains(&own.cache.id));
+        self.layers.iter().position(is_shared).map_or(1, |first| self.layers.len() - first)
+    }
+
+    /// How many layers read another's cache, and have none of their own.
+    pub fn sharing_layers(&self) -> usize {
+        self.layers.iter().filter_map(Layer::shared_cache).count()
+    }
+
+    /// How many layers have a recurrent state in place of a cache.
+    pub fn recurrent_layers(&self) -> usize {
+        self.layers.iter().filter(|layer| layer.self_attn().is_none()).count()
     }
 
     /// A layer's routed experts, unless it is dense.
@@ -86,7 +112,8 @@ impl Spec {
 
     /// The weights that stay on the host wherever the layers are: the embeddings, and those that are not mapped.
     pub fn host_weights_bytes(&self) -> u64 {
-        self.embedding.size_bytes() as u64 + self.made_bytes
+        let per_layer = self.per_layer_embeddings.as_ref().map_or(0, |embeddings| embeddings.table.size_bytes());
+        (self.embedding.size_bytes() + per_layer) as u64 + self.made_bytes
     }
 
     /// The values in a hidden state.

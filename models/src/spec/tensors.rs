@@ -13,6 +13,8 @@ const SPELLINGS: &[(&str, &str)] = &[
     ("attn_output.weight", "attn_out.weight"),
     ("attn_output.bias", "attn_out.bias"),
     ("attn_sinks.weight", "attn_sinks"),
+    ("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale"),
+    ("ssm_dt.bias", "ssm_dt"),
 ];
 
 /// In a shape: whatever size the tensor has there.
@@ -137,6 +139,10 @@ impl<'a> Tensors<'a> {
         let weight = self.matrix(&format!("{stem}.weight"), shape)?;
         let bias = self.optional_vector(&format!("{stem}.bias"), weight.parts(), weight.rows())?;
         Ok(Linear { weight, bias })
+    }
+
+    pub fn set_aside(&mut self, name: &str) {
+        self.unread.remove(name);
     }
 
     /// Sets aside the tensors that `unused` picks, and counts them.

@@ -75,7 +75,7 @@ impl Encoder {
     /// Refuses metadata that [`Self::new`] could not use.
     pub(super) fn check(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<(), TokenizerError> {
         match vocabulary.scheme {
-            Scheme::SentencePiece { .. } => {
+            Scheme::SentencePiece { listed_merges: false, .. } => {
                 let (scores, tokens) =
                     (metadata.floats(SCORES)?.ok_or(TokenizerError::Missing(SCORES))?, vocabulary.types.len());
                 if scores.len() < tokens {
@@ -85,7 +85,7 @@ impl Encoder {
                     )));
                 }
             }
-            Scheme::ByteLevel { .. } => {
+            Scheme::SentencePiece { .. } | Scheme::ByteLevel { .. } => {
                 let merges = metadata.strings(MERGES)?.ok_or(TokenizerError::Missing(MERGES))?;
                 if let Some(index) = merges.iter().position(|merge| !merge.contains(&b' ')) {
                     return Err(TokenizerError::Damaged(format!("entry {index} of {MERGES} is not a pair")));
@@ -104,15 +104,19 @@ impl Encoder {
         });
         // The model's own cache is per thread and would outgrow the memory plan.
         let builder = BPE::builder().cache_capacity(0);
+        let listed = |vocab: &Vocab| listed_merges(vocab, &metadata.strings(MERGES).ok().flatten().expect(CHECKED));
         let (builder, merges, front) = match vocabulary.scheme {
-            Scheme::SentencePiece { space_prefix } => {
-                let merges = merges_by_score(&vocab, &metadata.floats(SCORES).ok().flatten().expect(CHECKED));
+            Scheme::SentencePiece { space_prefix, listed_merges } => {
+                let merges = match listed_merges {
+                    true => listed(&vocab),
+                    false => merges_by_score(&vocab, &metadata.floats(SCORES).ok().flatten().expect(CHECKED)),
+                };
                 vocab.insert(UNKNOWN_KEY.to_owned(), vocabulary.unknown);
                 let builder = builder.byte_fallback(true).unk_token(UNKNOWN_KEY.to_owned());
                 (builder, merges, Front::SentencePiece { space_prefix })
             }
             Scheme::ByteLevel { pre, nfc } => {
-                let merges = listed_merges(&vocab, &metadata.strings(MERGES).ok().flatten().expect(CHECKED));
+                let merges = listed(&vocab);
                 let letter = |byte| has_byte[usize::from(byte)].then(|| alphabet::letter(byte));
                 let front =
                     Front::ByteLevel { nfc, splitter: Splitter::of(pre), letters: (0..=255).map(letter).collect() };

@@ -29,7 +29,9 @@ pub enum TokenizerError {
     Gguf(#[from] GgufError),
     #[error("the model has no {0}, which its tokenizer needs; convert the model again")]
     Missing(&'static str),
-    #[error("tokenizer.ggml.model is {0:?}; candor has \"llama\" (SentencePiece) and \"gpt2\" (byte-level BPE)")]
+    #[error(
+        "tokenizer.ggml.model is {0:?}; candor has \"llama\" (SentencePiece), \"gemma4\" and \"gpt2\" (byte-level BPE)"
+    )]
     UnknownModel(String),
     #[error(
         "the pre-tokenizer {0:?} (tokenizer.ggml.pre) is unknown, and a guess would give wrong tokens; candor has {known}",
@@ -159,7 +161,7 @@ impl Tokenizer {
 
     /// The text of whole sequences: it drops the spaces that SentencePiece adds when it encodes.
     pub fn decode(&self, tokens: &[Token], special: bool) -> String {
-        let adds_space = matches!(self.vocabulary.scheme, Scheme::SentencePiece { space_prefix: true });
+        let adds_space = matches!(self.vocabulary.scheme, Scheme::SentencePiece { space_prefix: true, .. });
         let (mut bytes, mut starts_fragment) = (Vec::new(), true);
         for &token in tokens {
             let piece = if special { self.spelling(token) } else { self.piece(token) };

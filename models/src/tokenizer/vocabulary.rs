@@ -66,8 +66,15 @@ impl TokenType {
 
 #[derive(Clone, Copy)]
 pub(super) enum Scheme {
-    SentencePiece { space_prefix: bool },
-    ByteLevel { pre: &'static PreTokenizer, nfc: bool },
+    /// With `listed_merges`, the file's merges are applied in their order, and the tokens' scores are not read.
+    SentencePiece {
+        space_prefix: bool,
+        listed_merges: bool,
+    },
+    ByteLevel {
+        pre: &'static PreTokenizer,
+        nfc: bool,
+    },
 }
 
 impl Scheme {
@@ -76,9 +83,11 @@ impl Scheme {
         // Ollama's blobs leave out, or misstate, settings that hold for a whole family.
         let architecture = metadata.string("general.architecture")?.unwrap_or_default();
         match required("tokenizer.ggml.model")? {
-            "llama" => {
+            model @ ("llama" | "gemma4") => {
+                let listed_merges = model == "gemma4" || metadata.string(PRE)? == Some("gemma4");
                 let stated = metadata.boolean("tokenizer.ggml.add_space_prefix")?;
-                Ok(Scheme::SentencePiece { space_prefix: stated.unwrap_or(architecture != "gemma3") })
+                let space_prefix = stated.unwrap_or(!listed_merges && architecture != "gemma3");
+                Ok(Scheme::SentencePiece { space_prefix, listed_merges })
             }
             "gpt2" => {
                 let is_llama3 = texts.get(128009).is_some_and(|text| *text == b"<|eot_id|>");
@@ -145,12 +154,15 @@ impl Vocabulary {
         let mut types = read_types(metadata, &texts)?;
         let id = |name: &str| read_id(metadata, name, texts.len());
         let (usual_bos, usual_eos, usually_adds_bos) = match scheme {
-            Scheme::SentencePiece { .. } if texts.len() > 2 => (Some(1), Some(2), true),
+            Scheme::SentencePiece { listed_merges: false, .. } if texts.len() > 2 => (Some(1), Some(2), true),
             Scheme::SentencePiece { .. } => (None, None, true),
             Scheme::ByteLevel { pre, .. } => (None, None, pre.adds_bos),
         };
         let (bos, eos) = (id("bos")?.or(usual_bos), id("eos")?.or(usual_eos));
-        let adds_bos = bos.is_some() && metadata.boolean("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_adds_bos);
+        // Gemma 4 needs it, and its first files say otherwise.
+        let needs_bos = matches!(scheme, Scheme::SentencePiece { listed_merges: true, .. });
+        let stated = metadata.boolean("tokenizer.ggml.add_bos_token")?;
+        let adds_bos = bos.is_some() && (needs_bos || stated.unwrap_or(usually_adds_bos));
 
         let mut ends: Vec<Token> = [eos, id("eot")?, id("eom")?].into_iter().flatten().collect();
         for end in metadata.integers(END_IDS)?.unwrap_or_default() {

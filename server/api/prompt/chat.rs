@@ -6,7 +6,7 @@ use std::sync::Arc;
 use candor_models::Token;
 use candor_models::tokenizer::AtLeast;
 
-use super::{Counted, Prompt, Report, Warning, Window, constraint, encode, length};
+use super::{Counted, Prompt, Report, Warning, Window, branches, constraint, encode, length};
 use crate::api::error::ApiError;
 use crate::api::request::{OnOverflow, Options};
 use crate::api::served::ServedModel;
@@ -74,12 +74,13 @@ pub(super) fn prepare(
     model.metrics.count(|totals| totals.truncations += u64::from(truncation.is_some()));
     let mut report = Report::new(window.size, tokens.len(), truncation);
     warnings.into_iter().flatten().for_each(|warning| report.warn(warning));
+    let branches = branches::of_chat(model, &renderer, &tokens);
     let format = renderer.into_output_format(start, options.output.clone());
     if format.misses_calls() {
         report.warn(Warning::ToolCallsNotParsed);
     }
     let (markers, constraint) = (Arc::clone(&model.structure.markers), constraint(model, &format, options)?);
-    Ok((vec![Prompt { tokens, echo: None, format, markers, constraint }], report))
+    Ok((vec![Prompt { tokens, branches, echo: None, format, markers, constraint }], report))
 }
 
 struct EncodedChat {

@@ -1,5 +1,6 @@
 //! From a request's input to tokens that fit the window, or to the overflow error.
 
+mod branches;
 mod chat;
 mod report;
 
@@ -15,7 +16,7 @@ use super::error::{ApiError, Overflow, WindowLimit};
 use super::request::{Options, RawPrompt, RequestInput, known};
 use super::served::ServedModel;
 use crate::allowance::work;
-use crate::engine::Constraint;
+use crate::engine::{Branch, Constraint};
 use crate::output::OutputFormat;
 
 /// An overflow is counted exactly up to this many windows, and at least this many tokens.
@@ -27,6 +28,7 @@ const RAW_ADVICE: &str = "Shorten the prompt: a raw one is never trimmed.";
 /// Tokens that leave room in the window for a reply.
 pub(super) struct Prompt {
     pub(super) tokens: Vec<Token>,
+    pub(super) branches: Vec<(usize, Branch)>,
     /// The text to begin each reply with, if the request asks for an echo.
     pub(super) echo: Option<String>,
     pub(super) format: Arc<OutputFormat>,
@@ -103,6 +105,7 @@ fn raw(window: Window, prompts: Vec<RawPrompt>, options: &Options) -> Result<(Ve
         unknown.extend(text.iter().flat_map(|text| model.tokenizer.unknown_characters(text)));
         let echo = options.echo.then(|| text.unwrap_or_else(|| model.tokenizer.decode(&tokens, true)));
         Ok(Prompt {
+            branches: branches::of_raw(&tokens),
             tokens,
             echo,
             format: Arc::clone(&format),

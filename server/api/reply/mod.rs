@@ -233,6 +233,7 @@ fn job(prompt: &Prompt, options: &Options, sample: usize, window: usize, scope: 
     sampling.seed = sampling.seed.map(|seed| seed.wrapping_add(sample as u64));
     Job {
         prompt: prompt.tokens.clone(),
+        branches: prompt.branches.clone(),
         window,
         max_tokens: options.max_tokens.unwrap_or(window).min(window),
         min_tokens: options.min_tokens,

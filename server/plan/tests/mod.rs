@@ -2,6 +2,7 @@
 
 mod dense;
 mod experts;
+mod hybrids;
 mod properties;
 
 use std::collections::BTreeMap;
@@ -12,7 +13,7 @@ use candor_models::{CacheGroup, LoadedStage, ModelError, PagePolicy};
 
 use super::decision::Refusal;
 use super::planner::Solution;
-use super::{Context, ExpertsOn, GpuLayers, ModelFacts, Plan, PlanFlags, Planner};
+use super::{Context, ExpertsOn, GpuLayers, LayerKinds, ModelFacts, Plan, PlanFlags, Planner};
 use crate::device::{Assignment, Device, Footprint, MeasuredBy, Memory};
 
 const MIB: u64 = 1 << 20;
@@ -31,6 +32,9 @@ struct Case {
     bytes_in_memory: u64,
     /// Each cache group's sliding window, and what a token takes in one layer of it, in f16.
     groups: Vec<(Option<usize>, u64)>,
+    /// What each layer's recurrent state takes in a slot.
+    slot_bytes: u64,
+    tied_layers: usize,
     host: Memory,
     cards: Vec<Memory>,
     flags: PlanFlags,
@@ -75,6 +79,7 @@ impl Device for FakeDevice<'_> {
             host_experts_scratch_bytes: if self.name == "cpu" { 80 * MIB } else { 160 * MIB },
             streaming_rows: 256,
             groups: self.case.groups.iter().map(group).collect(),
+            slot_bytes: count * self.case.slot_bytes,
             overhead_bytes: on_card * 604 * MIB,
             margin_bytes: on_card * 96 * MIB,
             table_bytes_per_page: on_card * 16,
@@ -98,6 +103,8 @@ fn qwen(gib: u64) -> Case {
         expert_bytes: vec![0; 48],
         bytes_in_memory: 0,
         groups: vec![(None, 2048)],
+        slot_bytes: 0,
+        tied_layers: 1,
         host: Memory { bytes: gib * GIB, measured_by: MeasuredBy::System },
         cards: Vec::new(),
         flags: PlanFlags {
@@ -160,6 +167,8 @@ impl Case {
         let Case { layers, trained, scaled, .. } = *self;
         let facts = ModelFacts {
             layers,
+            tied_layers: self.tied_layers,
+            layer_kinds: LayerKinds { recurrent: if self.slot_bytes > 0 { layers } else { 0 }, sharing: 0 },
             expert_layers: self.expert_layers(),
             trained,
             scaled,

@@ -42,6 +42,11 @@ fn any_default(rng: &mut StdRng) -> Case {
     (flags.memory_limit, flags.assume_memory, flags.assume_host_memory) = (size(0.2), size(0.3), size(0.3));
     flags.page_weights = flags.memory_limit.is_none() && rng.random_bool(0.1);
     (flags.parallel, flags.needs_card) = (rng.random_range(1..9), !cards.is_empty() && rng.random_bool(0.3));
+    match rng.random_range(0..5) {
+        0 => case.slot_bytes = rng.random_range(1..4 * MIB),
+        1 => case.tied_layers = rng.random_range(1..=case.layers),
+        _ => {}
+    }
     case
 }
 
@@ -51,7 +56,7 @@ fn any_case(rng: &mut StdRng) -> Case {
     flags.context = *[Context::Auto, Context::Auto, Context::Max, Context::Exactly(tokens)].choose(rng).unwrap();
     flags.min_context = rng.random_bool(0.3).then(|| rng.random_range(1..=tokens.min(case.trained)));
     if rng.random_bool(0.3) {
-        flags.gpu_layers = GpuLayers::Last(rng.random_range(1..60));
+        flags.gpu_layers = GpuLayers::Last(rng.random_range(case.tied_layers..60));
     }
     match rng.random_range(0..5) {
         0 => case = case.with(&format!("--n-cpu-moe {}", rng.random_range(0..60))),
@@ -81,6 +86,7 @@ fn any_plan_fits_and_has_each_layer_once() {
         assert!((case.flags.min_context.unwrap_or(2)..=plan.trained).contains(&plan.window), "{case:?}");
         let pools = plan.pool_sizes.groups.iter().zip(&case.groups);
         let per_layer: u64 = pools.map(|(pool, (_, bytes))| (pool.pages * PAGE_TOKENS) as u64 * bytes).sum();
+        let per_layer = per_layer + plan.limits.state_slots() as u64 * case.slot_bytes;
         assert!(plan.devices.iter().all(|device| device.kv_bytes == per_layer * device.layers.len() as u64));
         match (case.flags.context, plan.limited_by) {
             (Context::Exactly(tokens), LimitedBy::Flag) => assert_eq!(plan.window, tokens),
@@ -200,7 +206,7 @@ fn more_memory_or_a_smaller_cache_type_never_gives_a_smaller_window() {
 fn each_remedy_gives_what_it_names() {
     let mut rng = StdRng::seed_from_u64(4);
     let (mut followed, mut about_experts) = ([0; 2], 0);
-    for case in (0..400).map(|_| any_case(&mut rng)) {
+    for case in (0..600).map(|_| any_case(&mut rng)) {
         let (refused, remedies) = match case.decide() {
             Ok(plan) => (false, plan.remedies),
             Err(Refusal::Memory { remedies, .. }) => (true, remedies),

@@ -11,11 +11,10 @@ use std::f32::consts::LOG2_E;
 
 use super::kv_cache::{CpuKvCache, KvSlot, TILE};
 use super::region::Activations;
-use super::rowwise::{normalize, rotate, scale};
+use super::rowwise::{apply_gate, normalize, rotate, scale};
 use super::simd::Simd;
 use super::state::{CpuState, Workspace};
-use crate::routing::softplus;
-use crate::{Attention, Buffer, Chunk, PAGE_TOKENS};
+use crate::{Attention, Buffer, Chunk, GateActivation, PAGE_TOKENS};
 use flash::{FlashAttention, OnlineSoftmax, merge};
 use scratch::TASK_QUERIES;
 use split::{QueryRun, SplitKv};
@@ -50,6 +49,7 @@ impl CpuState {
                         cache.write(s, at, 0, key, !spec.latent);
                         if !spec.latent {
                             pad(value, values.row(row), head, spec.value_dim);
+                            normalize(s, value, spec.value_norm.as_ref());
                             cache.write(s, at, key.len() / TILE, value, false);
                         }
                     }
@@ -64,14 +64,14 @@ impl CpuState {
         split: &mut SplitKv,
         chunks: &[Chunk],
         (attention, cache): (&Attention, &CpuKvCache),
-        (queries, gate): (Buffer, Option<Buffer>),
+        (queries, gate): (Buffer, Option<(Buffer, GateActivation)>),
         out: Buffer,
     ) {
-        assert!(out != queries && Some(out) != gate);
+        assert!(out != queries && gate.is_none_or(|(gate, _)| gate != out));
         let (spec, batch) = (&cache.spec, &self.batch);
         self.buffers[out.0].width = attention.heads * spec.value_dim;
         let (input, cos_sin) = (&self.buffers[queries.0], self.rope.cos_sin(cache.rope_table));
-        let (gate, out) = (gate.map(|gate| &self.buffers[gate.0]), &self.buffers[out.0]);
+        let (gate, out) = (gate.map(|(gate, activation)| (&self.buffers[gate.0], activation)), &self.buffers[out.0]);
         let output = AttentionOutput { attention, value_dim: spec.value_dim, gate, out };
         let [key_width, value_width] = [spec.key_dim, spec.value_dim].map(|dim| dim.next_multiple_of(TILE));
 
@@ -137,7 +137,7 @@ impl CpuState {
 struct AttentionOutput<'a> {
     attention: &'a Attention,
     value_dim: usize,
-    gate: Option<&'a Activations>,
+    gate: Option<(&'a Activations, GateActivation)>,
     out: &'a Activations,
 }
 
@@ -154,12 +154,9 @@ impl AttentionOutput<'_> {
                 let out = unsafe { self.out.part(row, head * dim..(head + 1) * dim) };
                 out.copy_from_slice(&sum[..dim]);
                 scale(out, 1.0 / (softmax.total + sink));
-                match self.gate.map(|gate| gate.row(row)) {
-                    Some(gate) if gate.len() == self.attention.heads => scale(out, softplus(gate[head])),
-                    Some(gate) => {
-                        out.iter_mut().zip(&gate[head * dim..]).for_each(|(out, gate)| *out *= softplus(*gate))
-                    }
-                    None => {}
+                if let Some((gate, activation)) = self.gate {
+                    let count = gate.width / self.attention.heads;
+                    apply_gate(s, out, &gate.row(row)[head * count..][..count], activation);
                 }
             }
         })

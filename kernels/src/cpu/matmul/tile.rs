@@ -4,10 +4,11 @@ use std::ops::Range;
 
 use super::staged::StagedInput;
 use crate::cpu::rowwise::add_scaled;
+use crate::weights::CONTIGUOUS_ROWS;
 use crate::{Format, Linear, Matrix};
 
 /// The rows of weights in one task, and so the width of a token's results.
-pub(crate) const TILE_ROWS: usize = 64;
+pub(crate) const TILE_ROWS: usize = CONTIGUOUS_ROWS;
 
 #[derive(Clone, Copy)]
 pub(crate) struct MatmulTile<'a> {

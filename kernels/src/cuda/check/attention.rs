@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use super::case::{CheckCase, OUT, PAGES, SPARE, X, Y, Z, chunk, norm, read};
 use crate::cuda::modules::HeadWidths;
-use crate::{Attention, CacheId, KvCache, KvType, PAGE_TOKENS, PageId, Rope, RopeStyle, SynthRng, Temperature};
+use crate::{
+    Attention, CacheId, GateActivation, KvCache, KvType, PAGE_TOKENS, PageId, Rope, RopeStyle, SynthRng, Temperature,
+};
 
 /// Each step's new tokens in two sequences. The long step is only stored, to spare the reference.
 const STEPS: [[usize; 2]; 5] = [[1, 0], [36, 3], [LONG, 0], [1, 1], [3, 2]];
@@ -33,6 +35,7 @@ pub(super) fn all() -> Vec<CheckCase> {
             latent,
             window: [Some(50), None, Some(32), None, None, None, None, Some(1), None, None][index],
             key_norm: (odd || latent).then(|| norm(value_dim)),
+            value_norm: (!latent && index % 4 != 1).then(|| norm(value_dim)),
             ..KvCache::plain(CacheId(0), [2, 2, 1, 1, 1, 1, 2, 1, 1, 1][index], key_dim, rope)
         };
         cases.extend([KvType::F16, KvType::Q8_0].map(|kv| like(&attention, &cache, kv)));
@@ -52,12 +55,14 @@ pub(super) fn like(attention: &Attention, cache: &KvCache, kv: KvType) -> CheckC
     };
     let (window, rope) =
         (cache.window.map(|window| window.min(50)), Rope { magnitude: 1.1, ..Rope::clone(&cache.rope) });
-    let key_norm = cache.key_norm.as_ref().map(|real| norm(real.weight.len()));
+    let [key_norm, value_norm] =
+        [&cache.key_norm, &cache.value_norm].map(|real| real.as_ref().map(|real| norm(real.weight.len())));
     let cache = KvCache {
         value_dim,
         latent,
         window,
         key_norm,
+        value_norm,
         ..KvCache::plain(CacheId(0), kv_heads, key_dim, Arc::new(rope))
     };
     let name = format!("{heads} heads on {kv_heads}, {key_dim} and {value_dim} wide, window {window:?}, {kv}");
@@ -88,11 +93,12 @@ pub(super) fn like(attention: &Attention, cache: &KvCache, kv: KvType) -> CheckC
             backend.write(Z, kv_heads * value_dim, &values(kv_heads * value_dim));
             // No gate, one for each head, and one for each output.
             let gates = [0, heads, heads * value_dim][step % 3];
+            let activation = if step < 3 { GateActivation::Softplus } else { GateActivation::Sigmoid };
             backend.write(X, heads * key_dim, &values(heads * key_dim));
             backend.write(SPARE, gates.max(1), &values(gates.max(1)));
             backend.store_kv(&cache, Y, Z);
             if attends {
-                backend.attend(&chunks, &attention, &cache, X, (gates > 0).then_some(SPARE), OUT);
+                backend.attend(&chunks, &attention, &cache, X, (gates > 0).then_some((SPARE, activation)), OUT);
                 results.push(read(backend, OUT)?);
             }
             starts = [starts[0] + counts[0], starts[1] + counts[1]];

@@ -53,7 +53,7 @@ impl CheckCase {
         let BackendNeeds { weights, mut layout, .. } = recorder.finish();
         // A model's first buffer is its residual, which sizes other scratch memory. A case uses any buffer for that.
         layout.buffers = vec![layout.widest(); OUT.0 + 1];
-        let limits = Limits { batch_tokens: self.batch_tokens, logit_rows: 16, sequences: 4 };
+        let limits = Limits { batch_tokens: self.batch_tokens, logit_rows: 16, sequences: 4, snapshots: 1 };
         let allocation = Allocation { layout: &layout, limits, kv: self.kv, pages: &[PAGES; 2] };
         let weights = weights.without_matrices_of(self.on_host.as_slice());
         let (expected, weights) = ((self.run)(&mut Reference::new(allocation)?)?, GpuWeights::load(gpu, &weights)?);

@@ -5,8 +5,8 @@ use crate::cuda::matmul::BLAS_ROWS;
 use crate::cuda::scratch::FEW_ROWS;
 use crate::error::Result;
 use crate::{
-    Activation, Backend, Buffer, Chunk, ExpertGroups, Format, GatedMlp, Input, Linear, Matrix, Output, Router, Routing,
-    Scoring, SynthRng,
+    Activation, Backend, Buffer, Chunk, ExpertGroups, Factor, Format, GateActivation, GatedMlp, Input, Linear, Matrix,
+    Output, Router, Routing, Scoring, SynthRng,
 };
 
 /// The tensor cores take floats, and cuBLAS all weights, rounded to halves, and their activations likewise.
@@ -19,15 +19,7 @@ const BATCHES: [usize; 4] = [1, FEW_ROWS - 1, 90, BLAS_ROWS + 1];
 
 pub(super) fn all() -> Vec<CheckCase> {
     use Format::*;
-    let plain = Routing {
-        used: 3,
-        scoring: Scoring::Softmax,
-        bias: None,
-        groups: None,
-        by_token: None,
-        normalize: true,
-        scale: 2.5,
-    };
+    let plain = Routing { scale: 2.5, ..Routing::plain(3, Scoring::Softmax) };
     let grouped = |rated_by, scoring| Routing {
         groups: Some(ExpertGroups { count: 8, used: 3, rated_by }),
         normalize: false,
@@ -37,6 +29,7 @@ pub(super) fn all() -> Vec<CheckCase> {
     let routed = [
         experts(&plain, 4, [Q4_K, Q6_K, Q8_0]),
         experts(&plain, 12, [MXFP4; 3]),
+        experts(&Routing { logit_scale: 0.25, expert_scales: Some(vec![].into()), ..plain.clone() }, 12, [F32; 3]),
         experts(&plain, 5, [Q4_K, Q4_K, Q6_K]),
         experts_on_host(&plain, 12, [Q4_K, Q4_K, Q6_K]),
         experts_on_host(&grouped(1, Scoring::Softmax), 16, [MXFP4; 3]),
@@ -53,7 +46,7 @@ pub(super) fn all() -> Vec<CheckCase> {
         ),
     ];
     let formats = Format::ALL.iter().flat_map(|each| [format(*each), fused(*each)]).flatten();
-    formats.chain(routed).chain([huge_activations()]).collect()
+    formats.chain(routed).chain([huge_activations(), products()]).collect()
 }
 
 fn linear(rng: &mut SynthRng, format: Format, shape: [usize; 3]) -> Linear {
@@ -157,10 +150,10 @@ pub(super) fn fused(format: Format) -> Vec<CheckCase> {
         let chunks = [(0, 3, 1), (1, 2, 0), (2, 15, 13)].map(chunk);
         backend.begin(&chunks)?;
         backend.write(X, width, &x);
-        backend.keep_outputs(&chunks, X);
+        backend.keep_outputs(&chunks, &[X]);
         let mut results = Vec::new();
-        for rows in [0..1, 1..14] {
-            results.push(backend.logits(Input(X, Some(&norm)), rows.clone(), &head)?.to_vec());
+        for (rows, cap) in [(0..1, None), (1..14, None), (1..3, Some(3.0))] {
+            results.push(backend.logits(Input(X, Some(&norm)), rows.clone(), &head, cap)?.to_vec());
             results.push(backend.hidden_states(X, &norm, rows)?.to_vec());
         }
         Ok(results)
@@ -188,11 +181,12 @@ fn mixture(routing: &Routing, count: usize, formats: [Format; 3]) -> (CheckCase,
         .then(|| rng.values(count).iter().map(|value| value / count as f32).collect::<Vec<_>>().into());
     let table = (0..TOKEN_IDS * used).map(|at| f32::from_bits((at % count) as u32));
     let by_token = routing.by_token.as_ref().map(|_| table.collect::<Vec<_>>().into());
-    let features = (scoring, groups, normalize, bias.is_some(), by_token.is_some());
+    let expert_scales = routing.expert_scales.as_ref().map(|_| norm(count).weight);
+    let features = (scoring, groups, normalize, bias.is_some(), by_token.is_some(), expert_scales.is_some());
     let name = format!("{used} of {count} experts in {formats:?}, {features:?}");
     let router: Vec<f32> = (0..count * width).map(|_| (rng.value() * 100.0).round() / 1024.0).collect();
     let logits = Matrix::new(Format::F32, [1, count, width], bytemuck::cast_slice(&router).to_vec().into()).into();
-    let router = Router { logits, routing: Routing { bias, by_token, ..routing.clone() } };
+    let router = Router { logits, routing: Routing { bias, by_token, expert_scales, ..routing.clone() } };
     let hidden = hidden_width(formats[2]);
     let stack = mlp(&mut rng, formats, [count, width, hidden], Activation::Silu);
     let dense = groups.is_none().then(|| mlp(&mut rng, formats, [1, width, 2 * hidden], Activation::Silu));
@@ -210,6 +204,23 @@ fn mixture(routing: &Routing, count: usize, formats: [Format; 3]) -> (CheckCase,
         Ok(inputs.iter().map(run).collect::<Result<Vec<_>>>()?.concat())
     });
     (case, stack)
+}
+
+/// Products with gates and scalars, and a norm over runs of a row.
+pub(super) fn products() -> CheckCase {
+    let (mut rng, rows, width) = (SynthRng(600), 3, 300);
+    let [x, gates, shared] = [2 * width, width, 1].map(|width| rng.values(rows * width));
+    let (scalar, norm) = (vec![0.7].into(), norm(width / 3));
+    CheckCase::new("gates, scalars and norms of runs".into(), rows, 1e-4, move |backend| {
+        begin(backend, 2 * width, &x)?;
+        backend.write(Y, width, &gates);
+        backend.write(Z, 1, &shared);
+        backend.multiply(X, width..2 * width, Factor::Gate(Y, GateActivation::Gelu), Output::Set(OUT));
+        backend.multiply(X, 1..width + 1, Factor::Gate(Z, GateActivation::Sigmoid), Output::Add(OUT));
+        backend.multiply(OUT, 0..width, Factor::Scalar(&scalar), Output::Set(OUT));
+        backend.rms_norm(OUT, &norm, Output::Add(Y));
+        Ok(vec![read(backend, OUT)?, read(backend, Y)?])
+    })
 }
 
 /// Some models' activations pass the largest half. These rows are also wide enough for several warps.

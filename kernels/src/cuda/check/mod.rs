@@ -6,12 +6,14 @@ mod attention;
 mod case;
 mod compressed;
 mod matmul;
+mod recurrent;
 
 use std::collections::HashSet;
 use std::time::Instant;
 
 use super::gpu::Gpu;
 use super::modules::{HeadWidths, Module};
+use super::recurrent::check_width;
 use crate::error::{Result, fail};
 use crate::recorder::KernelUse;
 use crate::{BackendNeeds, Format, KvType};
@@ -20,7 +22,7 @@ pub use case::CheckOutcome;
 impl Gpu {
     /// Loads and checks the kernels that a model's operations call for.
     pub fn check_model(&self, model: &BackendNeeds, kv: KvType) -> Result<()> {
-        let (mut modules, mut cases) = (vec![Module::Rows, Module::Heads], Vec::new());
+        let (mut modules, mut cases) = (vec![Module::Rows, Module::Heads], vec![matmul::products()]);
         let mut formats: Vec<_> = model.weights.matrices.iter().map(|matrix| matrix.format()).collect();
         // What surrounds a matmul is checked with the format that most matrices have.
         let usual = Format::ALL.iter().max_by_key(|format| formats.iter().filter(|own| own == format).count());
@@ -43,6 +45,15 @@ impl Gpu {
                 KernelUse::Route(routing, experts) => {
                     modules.extend([Module::Experts, Module::Matmul(Format::F32)]);
                     cases.push(matmul::experts(routing, *experts, [Format::F32; 3]));
+                }
+                KernelUse::CausalConv(conv) => {
+                    modules.push(Module::Recurrent);
+                    cases.push(recurrent::conv(conv.kernel, conv.bias.is_some(), conv.silu));
+                }
+                KernelUse::DeltaRule(rule) => {
+                    check_width(rule).map_err(|error| self.blame(error))?;
+                    modules.push(Module::Recurrent);
+                    cases.push(recurrent::delta_rule(rule.key_dim, rule.value_dim(), rule.tiled));
                 }
                 KernelUse::HyperConnection(hc_mult) => {
                     modules.push(Module::HyperConnection);
@@ -76,6 +87,7 @@ impl Gpu {
     /// Checks every kernel, one case for each item that is taken.
     pub fn check_all(&self) -> Result<impl Iterator<Item = Result<CheckOutcome>>> {
         self.load_modules(Module::all()).map_err(|error| self.blame(error))?;
-        Ok(matmul::all().into_iter().chain(attention::all()).chain(compressed::all()).map(|case| case.judge(self)))
+        let cases = [matmul::all(), attention::all(), compressed::all(), recurrent::all()];
+        Ok(cases.into_iter().flatten().map(|case| case.judge(self)))
     }
 }

@@ -29,7 +29,7 @@ struct Gating {
 
     // Each activation is up * gate * sigmoid(slope * gate).
     DEVICE float apply(float gate, float up) const {
-        float slope = activation == GELU ? 1.5957691f * (1.0f + 0.044715f * gate * gate) : 1.0f;
+        float slope = activation == GELU ? gelu_slope(gate) : 1.0f;
         if (activation == CLAMPED_SILU) gate = fminf(gate, 7.0f), up = clamp(up, 7.0f) + 1.0f, slope = 1.702f;
         if (activation == BOUNDED_SILU) gate = fminf(gate, limit), up = clamp(up, limit);
         return up * gate * sigmoid(slope * gate);

@@ -14,17 +14,17 @@ struct AttentionOutputs {
     const float* gate;
     int heads, dim;
     // Whether the gate has a value for each output, or one for each head.
-    i64 gates_outputs;
+    int gates_outputs, activation;
 
     // What turns a query's sums into averages. Queries are numbered by row and head.
     DEVICE float factor(int query, float peak, float total) const {
         if (sinks) total += exp2f(sinks[query % heads] * LOG2_E - peak);
-        return (gate && !gates_outputs ? softplus(gate[query]) : 1.0f) / total;
+        return (gate && !gates_outputs ? gate_factor(activation, gate[query]) : 1.0f) / total;
     }
 
     DEVICE void write(int query, int at, float value) const {
         const i64 place = (i64)query * dim + at;
-        if (at < dim) out[place] = gates_outputs ? value * softplus(gate[place]) : value;
+        if (at < dim) out[place] = gates_outputs ? value * gate_factor(activation, gate[place]) : value;
     }
 };
 

@@ -24,7 +24,7 @@ struct Row {
 };
 
 struct Chunk {
-    int first_row, count, start;
+    int first_row, count, start, sequence;
 };
 
 struct BatchView {

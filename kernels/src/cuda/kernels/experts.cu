@@ -7,9 +7,11 @@ struct RoutingParams {
     const float* bias;
     // If it is not null, each token id's experts.
     const int* by_token;
-    int experts, used, scoring, normalize;
+    const float* expert_scales;
+    i64 normalize;
+    int experts, used, scoring;
     int groups, groups_used, rated_by;
-    float scale;
+    float logit_scale, scale;
 };
 
 // Of groups with equal ratings the later one wins, as on the CPU.
@@ -40,12 +42,12 @@ KERNEL(32) route(const Row* rows, const float* logits, RoutingParams routing, in
     float* const ranks = scores + routing.experts;
     logits += blockIdx.x * routing.experts, parts += blockIdx.x * routing.used, weights += blockIdx.x * routing.used;
     float peak = minus_infinity(), total = 0.0f;
-    for (int e = lane(); e < routing.experts; e += 32) peak = fmaxf(peak, logits[e]);
+    for (int e = lane(); e < routing.experts; e += 32) peak = fmaxf(peak, scores[e] = logits[e] * routing.logit_scale);
     peak = warp_max(peak);
     for (int e = lane(); e < routing.experts; e += 32) {
-        total += scores[e] = routing.scoring == SOFTMAX   ? exp2f(LOG2_E * (logits[e] - peak))
-                             : routing.scoring == SIGMOID ? sigmoid(logits[e])
-                                                          : sqrtf(softplus(logits[e]));
+        total += scores[e] = routing.scoring == SOFTMAX   ? exp2f(LOG2_E * (scores[e] - peak))
+                             : routing.scoring == SIGMOID ? sigmoid(scores[e])
+                                                          : sqrtf(softplus(scores[e]));
     }
     total = routing.scoring == SOFTMAX ? warp_sum(total) : 1.0f;
     for (int e = lane(); e < routing.experts; e += 32) {
@@ -76,7 +78,8 @@ KERNEL(32) route(const Row* rows, const float* logits, RoutingParams routing, in
         chosen += scores[best];
     }
     for (int pick = lane(); pick < routing.used; pick += 32) {
-        weights[pick] *= routing.scale / (routing.normalize ? chosen : 1.0f);
+        const float own = routing.expert_scales ? routing.expert_scales[parts[pick]] : 1.0f;
+        weights[pick] *= own * routing.scale / (routing.normalize ? chosen : 1.0f);
     }
 }
 

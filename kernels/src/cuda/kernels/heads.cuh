@@ -15,7 +15,9 @@ struct Head {
     int dim;
     float norm_factor;
 
-    // Value `at`, or zero past the head's end.
+    // These two give value `at`, or zero past the head's end.
+    DEVICE float plain(int at) const { return at < dim ? norm.apply(values[at], at, norm_factor) : 0.0f; }
+
     DEVICE float rotated(int at, RopeParams rope, int position) const {
         if (at >= dim) return 0.0f;
         const float own = norm.apply(values[at], at, norm_factor);
@@ -66,9 +68,8 @@ struct NewTokens {
         const Row row = batch.rows[index];
         if ((row.position + 1) % cache.ratio != 0) return;
         const int start = row.position + 1 - cache.ratio, past_key = at - padded(keys.dim);
-        const float exact = past_key < 0            ? keys.head(index, head).rotated(at, rope, start)
-                            : past_key < values.dim ? values.values[((i64)index * values.count + head) * values.dim + past_key]
-                                                    : 0.0f;
+        const float exact =
+            past_key < 0 ? keys.head(index, head).rotated(at, rope, start) : values.head(index, head).plain(past_key);
         const float value = clamp(exact, LARGEST_HALF);
         const i64 cell = batch.cell(cache, row.chunk, row.position / cache.ratio);
         u8* const page = cache.head(cell / PAGE_TOKENS, head);

@@ -89,6 +89,24 @@ KERNEL(256) rms_norm(const float* x, int width, NormParams norm, float* out, int
     }
 }
 
+// out = `cols` values of each row of x, times a scalar if there is one, and else times a gate that has `gates` values in
+// a row: `cols`, or one. x may be out. Blocks along y share a row.
+KERNEL(256)
+multiply(const float* x, int x_stride, int cols, const float* scalar, const float* gate, int gates, int activation,
+         float* out, int add) {
+    const i64 row = blockIdx.x, col = blockIdx.y * blockDim.x + threadIdx.x;
+    if (col >= cols) return;
+    const float factor = scalar ? *scalar : gate_factor(activation, gate[row * gates + (gates > 1 ? col : 0)]);
+    out[row * cols + col] = x[row * x_stride + col] * factor + (add ? out[row * cols + col] : 0.0f);
+}
+
+// Adding 0 * logit passes on one that is not finite, which the cap would hide.
+KERNEL(256) soft_cap(float* logits, int count, float cap) {
+    if (thread_in_grid() >= count) return;
+    const float logit = logits[thread_in_grid()];
+    logits[thread_in_grid()] = cap * (2.0f * sigmoid(2.0f * logit / cap) - 1.0f) + 0.0f * logit;
+}
+
 // out = x * the row's factor + bias, where either may be null, and x may be out. Blocks along y share a row.
 KERNEL(256)
 copy_columns(const float* x, int x_stride, int cols, const float* factors, const float* bias, float* out,

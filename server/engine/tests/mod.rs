@@ -5,10 +5,12 @@ use candor_models::{PagePolicy, Token};
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
 use super::scheduler::{Commit, Phase, Scheduler, Sequence};
-use super::simulation::{END, ERROR, NAN, Outcome, PANIC, Simulation, ample, job, sent};
+use super::simulation::{END, ERROR, NAN, Outcome, PANIC, Simulation, ample, job, limits, sent};
 use super::stats::PageCounts;
-use super::{CacheScope, Engine, Event, FinishReason, Job, PoolSizes};
+use super::{Branch, CacheScope, Engine, Event, FinishReason, Job, PoolSizes};
 use crate::allowance::Allowance;
+
+mod recurrent;
 
 const FULL: &[PagePolicy] = &[PagePolicy::of_tokens(None)];
 const MIXED: &[PagePolicy] = &[PagePolicy::of_tokens(None), PagePolicy::of_tokens(Some(100))];
@@ -24,13 +26,14 @@ fn text(seed: u64, length: usize) -> Vec<Token> {
 }
 
 /// Random jobs that branch from earlier prompts and replies arrive, and some leave, while pages are scarce.
-fn check_random_traffic(seed: u64, windows: &[PagePolicy]) {
+fn check_random_traffic(seed: u64, windows: &[PagePolicy], snapshots: usize) {
     let mut rng = StdRng::seed_from_u64(seed);
     let window: usize = rng.random_range(40..600);
     let limits = Limits {
         batch_tokens: *[7, 48, 512].choose(&mut rng).unwrap(),
         logit_rows: 5,
         sequences: rng.random_range(1..6),
+        snapshots,
     };
     let pages = window.div_ceil(PAGE_TOKENS) + [0, 0, 3, 40].choose(&mut rng).unwrap();
     let mut pool_sizes = PoolSizes::new(pages, windows.iter().copied(), limits);
@@ -45,14 +48,19 @@ fn check_random_traffic(seed: u64, windows: &[PagePolicy]) {
         prompt.truncate(prompt.len().saturating_sub(rng.random_range(0..=cut)));
         prompt.extend(text(rng.random(), rng.random_range(usize::from(prompt.is_empty())..=added)));
         prompt.truncate(window - 1);
+        let kinds = [Branch::Opening, Branch::Question, Branch::Turn].into_iter().take(snapshots);
+        let mut branches: Vec<_> = kinds.map(|kind| (rng.random_range(0..prompt.len()), kind)).collect();
+        branches.sort_unstable();
         let job = Job {
+            branches,
             window,
             score_prompt: rng.random_bool(0.1),
             scope: rng.random_bool(0.9).then(|| CacheScope::of(rng.random_bool(0.2))),
             stream: rng.random(),
             ..job(&prompt, *[0, 1, 9, 40, 200].choose(&mut rng).unwrap())
         };
-        let alone = Simulation::new(window, windows, 1).complete(Job { scope: None, ..job.clone() });
+        let alone =
+            Simulation::with_snapshots(window, windows, 1, snapshots).complete(Job { scope: None, ..job.clone() });
         known.push([&prompt[..], &alone.tokens].concat());
         expected.push((busy.submit(job), alone));
         for _ in 0..*[0, 0, 1, 5, 60].choose(&mut rng).unwrap() {
@@ -71,7 +79,7 @@ fn check_random_traffic(seed: u64, windows: &[PagePolicy]) {
 
 #[test]
 fn traffic_changes_no_result_with_full_attention() {
-    (0..25).for_each(|seed| check_random_traffic(seed, FULL));
+    (0..25).for_each(|seed| check_random_traffic(seed, FULL, 0));
 }
 
 #[test]
@@ -79,12 +87,20 @@ fn traffic_changes_no_result_with_sliding_groups() {
     let models: [&[Option<usize>]; 5] =
         [&[None, Some(100)], &[Some(32), None], &[Some(33)], &[Some(1), None, Some(150)], &[None, Some(5000)]];
     let models = models.map(|windows| windows.iter().copied().map(PagePolicy::of_tokens).collect::<Vec<_>>());
-    (0..50).for_each(|seed| check_random_traffic(seed, &models[seed as usize % models.len()]));
+    (0..50).for_each(|seed| check_random_traffic(seed, &models[seed as usize % models.len()], 0));
 }
 
 #[test]
 fn traffic_changes_no_result_with_pooled_groups() {
-    (0..40).for_each(|seed| check_random_traffic(seed, &POOLED[seed as usize % 2..]));
+    (0..40).for_each(|seed| check_random_traffic(seed, &POOLED[seed as usize % 2..], 0));
+}
+
+#[test]
+fn traffic_changes_no_result_with_recurrent_state() {
+    for seed in 0..120 {
+        let groups = [FULL, FULL, MIXED, &[], POOLED][seed % 5];
+        check_random_traffic(seed as u64, groups, [1, 2, 4, 30][seed % 4]);
+    }
 }
 
 #[test]
@@ -174,7 +190,7 @@ fn scopes_share_nothing_and_never_wait_for_each_other() {
 
 #[test]
 fn a_long_prefill_does_not_freeze_a_stream() {
-    let limits = Limits { batch_tokens: 512, logit_rows: 5, sequences: 4 };
+    let limits = limits(4);
     for beside in [64, 256] {
         let mut engine = Simulation::with(&PoolSizes::new(256, FULL.iter().copied(), limits), limits, beside);
         let _stream = engine.submit(job(&[1], 11));
@@ -295,11 +311,19 @@ fn what_gave_non_finite_logits_is_not_cached() {
 
 #[test]
 fn a_commit_keeps_any_number_of_positions_and_tokens() {
-    let limits = Limits { batch_tokens: 512, logit_rows: 5, sequences: 1 };
+    let limits = limits(1);
     let mut scheduler = Scheduler::new(&PoolSizes::new(8, MIXED.iter().copied(), limits), limits, 64);
     let scope = Some(CacheScope::default());
-    let tokens = text(1, 70);
-    scheduler.add(vec![Sequence { tokens, next_output: 69, max_len: 200, scope, is_paused: false, generation: () }]);
+    let (tokens, branches) = (text(1, 70), Vec::new());
+    scheduler.add(vec![Sequence {
+        tokens,
+        branches,
+        next_output: 69,
+        max_len: 200,
+        scope,
+        is_paused: false,
+        generation: (),
+    }]);
     for (phase, positions, kept, accepted) in [
         (Phase::Prefill, 0..70, 10, 0),
         (Phase::Prefill, 10..70, 60, 3),

@@ -1,14 +1,20 @@
 //! The plainest statement of every operation, for checking the fast back ends. It rounds nothing to fewer
 //! than 32 bits, allocates freely and is far too slow to serve with.
 
+mod arithmetic;
+
 use std::collections::HashMap;
 use std::ops::Range;
 
 use crate::error::Result;
 use crate::flat_batch::FlatBatch;
 use crate::{
-    Activation, Allocation, Attention, Backend, Buffer, CacheId, Chunk, CompressedKv, ExpertPick, GatedMlp, HcWeights,
-    Input, KvCache, Linear, Matrix, Output, PAGE_TOKENS, PageId, RmsNorm, Rope, RopeStyle, Router,
+    Allocation, Attention, Backend, Buffer, CacheId, CausalConv, Chunk, CompressedKv, DeltaRule, ExpertPick, Factor,
+    GateActivation, GatedMlp, HcWeights, Input, KvCache, Linear, Matrix, Output, PAGE_TOKENS, PageId, RecurrentState,
+    RmsNorm, Router, StateSlot,
+};
+use arithmetic::{
+    add, apply, apply_mlp, apply_rope, attended, convolved, delta_step, dot, gated, normalized, rotated, softmax,
 };
 
 type PlainRows = Vec<Vec<f32>>;
@@ -30,6 +36,7 @@ pub struct Reference {
     cached: HashMap<CacheCell, CachedHeads>,
     /// The values and gates that each token brought to a compressor.
     brought: HashMap<CacheCell, [Vec<f32>; 2]>,
+    states: HashMap<(StateSlot, CacheId), Vec<f32>>,
     buffers: Vec<PlainRows>,
     picks: Vec<ExpertPick>,
     read_back: Vec<f32>,
@@ -43,6 +50,7 @@ impl Reference {
             caches: allocation.layout.caches.clone(),
             cached: HashMap::new(),
             brought: HashMap::new(),
+            states: HashMap::new(),
             buffers: vec![PlainRows::new(); allocation.layout.buffers.len()],
             picks: Vec::new(),
             read_back: Vec::new(),
@@ -62,6 +70,16 @@ impl Reference {
         entries.map(|entry| &self.cached[&(cache.id, cache.cell(tables, entry))]).collect()
     }
 
+    /// The state that a row finds.
+    fn state(&mut self, RecurrentState { id, floats }: RecurrentState, row: usize) -> &mut Vec<f32> {
+        let (chunk, position) = self.batch.place(row);
+        let key = (StateSlot(chunk.sequence), id);
+        if position == 0 {
+            self.states.remove(&key);
+        }
+        self.states.entry(key).or_insert_with(|| vec![0.0; floats])
+    }
+
     fn input(&self, Input(buffer, norm): Input) -> PlainRows {
         self.buffers[buffer.0][..self.batch.rows()].iter().map(|row| normalized(row, norm)).collect()
     }
@@ -74,90 +92,6 @@ impl Reference {
             }
         }
     }
-}
-
-fn dot(a: &[f32], b: &[f32]) -> f32 {
-    a.iter().zip(b).map(|(a, b)| f64::from(*a) * f64::from(*b)).sum::<f64>() as f32
-}
-
-fn add(sum: &mut [f32], weight: f32, row: &[f32]) {
-    sum.iter_mut().zip(row).for_each(|(sum, value)| *sum += weight * value);
-}
-
-fn normalized(row: &[f32], norm: Option<&RmsNorm>) -> Vec<f32> {
-    let mut row = row.to_vec();
-    if let Some(RmsNorm { weight, epsilon }) = norm {
-        let part = &mut row[..weight.len()];
-        let rms = (dot(part, part) / part.len() as f32 + epsilon).sqrt();
-        part.iter_mut().zip(weight.iter()).for_each(|(value, weight)| *value *= weight / rms);
-    }
-    row
-}
-
-fn rotated(head: &[f32], norm: Option<&RmsNorm>, cache: &KvCache, position: usize) -> Vec<f32> {
-    apply_rope(normalized(head, norm), &cache.rope, position, 1.0)
-}
-
-/// `way` is -1 for the inverse.
-fn apply_rope(mut head: Vec<f32>, rope: &Rope, position: usize, way: f32) -> Vec<f32> {
-    let part = &mut head[rope.first..];
-    for (pair, (cos, sin)) in rope.cos_sin(position).map(|(cos, sin)| (cos, way * sin)).enumerate() {
-        let (a, b) = match rope.style {
-            RopeStyle::Interleaved => (2 * pair, 2 * pair + 1),
-            RopeStyle::Neox => (pair, pair + rope.frequencies.len()),
-        };
-        (part[a], part[b]) = (part[a] * cos - part[b] * sin, part[a] * sin + part[b] * cos);
-    }
-    head
-}
-
-/// The weight of each logit. A sink takes its share and is left out.
-fn softmax(logits: Vec<f32>, sink: Option<f32>) -> impl Iterator<Item = f32> {
-    let peak = logits.iter().copied().chain(sink).fold(f32::NEG_INFINITY, f32::max);
-    let total: f32 = logits.iter().copied().chain(sink).map(|logit| (logit - peak).exp()).sum();
-    logits.into_iter().map(move |logit| (logit - peak).exp() / total)
-}
-
-/// One head's weighted sum of values.
-fn attended(
-    (attention, cache): (&Attention, &KvCache),
-    (head, query): (usize, &[f32]),
-    position: usize,
-    seen: &[&CachedHeads],
-) -> Vec<f32> {
-    let query = rotated(query, attention.query_norm.as_ref(), cache, position);
-    let kv_head = head / (attention.heads / cache.kv_heads);
-    let logits = seen.iter().map(|seen| dot(&query, &seen.keys[kv_head]) * attention.scale_at(position)).collect();
-    let mut output = vec![0.0; cache.value_dim];
-    for (seen, weight) in seen.iter().zip(softmax(logits, attention.sinks.as_ref().map(|sinks| sinks[head]))) {
-        add(&mut output, weight, &seen.values[kv_head]);
-    }
-    output
-}
-
-fn apply(linear: &Linear, part: usize, inputs: &[Vec<f32>]) -> PlainRows {
-    let (matrix, mut outputs) = (&linear.weight, vec![Vec::new(); inputs.len()]);
-    let mut weights = vec![0.0; matrix.cols()];
-    for row in 0..matrix.rows() {
-        matrix.decode_row(part, row, &mut weights);
-        let bias = linear.bias.as_ref().map_or(0.0, |bias| bias[part * matrix.rows() + row]);
-        outputs.iter_mut().zip(inputs).for_each(|(output, input)| output.push(dot(&weights, input) + bias));
-    }
-    outputs
-}
-
-fn apply_mlp(mlp: &GatedMlp, part: usize, inputs: &[Vec<f32>]) -> PlainRows {
-    let sigmoid = |x: f32| 1.0 / (1.0 + (-x).exp());
-    let combine = |(&g, &u): (&f32, &f32)| match mlp.activation {
-        Activation::Silu => u * g * sigmoid(g),
-        Activation::Gelu => u * g * 0.5 * (1.0 + (0.797_884_6 * (g + 0.044_715 * g.powi(3))).tanh()),
-        Activation::ClampedSilu => (u.clamp(-7.0, 7.0) + 1.0) * g.min(7.0) * sigmoid(1.702 * g.min(7.0)),
-        Activation::BoundedSilu(limit) => u.clamp(-limit, limit) * g.min(limit) * sigmoid(g.min(limit)),
-    };
-    let (gates, ups) = (apply(&mlp.gate, part, inputs), apply(&mlp.up, part, inputs));
-    let hidden: PlainRows =
-        gates.iter().zip(&ups).map(|(gate, up)| gate.iter().zip(up).map(combine).collect()).collect();
-    apply(&mlp.down, part, &hidden)
 }
 
 impl Backend for Reference {
@@ -176,7 +110,17 @@ impl Backend for Reference {
     }
 
     fn rms_norm(&mut self, x: Buffer, norm: &RmsNorm, out: Output) {
-        self.output(out, self.input(Input(x, Some(norm))));
+        let each_run =
+            |row: &Vec<f32>| row.chunks(norm.weight.len()).flat_map(|run| normalized(run, Some(norm))).collect();
+        self.output(out, self.input(Input(x, None)).iter().map(each_run).collect());
+    }
+
+    fn multiply(&mut self, x: Buffer, columns: Range<usize>, factor: Factor, out: Output) {
+        let product = |(row, values): (usize, &Vec<f32>)| match factor {
+            Factor::Scalar(weight) => values[columns.clone()].iter().map(|value| value * weight[0]).collect(),
+            Factor::Gate(gate, activation) => gated(&values[columns.clone()], &self.buffers[gate.0][row], activation),
+        };
+        self.output(out, self.input(Input(x, None)).iter().enumerate().map(product).collect());
     }
 
     fn matmul(&mut self, x: Input, targets: &[(&Linear, Output)]) {
@@ -200,9 +144,10 @@ impl Backend for Reference {
             let (tables, position) = self.place(row);
             let heads = self.buffers[keys.0][row].chunks(cache.key_dim);
             let keys: PlainRows = heads.map(|key| rotated(key, cache.key_norm.as_ref(), cache, position)).collect();
+            let value = |value: &[f32]| normalized(value, cache.value_norm.as_ref());
             let values = match cache.latent {
                 true => keys.iter().map(|key| key[..cache.value_dim].to_vec()).collect(),
-                false => self.buffers[values.0][row].chunks(cache.value_dim).map(<[f32]>::to_vec).collect(),
+                false => self.buffers[values.0][row].chunks(cache.value_dim).map(value).collect(),
             };
             self.cached.insert((cache.id, cache.cell(tables, position)), CachedHeads { keys, values });
         }
@@ -214,7 +159,7 @@ impl Backend for Reference {
         attention: &Attention,
         cache: &KvCache,
         queries: Buffer,
-        gate: Option<Buffer>,
+        gate: Option<(Buffer, GateActivation)>,
         out: Buffer,
     ) {
         let mut outputs = PlainRows::new();
@@ -223,9 +168,8 @@ impl Backend for Reference {
             for query in self.buffers[queries.0][row].chunks(cache.key_dim).enumerate() {
                 output.extend(attended((attention, cache), query, self.place(row).1, &seen));
             }
-            if let Some(gate) = gate.map(|gate| &self.buffers[gate.0][row]) {
-                let span = output.len() / gate.len();
-                output.iter_mut().enumerate().for_each(|(i, value)| *value *= gate[i / span].exp().ln_1p());
+            if let Some((gate, activation)) = gate {
+                output = gated(&output, &self.buffers[gate.0][row], activation);
             }
             outputs.push(output);
         }
@@ -299,6 +243,18 @@ impl Backend for Reference {
         self.buffers[out.0] = outputs;
     }
 
+    fn causal_conv(&mut self, conv: &CausalConv, x: Buffer) {
+        for (row, values) in self.input(Input(x, None)).iter().enumerate() {
+            self.buffers[x.0][row] = convolved(conv, self.state(conv.state(), row), values);
+        }
+    }
+
+    fn delta_rule(&mut self, rule: &DeltaRule, inputs: [Buffer; 4], out: Buffer) {
+        let (inputs, rows) = (inputs.map(|input| self.input(Input(input, None))), 0..self.batch.rows());
+        let step = |row| delta_step(rule, self.state(rule.state(), row), inputs.each_ref().map(|rows| &rows[row][..]));
+        self.buffers[out.0] = rows.map(step).collect();
+    }
+
     fn hc_pre(&mut self, residual: Buffer, mixes: Buffer, weights: &HcWeights, out: Buffer) {
         self.buffers[mixes.0].iter_mut().for_each(|mixes| weights.sinkhorn(mixes));
         let read = |(residual, mixes): (&Vec<f32>, &Vec<f32>)| {
@@ -349,15 +305,20 @@ impl Backend for Reference {
         self.output(out, outputs);
     }
 
-    fn keep_outputs(&mut self, _: &[Chunk], x: Buffer) {
-        let kept = self.batch.chunks().iter().flat_map(|chunk| chunk.output_rows());
-        self.buffers[x.0] = kept.map(|row| self.buffers[x.0][row].clone()).collect();
+    fn keep_outputs(&mut self, _: &[Chunk], buffers: &[Buffer]) {
+        for x in buffers {
+            let kept = self.batch.chunks().iter().flat_map(|chunk| chunk.output_rows());
+            self.buffers[x.0] = kept.map(|row| self.buffers[x.0][row].clone()).collect();
+        }
         self.batch.keep_outputs();
     }
 
-    fn logits(&mut self, x: Input, rows: Range<usize>, head: &Linear) -> Result<&mut [f32]> {
+    fn logits(&mut self, x: Input, rows: Range<usize>, head: &Linear, cap: Option<f32>) -> Result<&mut [f32]> {
         self.batch.check_readable(&rows)?;
         self.read_back = apply(head, 0, &self.input(x)[rows]).concat();
+        if let Some(cap) = cap {
+            self.read_back.iter_mut().for_each(|logit| *logit = cap * (*logit / cap).tanh());
+        }
         Ok(&mut self.read_back)
     }
 
@@ -375,6 +336,13 @@ impl Backend for Reference {
                 }
             }
         }
+    }
+
+    fn copy_state(&mut self, from: StateSlot, to: StateSlot) -> Result<()> {
+        let own = self.states.iter().filter(|((slot, _), _)| *slot == from);
+        let copies: Vec<_> = own.map(|((_, id), state)| ((to, *id), state.clone())).collect();
+        self.states.extend(copies);
+        Ok(())
     }
 
     fn read(&mut self, x: Buffer) -> Result<&[f32]> {

@@ -1,0 +1,75 @@
+//! Cases for the recurrent mixers, through sequences that start, share batches, and go on from copies of their state.
+
+use super::case::{CheckCase, OUT, SPARE, X, Y, Z, chunk, norm, read};
+use crate::error::Result;
+use crate::{Backend, CacheId, CausalConv, DeltaRule, StateSlot, SynthRng};
+
+/// Each step's new tokens in two sequences.
+const STEPS: [[usize; 2]; 5] = [[1, 0], [19, 2], [1, 1], [2, 3], [3, 1]];
+const MOST_TOKENS: usize = 21;
+
+pub(super) fn all() -> Vec<CheckCase> {
+    let convs = [(4, false, true), (3, true, false), (8, true, true), (1, false, false)];
+    let rules = [(128, 128, true), (64, 40, false), (22, 7, true)];
+    let convs = convs.into_iter().map(|(kernel, has_bias, silu)| conv(kernel, has_bias, silu));
+    convs.chain(rules.map(|(key_dim, value_dim, tiled)| delta_rule(key_dim, value_dim, tiled))).collect()
+}
+
+/// Runs `operation` on each step, given its rows.
+fn steps(
+    backend: &mut dyn Backend,
+    mut operation: impl FnMut(&mut dyn Backend, usize) -> Result<Vec<f32>>,
+) -> Result<Vec<Vec<f32>>> {
+    let (mut slots, mut starts, mut results) = ([2, 0], [0, 0], Vec::new());
+    for (step, counts) in STEPS.into_iter().enumerate() {
+        match step {
+            // The first sequence goes through a snapshot to another slot.
+            3 => {
+                backend.copy_state(StateSlot(slots[0]), StateSlot(4))?;
+                backend.copy_state(StateSlot(4), StateSlot(1))?;
+                slots[0] = 1;
+            }
+            // The second starts again, over what it left.
+            4 => starts[1] = 0,
+            _ => {}
+        }
+        let chunks = (0..2).filter(|n| counts[*n] > 0).map(|n| chunk(slots[n], starts[n], counts[n], &[]));
+        backend.begin(&chunks.collect::<Vec<_>>())?;
+        results.push(operation(backend, counts[0] + counts[1])?);
+        starts = [starts[0] + counts[0], starts[1] + counts[1]];
+    }
+    Ok(results)
+}
+
+pub(super) fn conv(kernel: usize, has_bias: bool, silu: bool) -> CheckCase {
+    let (mut rng, channels) = (SynthRng(500), 100);
+    let (weight, bias) = (rng.values(channels * kernel).into(), has_bias.then(|| rng.values(channels).into()));
+    let conv = CausalConv { id: CacheId(0), weight, kernel, bias, silu };
+    let name = format!("a convolution of {kernel} taps, bias {has_bias}, SiLU {silu}");
+    CheckCase::new(name, MOST_TOKENS, 1e-4, move |backend| {
+        let mut rng = SynthRng(2);
+        steps(backend, |backend, rows| {
+            backend.write(X, channels, &rng.values(rows * channels));
+            backend.causal_conv(&conv, X);
+            read(backend, X)
+        })
+    })
+}
+
+pub(super) fn delta_rule(key_dim: usize, value_dim: usize, tiled: bool) -> CheckCase {
+    let (key_heads, heads) = (2, 4);
+    let (a, dt_bias) = (vec![-0.05, -0.3, -2.0, -0.01].into(), SynthRng(501).values(heads).into());
+    let rule = DeltaRule { id: CacheId(0), key_heads, key_dim, tiled, a, dt_bias, norm: norm(value_dim) };
+    let widths = [2 * key_heads * key_dim + heads * value_dim, heads * value_dim, heads, heads];
+    let name = format!("the delta rule, {key_dim} and {value_dim} wide, tiled {tiled}");
+    CheckCase::new(name, MOST_TOKENS, 1e-3, move |backend| {
+        let (mut rng, inputs) = (SynthRng(2), [X, Y, Z, SPARE]);
+        steps(backend, |backend, rows| {
+            for (input, width) in inputs.into_iter().zip(widths) {
+                backend.write(input, width, &rng.values(rows * width));
+            }
+            backend.delta_rule(&rule, inputs, OUT);
+            read(backend, OUT)
+        })
+    })
+}

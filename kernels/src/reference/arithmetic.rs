@@ -1,0 +1,142 @@
+//! What the reference computes for one row or one head.
+
+use super::{CachedHeads, PlainRows};
+use crate::recurrent::L2_EPSILON;
+use crate::{
+    Activation, Attention, CausalConv, DeltaRule, GateActivation, GatedMlp, KvCache, Linear, RmsNorm, Rope, RopeStyle,
+};
+
+fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+pub(super) fn gate(activation: GateActivation, g: f32) -> f32 {
+    match activation {
+        GateActivation::Sigmoid => sigmoid(g),
+        GateActivation::Softplus => f64::from(g).exp().ln_1p() as f32,
+        GateActivation::Gelu => g * 0.5 * (1.0 + (0.797_884_6 * (g + 0.044_715 * g.powi(3))).tanh()),
+    }
+}
+
+/// Each value of `gates` serves an equal run of the row.
+pub(super) fn gated(row: &[f32], gates: &[f32], activation: GateActivation) -> Vec<f32> {
+    row.iter().enumerate().map(|(at, value)| value * gate(activation, gates[at / (row.len() / gates.len())])).collect()
+}
+
+pub(super) fn dot(a: &[f32], b: &[f32]) -> f32 {
+    a.iter().zip(b).map(|(a, b)| f64::from(*a) * f64::from(*b)).sum::<f64>() as f32
+}
+
+pub(super) fn add(sum: &mut [f32], weight: f32, row: &[f32]) {
+    sum.iter_mut().zip(row).for_each(|(sum, value)| *sum += weight * value);
+}
+
+pub(super) fn normalized(row: &[f32], norm: Option<&RmsNorm>) -> Vec<f32> {
+    let mut row = row.to_vec();
+    if let Some(RmsNorm { weight, epsilon }) = norm {
+        let part = &mut row[..weight.len()];
+        let rms = (dot(part, part) / part.len() as f32 + epsilon).sqrt();
+        part.iter_mut().zip(weight.iter()).for_each(|(value, weight)| *value *= weight / rms);
+    }
+    row
+}
+
+pub(super) fn rotated(head: &[f32], norm: Option<&RmsNorm>, cache: &KvCache, position: usize) -> Vec<f32> {
+    apply_rope(normalized(head, norm), &cache.rope, position, 1.0)
+}
+
+/// `way` is -1 for the inverse.
+pub(super) fn apply_rope(mut head: Vec<f32>, rope: &Rope, position: usize, way: f32) -> Vec<f32> {
+    let part = &mut head[rope.first..];
+    for (pair, (cos, sin)) in rope.cos_sin(position).map(|(cos, sin)| (cos, way * sin)).enumerate() {
+        let (a, b) = match rope.style {
+            RopeStyle::Interleaved => (2 * pair, 2 * pair + 1),
+            RopeStyle::Neox => (pair, pair + rope.frequencies.len()),
+        };
+        (part[a], part[b]) = (part[a] * cos - part[b] * sin, part[a] * sin + part[b] * cos);
+    }
+    head
+}
+
+/// The weight of each logit. A sink takes its share and is left out.
+pub(super) fn softmax(logits: Vec<f32>, sink: Option<f32>) -> impl Iterator<Item = f32> {
+    let peak = logits.iter().copied().chain(sink).fold(f32::NEG_INFINITY, f32::max);
+    let total: f32 = logits.iter().copied().chain(sink).map(|logit| (logit - peak).exp()).sum();
+    logits.into_iter().map(move |logit| (logit - peak).exp() / total)
+}
+
+/// One head's weighted sum of values.
+pub(super) fn attended(
+    (attention, cache): (&Attention, &KvCache),
+    (head, query): (usize, &[f32]),
+    position: usize,
+    seen: &[&CachedHeads],
+) -> Vec<f32> {
+    let query = rotated(query, attention.query_norm.as_ref(), cache, position);
+    let kv_head = head / (attention.heads / cache.kv_heads);
+    let logits = seen.iter().map(|seen| dot(&query, &seen.keys[kv_head]) * attention.scale_at(position)).collect();
+    let mut output = vec![0.0; cache.value_dim];
+    for (seen, weight) in seen.iter().zip(softmax(logits, attention.sinks.as_ref().map(|sinks| sinks[head]))) {
+        add(&mut output, weight, &seen.values[kv_head]);
+    }
+    output
+}
+
+pub(super) fn apply(linear: &Linear, part: usize, inputs: &[Vec<f32>]) -> PlainRows {
+    let (matrix, mut outputs) = (&linear.weight, vec![Vec::new(); inputs.len()]);
+    let mut weights = vec![0.0; matrix.cols()];
+    for row in 0..matrix.rows() {
+        matrix.decode_row(part, row, &mut weights);
+        let bias = linear.bias.as_ref().map_or(0.0, |bias| bias[part * matrix.rows() + row]);
+        outputs.iter_mut().zip(inputs).for_each(|(output, input)| output.push(dot(&weights, input) + bias));
+    }
+    outputs
+}
+
+pub(super) fn apply_mlp(mlp: &GatedMlp, part: usize, inputs: &[Vec<f32>]) -> PlainRows {
+    let combine = |(&g, &u): (&f32, &f32)| match mlp.activation {
+        Activation::Silu => u * g * sigmoid(g),
+        Activation::Gelu => u * gate(GateActivation::Gelu, g),
+        Activation::ClampedSilu => (u.clamp(-7.0, 7.0) + 1.0) * g.min(7.0) * sigmoid(1.702 * g.min(7.0)),
+        Activation::BoundedSilu(limit) => u.clamp(-limit, limit) * g.min(limit) * sigmoid(g.min(limit)),
+    };
+    let (gates, ups) = (apply(&mlp.gate, part, inputs), apply(&mlp.up, part, inputs));
+    let hidden: PlainRows =
+        gates.iter().zip(&ups).map(|(gate, up)| gate.iter().zip(up).map(combine).collect()).collect();
+    apply(&mlp.down, part, &hidden)
+}
+
+/// `history` is the rows before this one.
+pub(super) fn convolved(conv: &CausalConv, history: &mut Vec<f32>, row: &[f32]) -> Vec<f32> {
+    history.extend(row);
+    let channel = |(channel, taps): (usize, &[f32])| {
+        let inputs: Vec<f32> = history.iter().copied().skip(channel).step_by(row.len()).collect();
+        let sum = dot(taps, &inputs) + conv.bias.as_ref().map_or(0.0, |bias| bias[channel]);
+        if conv.silu { sum * sigmoid(sum) } else { sum }
+    };
+    let result = conv.weight.chunks(conv.kernel).enumerate().map(channel).collect();
+    history.drain(..row.len());
+    result
+}
+
+/// One token's step of the delta rule. A head's state has a run of `key_dim` for each value.
+pub(super) fn delta_step(rule: &DeltaRule, state: &mut [f32], [qkv, z, beta, alpha]: [&[f32]; 4]) -> Vec<f32> {
+    let unit = |vector: &[f32]| -> Vec<f32> {
+        let length = (dot(vector, vector) + L2_EPSILON).sqrt();
+        vector.iter().map(|value| value / length).collect()
+    };
+    let mut output = Vec::new();
+    for (head, state) in state.chunks_mut(rule.head_floats()).enumerate() {
+        let [query, key, values] = rule.columns(head).map(|columns| &qkv[columns]);
+        let (query, key) = (unit(query), unit(key));
+        let decay = (rule.a[head] * gate(GateActivation::Softplus, alpha[head] + rule.dt_bias[head])).exp();
+        let step = |(column, value): (&mut [f32], &f32)| {
+            column.iter_mut().for_each(|entry| *entry *= decay);
+            add(column, (value - dot(column, &key)) * sigmoid(beta[head]), &key);
+            dot(column, &query) / (rule.key_dim as f32).sqrt()
+        };
+        let result: Vec<f32> = state.chunks_mut(rule.key_dim).zip(values).map(step).collect();
+        output.extend(normalized(&result, Some(&rule.norm)));
+    }
+    output.iter().zip(z).map(|(value, z)| value * z * sigmoid(*z)).collect()
+}

@@ -1,0 +1,87 @@
+//! The half of a layer in which tokens see each other, up to its output matrix.
+
+use candor_kernels::{Backend, Buffer, Chunk, Input, Linear, Output};
+
+use super::{ATTENDED, COMPRESSOR_INPUTS, INDEX_QUERY, INDEX_WEIGHTS, KEY, QUERY, RESIDUAL, SPARE, VALUE, project};
+use crate::spec::{AttentionKind, Gqa, Recurrence, RecurrentMixer, SelfAttention};
+
+/// Gives the buffer that has the input of the output matrix.
+pub(super) fn recur(backend: &mut dyn Backend, mixer: &RecurrentMixer) -> Buffer {
+    let x = Input(RESIDUAL, Some(&mixer.norm));
+    match &mixer.recurrence {
+        Recurrence::Delta { rule, z, beta, alpha } => {
+            let inputs = [QUERY, SPARE, KEY, VALUE];
+            project(backend, x, [&mixer.input, z, beta, alpha].into_iter().zip(inputs));
+            backend.causal_conv(&mixer.conv, QUERY);
+            backend.delta_rule(rule, inputs, ATTENDED);
+        }
+    }
+    ATTENDED
+}
+
+/// The projections of the residual that tokens' queries are made from, each with where it goes.
+pub(super) fn for_queries(kind: &AttentionKind) -> impl Iterator<Item = (&Linear, Buffer)> {
+    let (first, second) = match kind {
+        AttentionKind::Gqa(Gqa { query, gate, .. }) => ((query, QUERY), gate.as_ref().map(|(gate, _)| (gate, SPARE))),
+        AttentionKind::Mla { query_down: Some((down, _)), .. } => ((down, SPARE), None),
+        AttentionKind::Mla { query, .. } => ((query, ATTENDED), None),
+        AttentionKind::Compressed(kind) => {
+            ((&kind.query_down.0, SPARE), kind.index.as_ref().map(|[_, weights]| (weights, INDEX_WEIGHTS)))
+        }
+    };
+    [first].into_iter().chain(second)
+}
+
+/// Those of what tokens leave in the caches.
+pub(super) fn for_cache(kind: &AttentionKind) -> impl Iterator<Item = (&Linear, Buffer)> {
+    let (key, value, compressor_inputs) = match kind {
+        AttentionKind::Gqa(Gqa { key, value, .. }) => (key.as_ref(), value.as_ref(), &[][..]),
+        AttentionKind::Mla { latent, .. } => (Some(latent), None, &[][..]),
+        AttentionKind::Compressed(kind) => (Some(&kind.latent), None, kind.compressor_inputs.as_flattened()),
+    };
+    let plain = key.zip(Some(KEY)).into_iter().chain(value.zip(Some(VALUE)));
+    plain.chain(compressor_inputs.iter().zip(COMPRESSOR_INPUTS.into_iter().flatten()))
+}
+
+pub(super) fn store(backend: &mut dyn Backend, SelfAttention { kind, cache, .. }: &SelfAttention) {
+    match kind {
+        AttentionKind::Gqa(Gqa { key: None, .. }) => {}
+        AttentionKind::Gqa(Gqa { value: None, .. }) => backend.store_kv(cache, KEY, KEY),
+        _ => backend.store_kv(cache, KEY, VALUE),
+    }
+    if let AttentionKind::Compressed(kind) = kind {
+        for (cache, inputs) in kind.compressed.iter().flat_map(|compressed| compressed.caches()).zip(COMPRESSOR_INPUTS)
+        {
+            backend.compress(cache, inputs);
+        }
+    }
+}
+
+/// Gives the buffer that has the input of attention's output matrix.
+pub(super) fn attend(backend: &mut dyn Backend, chunks: &[Chunk], self_attn: &SelfAttention) -> Buffer {
+    let SelfAttention { kind, attention, cache, .. } = self_attn;
+    match kind {
+        AttentionKind::Gqa(Gqa { gate, .. }) => {
+            let gate = gate.as_ref().map(|(_, activation)| (SPARE, *activation));
+            backend.attend(chunks, attention, cache, QUERY, gate, ATTENDED);
+            ATTENDED
+        }
+        AttentionKind::Mla { query_down, query, key_up, value_up, .. } => {
+            if let Some((_, norm)) = query_down {
+                backend.matmul(Input(SPARE, Some(norm)), &[(query, Output::Set(ATTENDED))]);
+            }
+            backend.matmul_heads(ATTENDED, key_up, QUERY);
+            backend.attend(chunks, attention, cache, QUERY, None, ATTENDED);
+            backend.matmul_heads(ATTENDED, value_up, QUERY);
+            QUERY
+        }
+        AttentionKind::Compressed(kind) => {
+            let index = kind.index.as_ref().map(|[queries, _]| (queries, INDEX_QUERY));
+            project(backend, Input(SPARE, Some(&kind.query_down.1)), [(&kind.query, QUERY)].into_iter().chain(index));
+            let queries = [QUERY, INDEX_QUERY, INDEX_WEIGHTS];
+            backend.attend_compressed(chunks, attention, cache, kind.compressed.as_ref(), queries, ATTENDED);
+            backend.matmul_heads(ATTENDED, &kind.output_down, QUERY);
+            QUERY
+        }
+    }
+}
