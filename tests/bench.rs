@@ -43,3 +43,15 @@ fn synth_writes_a_model_of_the_real_size_and_overwrites_nothing() {
     // 28 layers, each with 8 keys and 8 values of 128 halves.
     assert_eq!([&plan["trained"], &plan["kv"]["bytes_per_token"]], [40960, 28 * 16 * 128 * 2]);
 }
+
+#[test]
+fn synth_writes_the_hybrids_caches() {
+    // Six layers of two heads of 256, and three of one of 512.
+    for (shape, bytes_per_token, state_bytes) in [("qwen35-0.8b", 12288, 20_201_472), ("gemma4-e2b", 6144, 0)] {
+        let folder = TempFile::new("taken", "");
+        let model = format!("{}.gguf", &*folder);
+        assert!(candor(&["synth", shape, "q4_0", &model], b"").status.success());
+        let kv = &candor_json(&["plan", "--model", &model], b"")["kv"];
+        assert_eq!([&kv["bytes_per_token"], &kv["state_bytes"]], [bytes_per_token, state_bytes]);
+    }
+}

@@ -57,6 +57,25 @@ fn parts_and_the_developer_role_become_what_templates_know() {
 }
 
 #[test]
+fn a_turn_is_opened_where_a_template_closes_one_after_tool_results() {
+    let template = "{% for m in messages %}{% if m.tool_calls %}<|im_start|>{{ m.tool_calls[0].function.name }}=\
+        {{ loop.nextitem.content }}{% if m.content %} {{ m.content }}<|im_end|>{% endif %}\
+        {% elif m.role != 'tool' %}<|im_start|>{{ m.content }}<|im_end|>{% endif %}{% endfor %}\
+        {% if add_generation_prompt and messages[-1].role != 'tool' %}<|im_start|>{% endif %}";
+    let (server, mut call) = (serving(template, &[]), calling("{}"));
+    let result = json!({"role": "tool", "tool_call_id": "c", "content": "1"});
+    assert_prompt(&server, json!([user("Hi"), call, result]), json!({}), "«Hi»«f=1");
+    call["content"] = "Wait.".into();
+    assert_prompt(&server, json!([user("Hi"), call, result]), json!({}), "«Hi»«f=1 Wait.»«");
+    assert_prompt(
+        &server,
+        json!([user("Hi"), call, result]),
+        json!({"add_generation_prompt": false}),
+        "«Hi»«f=1 Wait.»",
+    );
+}
+
+#[test]
 fn tools_calls_and_results_reach_the_template() {
     let server = serving(
         "{% set tools = tools | default([]) %}{{ tools | tojson }}{% for m in messages %}|{{ m | tojson }}{% endfor %}",

@@ -7,7 +7,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde_json::{Value, json};
 
-use super::conversation::{Conversation, Message, Role, ToolCall};
+use super::conversation::{Conversation, Ending, Message, Role, ToolCall};
 use super::rearrange::Gaps;
 use super::renderer::Renderer;
 use super::template::{Repair, Template};
@@ -57,6 +57,17 @@ pub(super) fn examine(template: &mut Template, source: &str) {
     template.single_call = one_call.is_some() && two_calls.is_none();
     template.syntax = Syntax::detect(&(one_call.unwrap_or_default() + source));
     find_gaps(template);
+    template.dead_end = dead_end(template);
+}
+
+/// Gemma 4's template writes a remark after the results of the calls that it came with, and then closes the turn.
+fn dead_end(template: &Template) -> Option<String> {
+    let ending = |mut chat: Conversation, ending| {
+        (chat.messages[1].content, chat.ending) = (SIGN.into(), ending);
+        Some(render(template, chat)?.split_once(SIGN)?.1.to_owned())
+    };
+    let closed = ending(plain(&[Role::User, Role::Assistant]), Ending::Bare).filter(|closed| !closed.is_empty())?;
+    (ending(sample(), Ending::NewTurn)? == closed).then_some(closed)
 }
 
 /// Templates written for images, such as Llama Guard's, pick the text parts out of `content`.

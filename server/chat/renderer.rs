@@ -20,6 +20,10 @@ use crate::output::{OutputFormat, OutputOptions, Start};
 /// Stands in for a message's text, to see whether and where the template writes it.
 const PROBE: &str = "candorprobe";
 
+fn probing_question() -> Message {
+    Message { role: Role::User, content: PROBE.into(), ..Message::default() }
+}
+
 /// The only way from a request's data to a template's, so no string arrives without its disguise.
 #[derive(Clone, Copy)]
 struct Converter<'a> {
@@ -172,15 +176,23 @@ impl<'a> Renderer<'a> {
         if self.conversation.ending == Ending::Continued {
             let cause = || TemplateError::Failed("it leaves out the message that is to be continued".into());
             text.truncate(text.rfind(PROBE).ok_or_else(cause)?);
+        } else if self.converter.template.dead_end.as_ref().is_some_and(|end| text.ends_with(end)) {
+            text += &self.generation_prompt()?;
         }
         Ok(text)
+    }
+
+    /// What the template writes to open the model's turn, if the request asks for one.
+    fn generation_prompt(&self) -> Result<String, TemplateError> {
+        let question = || self.convert([probing_question()].into_iter());
+        let bare = self.run(question(), Some(("add_generation_prompt", false.into())), Fuel::Full)?;
+        Ok(self.run(question(), None, Fuel::Full)?.strip_prefix(&bare).unwrap_or_default().to_owned())
     }
 
     /// What a new chat with the same instructions and tools would have before its question, and after it.
     pub(crate) fn around_first_question(&self) -> Option<(String, String)> {
         let instructions = self.messages().iter().take_while(|message| message.role.instructs()).cloned();
-        let question = Message { role: Role::User, content: PROBE.into(), ..Message::default() };
-        let text = self.run(self.convert(instructions.chain([question])), None, Fuel::Full).ok()?;
+        let text = self.run(self.convert(instructions.chain([probing_question()])), None, Fuel::Full).ok()?;
         text.rsplit_once(PROBE).map(|(before, after)| (before.to_owned(), after.to_owned()))
     }
 

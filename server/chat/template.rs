@@ -46,6 +46,8 @@ pub(super) struct Template {
     pub(super) syntax: Syntax,
     /// Whether it refuses a message with several tool calls.
     pub(super) single_call: bool,
+    /// How it ends the model's turn, if it does so after a call that came with a remark, and then opens no other.
+    pub(super) dead_end: Option<String>,
     pub(super) gaps: Gaps,
     /// The roles whose content it reads only as a list of parts.
     pub(super) content_in_parts: Vec<Role>,
@@ -68,6 +70,7 @@ impl Template {
             switch: SWITCHES.into_iter().find(|(_, sign)| source.contains(sign)).map(|(variable, _)| variable),
             syntax: Syntax::default(),
             single_call: false,
+            dead_end: None,
             gaps: Gaps::default(),
             content_in_parts: Vec::new(),
             shows_names: Vec::new(),

@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 use super::syntax::{Calls, Pair, Piece};
-use super::{OutputFormat, schema};
+use super::{OutputFormat, delimited, schema};
 
 /// A call that the model made.
 #[derive(Clone, Debug)]
@@ -89,6 +89,7 @@ impl<'a> Reader<'a, '_> {
                 Piece::Name => self.name = self.word().to_owned(),
                 Piece::Word => _ = self.word(),
                 Piece::Arguments => self.arguments = self.json()?.to_owned(),
+                Piece::Delimited => (self.arguments, self.rest) = delimited::read(self.rest)?,
                 Piece::Object(_) => {
                     let object: Object = serde_json::from_str(self.json()?).map_err(|_| CallError::Malformed)?;
                     let arguments = object.arguments.map_or("{}", RawValue::get);
@@ -123,15 +124,9 @@ impl<'a> Reader<'a, '_> {
     }
 
     fn json(&mut self) -> Result<&'a str, CallError> {
-        let mut values = serde_json::Deserializer::from_str(self.rest).into_iter::<&RawValue>();
-        match values.next() {
-            Some(Ok(value)) => {
-                self.rest = &self.rest[values.byte_offset()..];
-                Ok(value.get())
-            }
-            Some(Err(error)) if error.is_eof() => Err(CallError::Unfinished),
-            _ => Err(CallError::Malformed),
-        }
+        let json;
+        (json, self.rest) = split_json(self.rest)?;
+        Ok(json)
     }
 
     fn pair(&mut self, pair: &Pair) -> Result<(String, Value), CallError> {
@@ -169,6 +164,16 @@ impl<'a> Reader<'a, '_> {
             unclosed = unclosed.saturating_sub(1);
         }
         Err(CallError::Unfinished)
+    }
+}
+
+/// The JSON value that `text` begins with, and the text after it.
+pub(super) fn split_json(text: &str) -> Result<(&str, &str), CallError> {
+    let mut values = serde_json::Deserializer::from_str(text).into_iter::<&RawValue>();
+    match values.next() {
+        Some(Ok(value)) => Ok((value.get(), &text[values.byte_offset()..])),
+        Some(Err(error)) if error.is_eof() => Err(CallError::Unfinished),
+        _ => Err(CallError::Malformed),
     }
 }
 

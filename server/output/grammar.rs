@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use self::GrammarError::Unenforceable;
 use super::call::ends_name;
+use super::json::Notation;
 use super::lark::{Lark, Rule, mark, quote, without};
 use super::limits::{MAX_WIDTH, within};
 use super::syntax::{Bare, Calls, Piece, Reasoning, harmony};
@@ -189,6 +190,7 @@ impl ReplyRules<'_> {
                 Piece::Name => quote(&tool.name),
                 Piece::Word => "WORD".into(),
                 Piece::Arguments => format!("SPACE? {}", self.lark.whole_json(&self.parameters(tool))?),
+                Piece::Delimited => self.lark.whole_value(&self.parameters(tool), Notation::Delimited)?,
                 Piece::Object(key) => {
                     let head = ["{", "\"name\"", ":", &quote(&tool.name), ",", &quote(key), ":"].map(mark).join(" ");
                     // Mistral's models may give a call an id.

@@ -33,7 +33,15 @@ const BOUNDS: [&str; 5] = ["minimum", "exclusiveMinimum", "maximum", "exclusiveM
 
 static ANYTHING: LazyLock<Value> = LazyLock::new(|| json!({"type": TYPES}));
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Notation {
+    Json,
+    /// That of `delimited`, as far as it can be held to the schema.
+    Delimited,
+}
+
 struct JsonRules<'a> {
+    notation: Notation,
     lark: &'a mut Lark,
     root: &'a Value,
     /// The referred schemas whose rules are still to be added.
@@ -43,13 +51,17 @@ struct JsonRules<'a> {
 
 impl Lark {
     pub(super) fn whole_json(&mut self, root: &Value) -> Rule {
-        self.begin(root).map(|()| self.json(root, root))
+        self.whole_value(root, Notation::Json)
+    }
+
+    pub(super) fn whole_value(&mut self, root: &Value, notation: Notation) -> Rule {
+        self.begin(root).map(|()| self.value(root, root, notation))
     }
 
     /// The rule for a part of `root`, which is the schema that was last begun.
-    pub(super) fn json(&mut self, schema: &Value, root: &Value) -> String {
+    pub(super) fn value(&mut self, schema: &Value, root: &Value, notation: Notation) -> String {
         let space = self.define("WHITESPACE", &format!("/{WHITESPACE}/")) + "?";
-        let mut rules = JsonRules { lark: self, root, pending: Vec::new(), space };
+        let mut rules = JsonRules { notation, lark: self, root, pending: Vec::new(), space };
         let rule = rules.value(schema);
         while let Some((name, schema)) = rules.pending.pop() {
             let body = rules.value(schema);
@@ -67,7 +79,7 @@ impl Lark {
         self.ordered_json(root)
     }
 
-    /// As [`Self::json`], but all llguidance's: keys come in the schema's order.
+    /// As [`Self::value`], but all llguidance's: keys come in the schema's order.
     fn ordered_json(&mut self, schema: Value) -> String {
         self.delegated(schema, json!({"whitespace_pattern": WHITESPACE}))
     }
@@ -81,6 +93,10 @@ impl Lark {
 }
 
 impl<'a> JsonRules<'a> {
+    fn is_delimited(&self) -> bool {
+        self.notation == Notation::Delimited
+    }
+
     fn value(&mut self, schema: &Value) -> String {
         if self.lark.spend(0).is_err() {
             return String::new();
@@ -135,7 +151,9 @@ impl<'a> JsonRules<'a> {
         let (texts, others): (Vec<_>, Vec<_>) = listed.iter().partition(|value| value.is_string());
         let mut rules = Vec::new();
         if !texts.is_empty() && types.contains(&"string") {
-            rules.push(self.lark.one_of(texts.into_iter().filter_map(Value::as_str)));
+            let texts: Vec<_> = texts.into_iter().filter_map(Value::as_str).collect();
+            let delimited = self.is_delimited().then(|| self.lark.delimited_one_of(&texts)).flatten();
+            rules.push(delimited.unwrap_or_else(|| self.lark.one_of(texts.into_iter())));
         }
         let is_allowed = |value: &&Value| {
             types.contains(&schema::type_of(value)) || (schema::is_integer(value) && types.contains(&"integer"))
@@ -153,6 +171,7 @@ impl<'a> JsonRules<'a> {
         let range =
             |least, most| Some((count(least)?.unwrap_or(0), count(most)?)).filter(|(a, b)| b.is_none_or(|b| *a <= b));
         match kind {
+            "null" if self.is_delimited() => Some(r#""null" | "None""#.into()),
             "null" => Some(r#""null""#.into()),
             "boolean" => Some(r#""true" | "false""#.into()),
             "integer" | "number" => Some(self.number(kind, schema)),
@@ -160,6 +179,7 @@ impl<'a> JsonRules<'a> {
                 let (least, most) = range("minLength", "maxLength")?;
                 let pattern = schema.get("pattern").map_or(Some(None), |pattern| pattern.as_str().map(Some))?;
                 match pattern {
+                    None if self.is_delimited() => Some(self.lark.delimited_string(least, most)),
                     // The lexer takes the longest match, so a string that is one lexeme would shut out one in chunks.
                     None if self.lark.size.longest_string > HEAD_CHARACTERS => Some(self.lark.long_string(least, most)),
                     _ => self.lark.string(least, most, pattern),
@@ -209,7 +229,8 @@ impl<'a> JsonRules<'a> {
                 (true, true) => return None,
                 (false, true) => {}
                 (is_required, false) => {
-                    let key = self.lark.one_of([property.key].into_iter());
+                    let bare = self.is_delimited().then(|| self.lark.bare_key(property.key)).flatten();
+                    let key = bare.unwrap_or_else(|| self.lark.one_of([property.key].into_iter()));
                     let list = if is_required { &mut items.required } else { &mut items.optional };
                     list.push(self.member(&key, property.schema));
                 }
@@ -217,6 +238,7 @@ impl<'a> JsonRules<'a> {
         }
         if *other != false {
             let key = match properties.is_empty() {
+                _ if self.is_delimited() => self.lark.other_bare_key(properties.iter().map(|property| property.key)),
                 true => self.lark.string(0, None, None)?,
                 false => self.lark.none_of(properties.iter().map(|property| property.key)),
             };

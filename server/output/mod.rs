@@ -2,9 +2,11 @@
 //!
 //! A [`Syntax`] describes how one family of models marks those, and the same description drives both directions. The
 //! [`Detokenizer`] takes a reply apart as it arrives, with the `parser`, `call` and `stop`. The `grammar` forces one into
-//! shape, with rules in `lark` for `json` and for `tagged` arguments, if its schemas are within the `limits`.
+//! shape, with rules in `lark` for `json` and for `tagged` or `delimited` arguments, if its schemas are within the
+//! `limits`.
 
 mod call;
+mod delimited;
 mod detokenizer;
 mod grammar;
 mod json;

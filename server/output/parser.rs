@@ -7,7 +7,7 @@ use std::mem;
 use std::sync::Arc;
 
 use super::call::{self, Call, CallError};
-use super::syntax::{Bare, Calls, Reasoning, harmony};
+use super::syntax::{Bare, Calls, EMPTY_THOUGHT, Reasoning, THOUGHT, harmony};
 use super::{OutputFormat, Start};
 
 /// What Harmony's headers are made of, apart from a call's recipient.
@@ -205,8 +205,12 @@ impl Parser {
 
     fn text(&mut self, over: bool, delta: &mut Delta) -> Option<State> {
         let channels = self.format.syntax.reasoning == Some(Reasoning::Channels);
+        let thinks_anywhere = self.reasoning_syntax == Some(Reasoning::Tags(THOUGHT));
+        let thoughts = [THOUGHT[0], THOUGHT[1], EMPTY_THOUGHT];
         let markers: &[&str] = match self.format.calls() {
             _ if channels && self.reasoning_syntax.is_some() => &NEXT_HEADER,
+            Some(syntax) if thinks_anywhere => &[thoughts[0], thoughts[1], thoughts[2], syntax.open],
+            None if thinks_anywhere => &thoughts,
             Some(&Calls { open, bare: Bare::At(first), .. }) => &[open, first],
             Some(syntax) => &[syntax.open],
             None => &[],
@@ -214,6 +218,10 @@ impl Parser {
         let (length, marker) = scan(&self.held, markers, over);
         self.text.pass(self.held.drain(..length).as_str(), &mut delta.text);
         let marker = marker?;
+        if thoughts.contains(&marker) {
+            self.skip(marker);
+            return Some(if marker == THOUGHT[0] { State::Reasoning } else { State::Text });
+        }
         Some(match self.format.calls() {
             Some(syntax) if !channels => State::Block { syntax, bare: marker != syntax.open, searched: 0 },
             _ => State::Header { analysis: false },

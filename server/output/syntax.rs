@@ -3,7 +3,8 @@
 use std::fmt;
 
 use super::Start;
-use Piece::{Arguments, Mark, Maybe, Name, Object, Tagged, Word};
+use super::delimited::DELIMITER;
+use Piece::{Arguments, Delimited, Mark, Maybe, Name, Object, Tagged, Word};
 
 /// The markers of one chat template.
 #[derive(Clone, Copy, Debug, Default)]
@@ -55,6 +56,8 @@ pub(super) enum Piece {
     Word,
     /// The arguments, as a JSON object.
     Arguments,
+    /// The arguments, as an object with bare keys and delimited strings.
+    Delimited,
     /// A JSON object with the `name`, and the arguments under this key.
     Object(&'static str),
     /// The arguments, one by one. A string is written as it is, and any other value as JSON.
@@ -81,7 +84,11 @@ pub(super) mod harmony {
     pub const END: &str = "<|end|>";
 }
 
-const TAGS: [[&str; 2]; 2] = [["<think>", "</think>"], ["[THINK]", "[/THINK]"]];
+/// Gemma 4's. They are never part of an answer: the model may think again midway, or close a thought that is not open.
+pub(super) const THOUGHT: [&str; 2] = ["<|channel>thought", "<channel|>"];
+pub(super) const EMPTY_THOUGHT: &str = "<|channel><channel|>";
+
+const TAGS: [[&str; 2]; 3] = [THOUGHT, ["<think>", "</think>"], ["[THINK]", "[/THINK]"]];
 
 const PLAIN: Calls = Calls { name: "", signs: &[], open: "", close: "", list: None, call: &[], bare: Bare::Never };
 
@@ -132,6 +139,14 @@ pub(super) const CALLS: &[Calls] = &[
             Mark(harmony::MESSAGE),
             Arguments,
         ],
+        ..PLAIN
+    },
+    Calls {
+        name: "Gemma 4",
+        signs: &["<|tool_call>call:"],
+        open: "<|tool_call>",
+        close: "<tool_call|>",
+        call: &[Mark("call:"), Name, Delimited],
         ..PLAIN
     },
     DSML,
@@ -257,6 +272,7 @@ impl Syntax {
                     Mark(mark) => markers.push(mark),
                     Maybe(pieces) => collect(pieces, markers),
                     Tagged(pair) => markers.extend([pair.open, pair.close].iter().chain(pair.middle)),
+                    Delimited => markers.push(DELIMITER),
                     Name | Word | Arguments | Object(_) => {}
                 }
             }

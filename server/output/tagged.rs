@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::GrammarError::{self, Unenforceable};
+use super::json::Notation;
 use super::lark::{Items, Lark, Rule, mark, quote, repeated, without};
 use super::schema::{self, Alternative};
 use super::syntax::Pair;
@@ -64,7 +65,8 @@ impl Lark {
                     Some("null") => r#"| "None""#,
                     _ => "",
                 };
-            rules.push(format!("{other} {padding} ({} {python}) {}", self.json(&schema, root), mark(pair.close)));
+            let json = self.value(&schema, root, Notation::Json);
+            rules.push(format!("{other} {padding} ({json} {python}) {}", mark(pair.close)));
         }
         match rules.is_empty() {
             true => Err(Unenforceable("an argument's schema allows no value".into())),

@@ -309,3 +309,21 @@ fn the_script_for_real_gpus_tells_a_pass_from_a_failure() {
     let (passed, text) = script("MIB=", "--only suite reference");
     assert!(!passed && text.contains("suite: FAILED") && text.contains("reference: FAILED"), "{text}");
 }
+
+#[test]
+#[ignore = "slow"]
+fn hybrids_resume_across_devices_and_decode_as_graphs() {
+    for (case, layers) in [("qwen35-odd.gguf", "2"), ("gemma4-odd.gguf", "5")] {
+        let (model, trace) = (fixture(case), Trace::new());
+        let flags = ["--ctx", "256", "--parallel", "2", "--gpu-layers", layers];
+        let [gpu, cpu] = [serve(&trace.setting(), &model, &flags), Server::start(&model, &flags[..4])].map(|server| {
+            server.complete(prompt(100), json!({"max_tokens": 3})).ok();
+            trace.take();
+            let reply = server.complete(prompt(98), json!({"logprobs": 1, "max_tokens": 4})).ok();
+            assert!(reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap() >= 96, "{reply}");
+            let scores = reply["choices"][0]["logprobs"]["token_logprobs"].as_array().unwrap();
+            (scores[0].as_f64().unwrap(), count(&trace.take(), "graph launched"))
+        });
+        assert!((gpu.0 - cpu.0).abs() < 0.02 && gpu.1 >= 3, "{case}: {gpu:?} {cpu:?}");
+    }
+}

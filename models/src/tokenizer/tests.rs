@@ -67,6 +67,19 @@ fn pieces(metadata: &Metadata, text: &str) -> Vec<String> {
 }
 
 #[test]
+fn gemma4_merges_in_the_order_listed_and_always_has_bos() {
+    for (model, pre) in [("gemma4", "default"), ("llama", "gemma4")] {
+        let mut metadata = sentence_piece();
+        metadata.set("tokenizer.ggml.model", model).set("tokenizer.ggml.pre", pre);
+        metadata.set("tokenizer.ggml.merges", vec!["a b", "b c", "▁ ▁"]);
+        metadata.set("tokenizer.ggml.bos_token_id", 1u32).set("tokenizer.ggml.add_bos_token", false);
+        assert_eq!(pieces(&metadata, "abc  a\n"), ["ab", "c", "  ", "a", "\n"]);
+        assert!(Tokenizer::new(&metadata).unwrap().adds_bos());
+    }
+    assert_eq!(pieces(&sentence_piece(), "cabc"), [" ", "c", "a", "bc"]);
+}
+
+#[test]
 fn a_closing_tag_that_is_only_html_ends_nothing() {
     let ends = |kind, template: &str| {
         let mut metadata = byte_level("gpt-2", &[], &[("</s>", kind), ("<end_of_turn>", UserDefined)]);

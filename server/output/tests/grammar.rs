@@ -6,7 +6,7 @@ use super::*;
 fn a_grammar_allows_what_models_write_and_no_other_arguments() {
     for (signs, thought, calls) in replies() {
         let strict = OutputFormat::new(Syntax::detect(&signs), Start::Turn, tools(true), OutputOptions::default());
-        let prose = if signs.contains("channel") { "<|channel|>final<|message|>No <tool" } else { "No <tool" };
+        let prose = if signs.contains("<|channel|>") { "<|channel|>final<|message|>No <tool" } else { "No <tool" };
         for (expected, allows_prose) in [(expect(&signs, required()), false), (strict, true)] {
             for thought in ["", thought] {
                 assert!(allows(&expected, &format!("{thought}{calls}")), "{allows_prose} {thought}{calls}");
@@ -118,6 +118,7 @@ fn a_forced_calls_arguments_come_in_any_order_and_once() {
     let syntaxes = [
         ("<tool_call>", r#"<tool_call>{"name": "f", "arguments": {ALL}}</tool_call>"#, r#""KEY": 1"#, ", "),
         ("<parameter=", "<tool_call><function=f>ALL</function></tool_call>", "<parameter=KEY>\n1\n</parameter>", "\n"),
+        (GEMMA, "<|tool_call>call:f{ALL}<tool_call|>", "KEY:1", ","),
         ("<arg_key>", "<tool_call>fALL</tool_call>", "<arg_key>KEY</arg_key><arg_value>1</arg_value>", ""),
     ];
     for (signs, call, argument, between) in syntaxes {

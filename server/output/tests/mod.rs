@@ -1,5 +1,6 @@
 //! Every syntax on a reply as its models write it: parsed in any split, and matched against its own grammar.
 
+mod delimited;
 mod grammar;
 mod json;
 mod limits;
@@ -13,7 +14,13 @@ use super::*;
 use crate::engine::{Constraint, GrammarCompiler};
 
 /// A syntax's name, a sign of it, and a reply that calls `write` and then, if the model can, `now`.
-const REPLIES: [(&str, &str, &str); 13] = [
+const REPLIES: [(&str, &str, &str); 14] = [
+    (
+        "Gemma 4",
+        GEMMA,
+        "<|tool_call>call:write{lines:[1,2],mode:<|\"|>644<|\"|>,text:<|\"|>TEXT<|\"|>}<tool_call|>\
+         <|tool_call>call:now{}<tool_call|>",
+    ),
     (
         "Hermes JSON",
         "<tool_call>",
@@ -63,6 +70,7 @@ const REPLIES: [(&str, &str, &str); 13] = [
         "\n\n<｜DSML｜tool_calls>\nINVOKE\n<｜DSML｜invoke name=\"now\">\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>",
     ),
 ];
+const GEMMA: &str = "<|tool_call>call:<channel|>";
 const LLAMA: &str = r#"{"name": "probe_tool", "parameters": {"probe_key""#;
 const INVOKE: &str = "<｜DSML｜invoke name=\"write\">\n\
     <｜DSML｜parameter name=\"text\" string=\"true\">TEXT</｜DSML｜parameter>\n\
@@ -106,6 +114,7 @@ fn replies() -> impl Iterator<Item = (String, &'static str, String)> {
         assert_eq!(Syntax::detect(signs).calls.unwrap().name, name);
         let thought = match name {
             "Harmony" => "<|channel|>analysis<|message|>Use <tool_call>.<|end|><|start|>assistant",
+            "Gemma 4" => "<|channel>thought\nUse <tool_call>.\n<channel|>",
             _ => "<think>\nUse <tool_call>.\n</think>\n\n",
         };
         let calls = calls.replace("INVOKE", INVOKE).replace("[ARGS]", "[A]").replace("TEXT", TEXT);
