@@ -98,6 +98,7 @@ impl CpuState {
                 MatmulTile::new(&linear.weight, 0, tile, x, &counting[tokens.clone()]).compute(s, results, panel);
             vectorized!(s.floats(), {
                 for (row, results) in tokens.zip(results.chunks_mut(TILE_ROWS)) {
+                    buffers[out.buffer().0].prefetch(s, row, &tile_rows(&linear.weight, tile));
                     add_bias(results, linear, 0, tile);
                     // SAFETY: each tile of each run of rows belongs to one task.
                     let part = unsafe { buffers[out.buffer().0].part(row, tile_rows(&linear.weight, tile)) };

@@ -97,6 +97,7 @@ impl CpuState {
             vectorized!(s, {
                 let mut sums = [0.0; TASK_CHANNELS];
                 for (nth, row) in chunk.rows.clone().enumerate() {
+                    x.prefetch(s, row, &channels);
                     // SAFETY: as above.
                     let values = unsafe { x.part(row, channels.clone()) };
                     inputs[(nth + past) % MAX_CONV_KERNEL][..count].copy_from_slice(values);
@@ -142,6 +143,8 @@ impl CpuState {
                 for first in chunk.rows.clone().step_by(BLOCK_TOKENS) {
                     let rows = first..chunk.rows.end.min(first + BLOCK_TOKENS);
                     for (nth, row) in rows.clone().enumerate() {
+                        [&query_at, &key_at, &value_at].into_iter().for_each(|columns| qkv.prefetch(s, row, columns));
+                        [z, out].into_iter().for_each(|later| later.prefetch(s, row, &own));
                         let (from, length) = (qkv.row(row), (key_dim as f32).powf(-0.5));
                         set_length(s, &mut queries[nth * key_dim..][..key_dim], &from[query_at.clone()], length);
                         set_length(s, &mut keys[nth * key_dim..][..key_dim], &from[key_at.clone()], 1.0);

@@ -6,9 +6,12 @@ use std::ops::{Deref, DerefMut, Range};
 use bytemuck::Pod;
 use memmap2::{MmapOptions, MmapRaw};
 
+use super::simd::{LINE, Simd};
 use crate::DeviceError;
 
 pub(super) const PAGE_BYTES: usize = 4096;
+/// How far ahead a task that goes down some columns fetches them.
+const ROWS_AHEAD: usize = 8;
 
 pub(super) struct Region<T> {
     map: MmapRaw,
@@ -79,6 +82,13 @@ impl Activations {
 
     pub fn row(&self, row: usize) -> &[f32] {
         &self.values[row * self.width..][..self.width]
+    }
+
+    /// Asks for these columns of a later row, which need not exist. The hardware does not foresee so long a stride.
+    #[inline(always)]
+    pub fn prefetch<S: Simd>(&self, s: S, row: usize, columns: &Range<usize>) {
+        let start = self.values.at(0..0).wrapping_add((row + ROWS_AHEAD) * self.width + columns.start).cast::<u8>();
+        (0..columns.len() * size_of::<f32>()).step_by(LINE).for_each(|at| s.prefetch(start.wrapping_add(at)));
     }
 
     /// # Safety
