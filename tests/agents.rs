@@ -207,8 +207,8 @@ fn a_tool_loop_with_side_requests_is_served_from_the_cache() {
 fn published_templates_have_their_own_calls_read_and_allowed() {
     const STARTS: [&str; 7] =
         ["<|tool_call>", "<tool_call>", "[TOOL_CALLS]", " to=", "<｜tool▁calls", "<｜DSML｜", "{\"name\""];
-    const ENDS: [&str; 6] =
-        ["<|tool_response>", "<|im_end|>", "<|eot_id|>", "<|call|>", "</assistant>", "<｜end▁of▁sentence｜>"];
+    const ENDS: [&str; 7] =
+        ["<|tool_response>", "<turn|>", "<|im_end|>", "<|eot_id|>", "<|call|>", "</assistant>", "<｜end▁of▁sentence｜>"];
     let given = json!({"text": " a<b & it's \"é\"\n\tz", "mode": "644", "lines": [1, 2], "force": true});
     let kinds = [("text", "string"), ("mode", "string"), ("lines", "array"), ("force", "boolean")];
     let properties = Value::from_iter(kinds.map(|(name, kind)| (name, json!({"type": kind, "description": name}))));
