@@ -201,14 +201,40 @@ fn a_tool_loop_with_side_requests_is_served_from_the_cache() {
     }
 }
 
-/// What a template writes for a call is what its model was trained to say, so a scripted model says just that.
 #[test]
 #[ignore = "needs published templates, whose paths go in CANDOR_TEMPLATES"]
 fn published_templates_have_their_own_calls_read_and_allowed() {
-    const STARTS: [&str; 7] =
-        ["<|tool_call>", "<tool_call>", "[TOOL_CALLS]", " to=", "<｜tool▁calls", "<｜DSML｜", "{\"name\""];
-    const ENDS: [&str; 7] =
-        ["<|tool_response>", "<turn|>", "<|im_end|>", "<|eot_id|>", "<|call|>", "</assistant>", "<｜end▁of▁sentence｜>"];
+    let paths = std::env::var("CANDOR_TEMPLATES").unwrap();
+    let is_read = |path: &&str| own_calls_are_read(&["--chat-template-file", path]);
+    assert_eq!(Vec::from_iter(paths.split_whitespace().filter(|path| !is_read(path))), [""; 0]);
+}
+
+/// What a template writes for a call is what its model was trained to say, so a scripted model says just that.
+pub fn own_calls_are_read(flags: &[&str; 2]) -> bool {
+    const STARTS: &[&str] = &[
+        "<|tool_call",
+        "<tool_call>",
+        "[TOOL_CALLS]",
+        " to=",
+        "<｜tool▁calls",
+        "<｜DSML｜",
+        "{\"name\"",
+        "<minimax:",
+        "<TOOLCALL>",
+    ];
+    const ENDS: &[&str] = &[
+        "<|observation|>",
+        "[e~[",
+        "<|end_of_text|>",
+        "<SPECIAL_12>",
+        "<|tool_response>",
+        "<turn|>",
+        "<|im_end|>",
+        "<|eot_id|>",
+        "<|call|>",
+        "</assistant>",
+        "<｜end▁of▁sentence｜>",
+    ];
     let given = json!({"text": " a<b & it's \"é\"\n\tz", "mode": "644", "lines": [1, 2], "force": true});
     let kinds = [("text", "string"), ("mode", "string"), ("lines", "array"), ("force", "boolean")];
     let properties = Value::from_iter(kinds.map(|(name, kind)| (name, json!({"type": kind, "description": name}))));
@@ -217,24 +243,20 @@ fn published_templates_have_their_own_calls_read_and_allowed() {
     let call = json!({"id": "a00000001", "type": "function", "function": {"name": "write", "arguments": given}});
     let result = json!({"role": "tool", "tool_call_id": call["id"], "content": "written"});
     let messages = [user("Weather?"), json!({"role": "assistant", "tool_calls": [call]}), result];
-    let is_read = |path: &&str| {
-        let server = Server::start(BYTE_MODEL, &["--chat-template-file", path]);
-        let [question, past] = [1, 3].map(|count| {
-            let body = server.post("/apply-template", &json!({"messages": messages[..count], "tools": tools})).ok();
-            body["prompt"].as_str().unwrap().rsplit_once("Weather?").unwrap().1.to_owned()
-        });
-        let said = &past[STARTS.iter().filter_map(|start| past.find(start)).min().expect(path)..];
-        let said = &said[..ENDS.iter().filter_map(|end| said.find(end)).min().expect(path)];
-        let said = format!("{}{said}", if question.trim_end().ends_with("<think>") { "Hm</think>" } else { "" });
-        let model = rewrite(&scripted(&[said.as_bytes()]), |file| file.set("llama.context_length", 8192u32));
-        let server = Server::start(&model, &["--chat-template-file", path]);
-        ["auto", "required"].into_iter().all(|choice| {
-            let body = ask(&server, json!({"tools": tools, "tool_choice": choice})).ok();
-            let is_read = arguments(&body) == [given.clone()] && body["usage"]["completion_tokens"] == 2;
-            println!("{path}, {choice}: {}", if is_read { "read" } else { &said });
-            is_read
-        })
-    };
-    let paths = std::env::var("CANDOR_TEMPLATES").unwrap();
-    assert_eq!(Vec::from_iter(paths.split_whitespace().filter(|path| !is_read(path))), [""; 0]);
+    let (server, path) = (Server::start(BYTE_MODEL, flags), flags[1]);
+    let [question, past] = [1, 3].map(|count| {
+        let body = server.post("/apply-template", &json!({"messages": messages[..count], "tools": tools})).ok();
+        body["prompt"].as_str().unwrap().rsplit_once("Weather?").unwrap().1.to_owned()
+    });
+    let said = &past[STARTS.iter().filter_map(|start| past.find(start)).min().expect(path)..];
+    let said = &said[..ENDS.iter().filter_map(|end| said.find(end)).min().expect(path)];
+    let said = format!("{}{said}", if question.trim_end().ends_with("<think>") { "Hm</think>" } else { "" });
+    let model = rewrite(&scripted(&[said.as_bytes()]), |file| file.set("llama.context_length", 8192u32));
+    let server = Server::start(&model, flags);
+    ["auto", "required"].into_iter().all(|choice| {
+        let body = ask(&server, json!({"tools": tools, "tool_choice": choice})).ok();
+        let is_read = arguments(&body) == [given.clone()] && body["usage"]["completion_tokens"] == 2;
+        println!("{path}, {choice}: {}", if is_read { "read" } else { &said });
+        is_read
+    })
 }

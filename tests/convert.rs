@@ -196,6 +196,17 @@ fn every_float_type_is_quantized_to_the_bytes_that_candle_gives() {
 }
 
 #[test]
+fn a_conversion_that_was_cut_short_is_made_again() {
+    let checkpoint = Checkpoint::of(BYTE_MODEL, json!({}));
+    let converted = checkpoint.convert().unwrap();
+    let whole = fs::read(&converted).unwrap();
+    for length in [0, 100, whole.len() - 100] {
+        fs::write(&converted, &whole[..length]).unwrap();
+        assert!(fs::read(checkpoint.convert().unwrap()).unwrap() == whole);
+    }
+}
+
+#[test]
 fn mscale_sets_the_magnitude() {
     let yarn = json!({"type": "yarn", "factor": 4, "mscale": 1, "mscale_all_dim": 1});
     let checkpoint = Checkpoint::of(BYTE_MODEL, json!({"rope_scaling": yarn}));

@@ -58,7 +58,8 @@ pub fn distance(a: &[f32], b: &[f32]) -> f32 {
 #[test]
 fn every_yarn_key_changes_the_result_of_every_architecture() {
     let models: Vec<_> = cases().iter().map(|case| fixture(&case.model)).collect();
-    for architecture in architectures() {
+    let has_rope = |name: &&str| !name.starts_with("nemotron_h") && *name != "granitehybrid";
+    for architecture in architectures().filter(has_rope) {
         let is_one =
             |model: &&String| open(model).metadata().string("general.architecture").unwrap() == Some(architecture);
         // Of Gemma 4's 256 pairs, rounding the ramp by one is too little to see.

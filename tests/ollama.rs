@@ -1,12 +1,8 @@
-//! Ollama's dialect, and models from its store.
-
-use std::fs;
-use std::process::Command;
+//! Ollama's dialect.
 
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
-use crate::harness::{BYTE_MODEL, Reply, Server, command, scripted, user};
+use crate::harness::{BYTE_MODEL, Reply, Server, scripted, user};
 
 fn lines(reply: &Reply) -> Vec<Value> {
     assert_eq!(reply.headers["content-type"], "application/x-ndjson", "{}", reply.text);
@@ -92,81 +88,5 @@ fn refusals_have_ollamas_shape() {
     for (path, body, status, phrase) in cases {
         let error = server.post(path, &body).error(status);
         assert!(error.as_str().unwrap().contains(phrase), "{error}");
-    }
-}
-
-/// A store with the byte model as `tiny:latest`, and these layers beside its weights.
-fn store(layers: &[(&str, &str)]) -> TempDir {
-    let store = TempDir::new().unwrap();
-    let (blobs, model) = (store.path().join("blobs"), store.path().join("manifests/registry.ollama.ai/library/tiny"));
-    [&blobs, &model].into_iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
-    let contents = layers.iter().map(|&(kind, text)| (kind, text.as_bytes().to_vec()));
-    let layers = contents.chain([("model", fs::read(BYTE_MODEL).unwrap())]).enumerate().map(|(index, (kind, bytes))| {
-        fs::write(blobs.join(format!("sha256-{index:064}")), bytes).unwrap();
-        json!({"mediaType": format!("application/vnd.ollama.image.{kind}"), "digest": format!("sha256:{index:064}")})
-    });
-    fs::write(model.join("latest"), json!({"schemaVersion": 2, "layers": layers.collect::<Value>()}).to_string())
-        .unwrap();
-    store
-}
-
-fn with_store(store: &TempDir, args: &[&str]) -> Command {
-    let mut command = command(args);
-    command.env("OLLAMA_MODELS", store.path());
-    command
-}
-
-#[test]
-fn a_stored_model_brings_its_settings() {
-    let parameters =
-        r#"{"num_ctx": 96, "temperature": 0.5, "top_k": 7, "num_predict": 2, "stop": ["zz"], "num_gpu": 1}"#;
-    let store = store(&[("params", parameters), ("system", "Be brief."), ("template", "{{ .Prompt }}")]);
-    let server = Server::spawn(with_store(&store, &["serve", "--model", "ollama:Tiny", "--top-k", "3"]));
-    for phrase in ["Go template is unused", "temperature=0.5 (stored)", "top_k=3 (flag)", "num_gpu has no effect"] {
-        assert!(server.log().contains(phrase), "{}", server.log());
-    }
-    let prompt = |messages: Value| server.post("/apply-template", &json!({"messages": messages})).ok()["prompt"].take();
-    assert!(prompt(json!([user("Hi")])).as_str().unwrap().starts_with("<|im_start|>system\nBe brief."));
-    assert!(!prompt(json!([{"role": "system", "content": "Ramble."}])).as_str().unwrap().contains("brief"));
-
-    let fields = json!({"max_tokens": null, "ignore_eos": true, "truncation": "auto"});
-    let body = server.chat(vec![user("A question that takes room"); 2], fields).ok();
-    assert_eq!(json!([body["model"], body["usage"]["completion_tokens"]]), json!(["tiny:latest", 2]));
-    assert_eq!(body["context"]["truncation"]["dropped_messages"], json!([0]));
-    assert!(server.post("/api/show", &json!({})).ok()["parameters"].as_str().unwrap().contains(r#"stop "zz""#));
-}
-
-#[test]
-fn the_window_comes_from_the_first_place_that_asks() {
-    let (with, without) = (store(&[("params", r#"{"num_ctx": 300}"#)]), store(&[]));
-    let cases = [
-        (&with, &["-c", "100"][..], "200", "400", 100, "by the flag"),
-        (&with, &[], "200", "400", 200, "by LLAMA_ARG_CTX_SIZE"),
-        (&with, &[], "", "400", 300, "by the stored num_ctx"),
-        (&without, &[], "", "400", 400, "by OLLAMA_CONTEXT_LENGTH"),
-        (&without, &[], "", "0", 4096, "--ctx auto"),
-    ];
-    for (store, flags, llama, ollama, window, source) in cases {
-        let mut plan = with_store(store, &["plan", "--json", "--model", "ollama:tiny:latest"]);
-        let output =
-            plan.args(flags).env("LLAMA_ARG_CTX_SIZE", llama).env("OLLAMA_CONTEXT_LENGTH", ollama).output().unwrap();
-        let log = String::from_utf8(output.stderr).unwrap();
-        assert!(log.contains(source), "{log}");
-        assert_eq!(serde_json::from_slice::<Value>(&output.stdout).unwrap()["window"], window);
-    }
-}
-
-#[test]
-fn what_cannot_be_served_as_stored_is_refused() {
-    let cases = [
-        ("ollama:other", ("license", ""), "[tiny:latest]"),
-        ("ollama:tiny", ("adapter", ""), "LoRA adapter"),
-        ("ollama:tiny", ("params", r#"{"mirostat": 2}"#), "mirostat 2"),
-        ("ollama:tiny", ("params", "{"), "cannot read"),
-    ];
-    for (model, layer, phrase) in cases {
-        let output = with_store(&store(&[layer]), &["plan", "--model", model]).output().unwrap();
-        let message = String::from_utf8(output.stderr).unwrap();
-        assert!(output.status.code() == Some(1) && message.contains(phrase), "{message}");
     }
 }

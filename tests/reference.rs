@@ -98,9 +98,9 @@ fn every_case_agrees_in_prefill_and_decode() {
 fn every_tier_agrees() {
     for tier in Tier::available().filter(|tier| *tier != Tier::best()) {
         for name in
-            ["gpt-oss.json", "deepseek-v3.json", "deepseek4-other-ratios.json", "qwen35-odd.json", "gemma4-odd.json"]
+            "gpt-oss deepseek-v3 deepseek4-other-ratios qwen35-odd gemma4-odd gemma2 nemotron-h-moe lfm2".split(' ')
         {
-            check(&read_case(name), &["--cpu-tier", &tier.to_string()]);
+            check(&read_case(&format!("{name}.json")), &["--cpu-tier", &tier.to_string()]);
         }
     }
 }

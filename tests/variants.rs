@@ -67,7 +67,7 @@ fn fuse_experts(file: &mut Writer, plain: &Gguf) {
 /// They are of a type that candor does not run, which must not matter.
 pub fn add_vision_tensors(file: &mut Writer) {
     for name in ["v.blk.0.attn_q.weight", "mm.linear_1.weight"] {
-        file.set_tensor(name, &[256], 16, vec![0; 66]);
+        file.set_tensor(name, &[256], 35, vec![0; 66]);
     }
 }
 

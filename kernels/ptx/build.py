@@ -4,6 +4,7 @@
 import argparse
 import ctypes
 import re
+import struct
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
@@ -12,12 +13,21 @@ from toolkit import HERE, TARGETS, archive, installed, read_archive, write_archi
 SOURCES = HERE.parent / "src" / "cuda" / "kernels"
 
 
+def codebook(name: str) -> list[str]:
+    """The definitions that give a format its codebook, if it has one. IQ1_M has IQ1_S's."""
+    file = HERE.parent / "codebooks" / f"{name.replace('IQ1_M', 'IQ1_S')}.bin"
+    if not file.exists():
+        return []
+    words = [f"{word}u" for (word,) in struct.iter_unpack("<I", file.read_bytes())]
+    return [f"-DLEVELS={','.join(words[:4])}", f"-DCODEBOOK={','.join(words[4:])}"]
+
+
 def modules() -> dict[str, list[str]]:
     """Each module's name, with its source and definitions. The variants are listed in the sources."""
     plain = ["rows", "experts", "heads", "compressed", "hyper_connection", "recurrent"]
     found = {name: [f"{name}.cu"] for name in plain}
     for name in re.findall(r"^constexpr BlockFormat (\w+) =", (SOURCES / "formats.cuh").read_text(), re.MULTILINE):
-        found[f"matmul_{name}"] = ["matmul.cu", f"-DFORMAT={name}", f"-DFORMAT_{name}=1"]
+        found[f"matmul_{name}"] = ["matmul.cu", f"-DFORMAT={name}", f"-DFORMAT_{name}=1", *codebook(name)]
     table = re.findall(r"^// +(\d+) +(\d+) +(yes|no)\b", (SOURCES / "flash.cuh").read_text(), re.MULTILINE)
     for key, value, latent in table:
         definitions = [f"-DKEY={key}", f"-DVALUE={value}", f"-DLATENT={int(latent == 'yes')}"]

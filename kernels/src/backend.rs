@@ -7,8 +7,8 @@ use std::ops::Range;
 
 use crate::error::Result;
 use crate::{
-    Attention, CausalConv, Chunk, CompressedKv, DeltaRule, ExpertPick, GateActivation, GatedMlp, HcWeights, KvCache,
-    Linear, Matrix, PageId, RmsNorm, Router, StateSlot, Vector,
+    Attention, CausalConv, Chunk, CompressedKv, ExpertPick, GateActivation, HcWeights, KvCache, Linear, Matrix, Mlp,
+    PageId, RmsNorm, Router, Scan, StateSlot, Vector,
 };
 
 /// One row of activations for each token of the batch. Its width is set by whatever wrote it last.
@@ -58,7 +58,7 @@ pub trait Backend: Send {
     /// `x[columns] · factor`, value by value. `out` is not the gate, and is `x` only if those are all its columns.
     fn multiply(&mut self, x: Buffer, columns: Range<usize>, factor: Factor, out: Output);
 
-    /// `weight · x + bias`, for several linear layers with one input.
+    /// `scale · weight · x + bias`, for several linear layers with one input.
     fn matmul(&mut self, x: Input, targets: &[(&Linear, Output)]);
 
     /// A batched matmul: part `h` of `stack` multiplies the leading values of head `h`, and the head's other values
@@ -100,8 +100,8 @@ pub trait Backend: Send {
     fn causal_conv(&mut self, conv: &CausalConv, x: Buffer);
 
     /// Moves each sequence's state on. The inputs are the queries, keys and values in one buffer, then `z`, `beta` and
-    /// `alpha`. `out` differs from them all.
-    fn delta_rule(&mut self, rule: &DeltaRule, inputs: [Buffer; 4], out: Buffer);
+    /// `alpha`. A selective scan reads no `beta`, and overwrites `z`. `out` differs from them all.
+    fn scan(&mut self, scan: &Scan, inputs: [Buffer; 4], out: Buffer);
 
     /// The way out of hyper-connections. Turns the logits in `mixes` into the coefficients of [`HcWeights`], and sets
     /// `out = Σᵢ pre[i] · residual[i]`. The three buffers differ.
@@ -115,7 +115,7 @@ pub trait Backend: Send {
     fn route(&mut self, x: Input, router: &Router);
 
     /// `dense(x) + Σ pick.weight · experts[pick.expert](x)`, over the picks that `route` or `write_picks` left.
-    fn feed_forward(&mut self, x: Input, dense: Option<&GatedMlp>, experts: Option<&GatedMlp>, out: Output);
+    fn feed_forward(&mut self, x: Input, dense: Option<&Mlp>, experts: Option<&Mlp>, out: Output);
 
     /// Narrows the batch to its output rows, which move to the front of these buffers. No operation with a cache
     /// to write or a state to move may follow.

@@ -1,9 +1,11 @@
 //! The block formats that weights come in, and what their bytes mean.
 //!
 //! The decoders here are the plain statement of each format. They serve embedding look-ups and the
-//! reference back end; the vector unpackers in `cpu/matmul/unpack.rs` are tested against them.
+//! reference back end; the vector unpackers in `cpu/matmul` are tested against them.
 
 use half::{bf16, f16};
+
+use crate::codebook::Codebook;
 
 macro_rules! formats {
     ($($name:ident = $id:literal, $weights:literal in $bytes:literal;)*) => {
@@ -43,12 +45,20 @@ formats! {
     IQ4_NL = 20, 32 in 18;
     IQ4_XS = 23, 256 in 136;
     MXFP4 = 39, 32 in 17;
+    NVFP4 = 40, 64 in 36;
+    IQ1_S = 19, 256 in 50;
+    IQ1_M = 29, 256 in 56;
+    IQ2_XXS = 16, 256 in 66;
+    IQ2_XS = 17, 256 in 74;
+    IQ2_S = 22, 256 in 82;
+    IQ3_XXS = 18, 256 in 98;
+    IQ3_S = 21, 256 in 110;
 }
 
 /// What the sixteen codes of IQ4_NL and IQ4_XS stand for.
 pub(crate) const IQ4_LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
-/// Twice what the sixteen codes of MXFP4 stand for.
-pub(crate) const MXFP4_LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+/// Twice what the sixteen codes of MXFP4 and NVFP4 stand for.
+pub(crate) const FP4_LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 impl Format {
     pub fn from_type_id(id: u32) -> Option<Format> {
@@ -118,7 +128,61 @@ impl Format {
                 let scale = field(4, 1, 4, i / 32) | field(2, 1, 2, i / 32) << 4;
                 half(0) * centred(scale, 32.0) * f32::from(IQ4_LEVELS[usize::from(nibble(8))])
             }
-            Format::MXFP4 => 2f32.powi(i32::from(block[0]) - 128) * f32::from(MXFP4_LEVELS[usize::from(nibble(1))]),
+            Format::MXFP4 => {
+                2f64.powi(i32::from(block[0]) - 128) as f32 * f32::from(FP4_LEVELS[usize::from(nibble(1))])
+            }
+            Format::NVFP4 => {
+                // A scale is a float of four and three bits, whose NaN counts as zero.
+                let scale = if block[i / 16] == 0x7f { 0 } else { u16::from(block[i / 16] & 0x7f) };
+                128.0 * f16::from_bits(scale << 7).to_f32() * f32::from(FP4_LEVELS[usize::from(field(4, 8, 4, i))])
+            }
+            _ => self.weight_from_codebook(block, i),
         }
+    }
+
+    /// It is the block's unit, times an odd scale, times a level of one of the codebook's entries.
+    fn weight_from_codebook(self, block: &[u8], i: usize) -> f32 {
+        // `width` bits, counted from the lowest of byte `at`.
+        let bits = |at: usize, from: usize, width: usize| {
+            let bit = |nth: usize| usize::from(block[at + nth / 8] >> (nth % 8) & 1);
+            (0..width).map(|nth| bit(from + nth) << nth).sum::<usize>()
+        };
+        // The eighth of seven signs makes their number even.
+        let sign = |seven: usize| (seven | (seven.count_ones() as usize & 1) << 7) >> (i % 8) & 1;
+        let (group, eight, nth) = (i / 32, i / 8, i / 8 % 4);
+        let (entry, flag, scale) = match self {
+            Format::IQ1_S => {
+                let high = |from, width| bits(34 + 2 * group, from, width);
+                (bits(2 + eight, 0, 8) | high(3 * nth, 3) << 8, high(15, 1), high(12, 3))
+            }
+            Format::IQ1_M => (
+                bits(eight, 0, 8) | bits(32, 4 * eight, 3) << 8,
+                bits(32, 4 * eight + 3, 1),
+                bits(48 + i / 64 * 2, i / 16 % 4 * 3, 3),
+            ),
+            Format::IQ2_XXS => {
+                let own = |from, width| bits(2 + 8 * group, from, width);
+                (own(8 * nth, 8), sign(own(32 + 7 * nth, 7)), own(60, 4))
+            }
+            Format::IQ2_XS => (bits(2, 16 * eight, 9), sign(bits(2, 16 * eight + 9, 7)), bits(66, i / 16 * 4, 4)),
+            Format::IQ2_S => {
+                (bits(2 + eight, 0, 8) | bits(66, 2 * eight, 2) << 8, bits(34, i, 1), bits(74, i / 16 * 4, 4))
+            }
+            Format::IQ3_XXS => {
+                (bits(2 + i / 4, 0, 8), sign(bits(66 + 4 * group, 7 * nth, 7)), bits(66 + 4 * group, 28, 4))
+            }
+            _ => (bits(2 + i / 4, 0, 8) | bits(66, i / 4, 1) << 8, bits(74, i, 1), bits(106, 4 * group, 4)),
+        };
+        let unit = match self {
+            Format::IQ1_M => (0..4).map(|word| bits(48 + 2 * word, 12, 4) << (4 * word)).sum(),
+            _ => bits(0, 0, 16),
+        };
+        let (per_entry, step) = match self {
+            Format::IQ3_XXS => (4, 0.25),
+            Format::IQ3_S => (4, 1.0),
+            _ => (8, 0.125),
+        };
+        let level = Codebook::of(self).level(entry, i % per_entry, flag as u8);
+        f16::from_bits(unit as u16).to_f32() * step * (2 * scale + 1) as f32 * level
     }
 }

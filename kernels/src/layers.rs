@@ -2,16 +2,28 @@
 
 use crate::{Matrix, Vector};
 
-/// `weight · x + bias`. The bias of a stack has one run per part.
+/// `scale · weight · x + bias`. A stack has a scale, and a run of the bias, for each part.
 #[derive(Clone)]
 pub struct Linear {
     pub weight: Matrix,
+    pub scale: Option<Vector>,
     pub bias: Option<Vector>,
 }
 
 impl From<Matrix> for Linear {
     fn from(weight: Matrix) -> Linear {
-        Linear { weight, bias: None }
+        Linear { weight, scale: None, bias: None }
+    }
+}
+
+impl Linear {
+    /// Makes its results so many times larger.
+    pub fn rescale(&mut self, factor: f32) {
+        if factor != 1.0 {
+            let times = |vector: &Vector| Vector::from(vector.iter().map(|value| value * factor).collect::<Vec<_>>());
+            self.scale = Some(self.scale.as_ref().map_or_else(|| vec![factor; self.weight.parts()].into(), times));
+            self.bias = self.bias.as_ref().map(times);
+        }
     }
 }
 
@@ -31,7 +43,7 @@ pub enum RopeStyle {
     Neox,
 }
 
-/// A rotary embedding with all scaling already folded in.
+/// A rotary embedding with all scaling already folded in. With no pairs, it leaves heads as they are.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
     /// Radians per position, for each pair.
@@ -69,12 +81,15 @@ pub struct Attention {
     pub temperature: Option<Temperature>,
     /// Attention sinks: for each head, a logit that joins the softmax and has no value.
     pub sinks: Option<Vector>,
+    /// Logits become `cap · tanh(logit / cap)`. Compressed attention has none.
+    pub logit_cap: Option<f32>,
 }
 
 impl Attention {
-    /// With no norm, temperature or sinks, and the usual scale for heads of this width.
+    /// With no norm, temperature, sinks or cap, and the usual scale for heads of this width.
     pub fn plain(heads: usize, key_dim: usize) -> Attention {
-        Attention { heads, scale: (key_dim as f32).powf(-0.5), query_norm: None, temperature: None, sinks: None }
+        let scale = (key_dim as f32).powf(-0.5);
+        Attention { heads, scale, query_norm: None, temperature: None, sinks: None, logit_cap: None }
     }
 
     /// The factor on the logits of the query at `position`.
@@ -90,10 +105,11 @@ pub enum GateActivation {
     Softplus,
     /// In the tanh approximation.
     Gelu,
+    Identity,
 }
 
 /// How a gate `g` and an up projection `u` combine.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
     /// SwiGLU: `u · g · sigmoid(g)`.
     Silu,
@@ -103,19 +119,27 @@ pub enum Activation {
     ClampedSilu,
     /// `u · g · sigmoid(g)`, with `g` at most this limit and `u` within it.
     BoundedSilu(f32),
+    /// `max(u, 0)²`, for an MLP that has no gate.
+    SquaredRelu,
 }
 
 /// `down(activation(gate(x), up(x)))`: one MLP, or a stack with one for each expert.
 #[derive(Clone)]
-pub struct GatedMlp {
-    pub gate: Linear,
+pub struct Mlp {
+    /// None if, and only if, the activation reads no gate.
+    pub gate: Option<Linear>,
     pub up: Linear,
     pub down: Linear,
     pub activation: Activation,
 }
 
-impl GatedMlp {
-    pub fn linears(&self) -> [&Linear; 3] {
-        [&self.gate, &self.up, &self.down]
+impl Mlp {
+    /// The layers that read its input.
+    pub fn inputs(&self) -> impl Iterator<Item = &Linear> {
+        self.gate.iter().chain([&self.up])
+    }
+
+    pub fn linears(&self) -> impl Iterator<Item = &Linear> {
+        self.inputs().chain([&self.down])
     }
 }

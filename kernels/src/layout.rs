@@ -10,7 +10,7 @@ pub struct BackendLayout {
     pub buffers: Vec<usize>,
     /// Of a row that is looked up in a table of embeddings.
     pub embedded: usize,
-    /// The values between a gated MLP's two halves, over all of a token's experts.
+    /// The values between an MLP's two halves, over all of a token's experts.
     pub intermediate: usize,
     pub experts: usize,
     pub experts_used: usize,

@@ -1,12 +1,13 @@
 //! The arithmetic of a decoder.
 //!
 //! A model is described with [`Matrix`] and [`Vector`] views of its file, gathered into [`Linear`], [`Attention`],
-//! [`KvCache`], [`DeltaRule`] and [`GatedMlp`]. A [`Backend`] applies those to a batch of [`Chunk`]s. [`cpu`] makes a
+//! [`KvCache`], [`Scan`] and [`Mlp`]. A [`Backend`] applies those to a batch of [`Chunk`]s. [`cpu`] makes a
 //! back end for one [`Tier`] of vector instructions, and [`cuda`] one for a GPU; [`Reference`] is the slow one that they
 //! are tested against. A [`Recorder`] computes nothing: it notes the [`BackendNeeds`] that the others are made from.
 
 mod backend;
 mod batch;
+mod codebook;
 pub mod cpu;
 pub mod cuda;
 mod error;
@@ -30,10 +31,10 @@ pub use error::DeviceError;
 pub use format::Format;
 pub use hyper_connection::{HcWeights, MAX_HC_MULT};
 pub use kv_cache::{CacheId, CompressedKv, Compressor, Indexer, KvCache};
-pub use layers::{Activation, Attention, GateActivation, GatedMlp, Linear, RmsNorm, Rope, RopeStyle, Temperature};
+pub use layers::{Activation, Attention, GateActivation, Linear, Mlp, RmsNorm, Rope, RopeStyle, Temperature};
 pub use layout::{Allocation, BackendLayout};
 pub use recorder::{BackendNeeds, Recorder};
-pub use recurrent::{CausalConv, DeltaRule, MAX_CONV_KERNEL, RecurrentState, StateSlot};
+pub use recurrent::{CausalConv, MAX_CONV_KERNEL, RecurrentState, Scan, ScanRule, StateSlot};
 pub use reference::Reference;
 pub use routing::{ExpertGroups, ExpertPick, Router, Routing, Scoring};
 pub use synth::SynthRng;

@@ -7,8 +7,8 @@ use std::ops::Range;
 
 use crate::error::Result;
 use crate::{
-    Attention, Backend, BackendLayout, Buffer, CausalConv, Chunk, CompressedKv, DeltaRule, ExpertPick, Factor, Format,
-    GateActivation, GatedMlp, HcWeights, Input, KvCache, Linear, Matrix, Output, PageId, RmsNorm, Router, Routing,
+    Activation, Attention, Backend, BackendLayout, Buffer, CausalConv, Chunk, CompressedKv, ExpertPick, Factor, Format,
+    GateActivation, HcWeights, Input, KvCache, Linear, Matrix, Mlp, Output, PageId, RmsNorm, Router, Routing, Scan,
     StateSlot, Vector, WeightSet,
 };
 
@@ -30,9 +30,10 @@ pub(crate) enum KernelUse {
     AttendCompressed(usize, Option<(usize, bool)>),
     /// With the number of experts.
     Route(Routing, usize),
+    Mlp(Activation),
     HyperConnection(usize),
     CausalConv(CausalConv),
-    DeltaRule(DeltaRule),
+    Scan(Scan),
 }
 
 impl BackendNeeds {
@@ -85,12 +86,13 @@ impl Recorder {
 
     fn linear(&mut self, linear: &Linear) {
         self.matrices.push(linear.weight.clone());
-        self.vectors.extend(linear.bias.clone());
+        self.vectors.extend(linear.scale.iter().chain(&linear.bias).cloned());
     }
 
     /// `used` is how many of its parts each row goes through.
-    fn mlp(&mut self, mlp: &GatedMlp, used: usize) {
-        mlp.linears().into_iter().for_each(|linear| self.linear(linear));
+    fn mlp(&mut self, mlp: &Mlp, used: usize) {
+        mlp.linears().for_each(|linear| self.linear(linear));
+        self.kernels.push(KernelUse::Mlp(mlp.activation));
         raise(&mut self.layout.intermediate, used * mlp.down.weight.cols());
     }
 
@@ -203,12 +205,12 @@ impl Backend for Recorder {
         self.layout.allow_state(conv.state());
     }
 
-    fn delta_rule(&mut self, rule: &DeltaRule, _: [Buffer; 4], out: Buffer) {
-        self.vectors.extend([&rule.a, &rule.dt_bias, &rule.norm.weight].map(Vector::clone));
-        self.kernels.push(KernelUse::DeltaRule(rule.clone()));
-        self.layout.allow_state(rule.state());
-        raise(&mut self.layout.recurrent_dim, rule.key_dim.max(rule.value_dim()));
-        self.output(out, rule.value_heads() * rule.value_dim());
+    fn scan(&mut self, scan: &Scan, _: [Buffer; 4], out: Buffer) {
+        self.vectors.extend([&scan.a, &scan.dt_bias, &scan.norm.weight].into_iter().chain(scan.skip()).cloned());
+        self.kernels.push(KernelUse::Scan(scan.clone()));
+        self.layout.allow_state(scan.state());
+        raise(&mut self.layout.recurrent_dim, scan.key_dim.max(scan.value_dim));
+        self.output(out, scan.value_heads() * scan.value_dim);
     }
 
     fn hc_pre(&mut self, residual: Buffer, _: Buffer, weights: &HcWeights, out: Buffer) {
@@ -226,12 +228,12 @@ impl Backend for Recorder {
     fn route(&mut self, x: Input, Router { logits, routing }: &Router) {
         self.input(x);
         self.linear(logits);
-        self.vectors.extend(routing.bias.iter().chain(&routing.by_token).chain(&routing.expert_scales).cloned());
+        self.vectors.extend(routing.bias.iter().chain(&routing.by_token).cloned());
         self.kernels.push(KernelUse::Route(routing.clone(), logits.weight.rows()));
         self.picks(logits.weight.rows(), routing.used);
     }
 
-    fn feed_forward(&mut self, x: Input, dense: Option<&GatedMlp>, experts: Option<&GatedMlp>, out: Output) {
+    fn feed_forward(&mut self, x: Input, dense: Option<&Mlp>, experts: Option<&Mlp>, out: Output) {
         let width = self.input(x);
         dense.into_iter().for_each(|dense| self.mlp(dense, 1));
         experts.into_iter().for_each(|experts| self.mlp(experts, self.experts_used));

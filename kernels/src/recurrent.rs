@@ -48,55 +48,89 @@ impl CausalConv {
     }
 }
 
-/// The gated delta rule of Gated DeltaNet. Each value head has a matrix `S`, and for each token
-///
-/// ```text
-/// S ← S · exp(a · softplus(alpha + dt_bias))
-/// S ← S + k ⊗ (v − Sᵀk) · sigmoid(beta)
-/// out = norm(Sᵀq / √key_dim) · silu(z)
-/// ```
-///
-/// where `q` and `k` have been scaled to a length of one.
+/// A linear recurrence. Each value head has a matrix `S`, which every token first decays and then writes to.
+/// With `dt = softplus(alpha + dt_bias)`, the decay is `S ← S · exp(a · dt)`.
 #[derive(Clone)]
-pub struct DeltaRule {
+pub struct Scan {
     pub id: CacheId,
+    pub rule: ScanRule,
     /// They divide the value heads.
     pub key_heads: usize,
     pub key_dim: usize,
-    /// Whether the value heads take the key heads in turn, and not in runs.
-    pub tiled: bool,
+    pub value_dim: usize,
     /// These two have an entry for each value head.
     pub a: Vector,
     pub dt_bias: Vector,
-    /// As wide as a value head.
     pub norm: RmsNorm,
 }
 
-impl DeltaRule {
+#[derive(Clone)]
+pub enum ScanRule {
+    /// Gated DeltaNet. A row has all the queries, then the keys, then the values. `q` and `k` are scaled to a length of
+    /// one, and the norm is as wide as a head.
+    ///
+    /// ```text
+    /// S ← S + k ⊗ (v − Sᵀk) · sigmoid(beta)
+    /// out = norm(Sᵀq / √key_dim) · silu(z)
+    /// ```
+    Delta {
+        /// Whether the value heads take the key heads in turn, and not in runs.
+        tiled: bool,
+    },
+    /// Mamba-2's selective scan, whose `x`, `B` and `C` are the values, keys and queries, in that order. The norm has a
+    /// weight for every value, and takes the heads of each key head together.
+    ///
+    /// ```text
+    /// S ← S + k ⊗ v · dt
+    /// out = norm((Sᵀq + skip · v) · silu(z))
+    /// ```
+    Selective {
+        /// `D`: an entry for each value head.
+        skip: Vector,
+    },
+}
+
+impl Scan {
     pub fn value_heads(&self) -> usize {
         self.a.len()
-    }
-
-    pub fn value_dim(&self) -> usize {
-        self.norm.weight.len()
     }
 
     pub fn state(&self) -> RecurrentState {
         RecurrentState { id: self.id, floats: self.value_heads() * self.head_floats() }
     }
 
-    /// Values are padded, so that kernels work in whole vectors.
-    pub(crate) fn head_floats(&self) -> usize {
-        self.key_dim * self.value_dim().next_multiple_of(32)
+    pub(crate) fn skip(&self) -> Option<&Vector> {
+        match &self.rule {
+            ScanRule::Delta { .. } => None,
+            ScanRule::Selective { skip } => Some(skip),
+        }
     }
 
-    /// Where a value head's query, key and value are in a row, which has all the queries, then the keys, then the values.
+    pub(crate) fn is_tiled(&self) -> bool {
+        matches!(self.rule, ScanRule::Delta { tiled: true })
+    }
+
+    /// Values are padded, so that kernels work in whole vectors.
+    pub(crate) fn head_floats(&self) -> usize {
+        self.key_dim * self.value_dim.next_multiple_of(32)
+    }
+
+    /// Where the queries, the keys and the values start in a row.
+    pub(crate) fn starts(&self) -> [usize; 3] {
+        let (keys, values) = (self.key_heads * self.key_dim, self.value_heads() * self.value_dim);
+        match self.rule {
+            ScanRule::Delta { .. } => [0, keys, 2 * keys],
+            ScanRule::Selective { .. } => [values + keys, values, 0],
+        }
+    }
+
+    /// Where a value head's query, key and value are in a row.
     pub(crate) fn columns(&self, head: usize) -> [Range<usize>; 3] {
-        let key_head = if self.tiled { head % self.key_heads } else { head / (self.value_heads() / self.key_heads) };
-        let [query, key] =
-            [key_head, self.key_heads + key_head].map(|nth| nth * self.key_dim..(nth + 1) * self.key_dim);
-        let value = 2 * self.key_heads * self.key_dim + head * self.value_dim();
-        [query, key, value..value + self.value_dim()]
+        let key_head =
+            if self.is_tiled() { head % self.key_heads } else { head / (self.value_heads() / self.key_heads) };
+        let [queries, keys, values] = self.starts();
+        [(queries, key_head, self.key_dim), (keys, key_head, self.key_dim), (values, head, self.value_dim)]
+            .map(|(start, nth, dim)| start + nth * dim..start + (nth + 1) * dim)
     }
 }
 

@@ -42,8 +42,6 @@ pub struct Routing {
     /// Whether the chosen experts' weights are made to sum to one, before `scale`.
     pub normalize: bool,
     pub scale: f32,
-    /// A further factor on each expert's weight.
-    pub expert_scales: Option<Vector>,
 }
 
 /// One of the experts that a token goes through, and the weight of its result.
@@ -70,7 +68,6 @@ impl Routing {
             by_token: None,
             normalize: true,
             scale: 1.0,
-            expert_scales: None,
         }
     }
 
@@ -105,9 +102,7 @@ impl Routing {
             *pick = ExpertPick { expert: best as u32, weight: scores[best] };
         }
         let total = if self.normalize { chosen.iter().map(|pick| pick.weight).sum::<f32>() + 1e-20 } else { 1.0 };
-        for ExpertPick { expert, weight } in chosen {
-            *weight *= self.scale / total * self.expert_scales.as_ref().map_or(1.0, |scales| scales[*expert as usize]);
-        }
+        chosen.iter_mut().for_each(|pick| pick.weight *= self.scale / total);
     }
 }
 
@@ -151,11 +146,10 @@ mod tests {
     }
 
     #[test]
-    fn the_logits_are_scaled_before_the_softmax_and_the_experts_after_it() {
-        let expert_scales = Some(vec![10.0, 0.0, 2.0].into());
-        let routing = Routing { logit_scale: 3f32.ln() / 8.0, expert_scales, ..plain(Scoring::Softmax) };
+    fn the_logits_are_scaled_before_the_softmax() {
+        let routing = Routing { logit_scale: 3f32.ln() / 8.0, ..plain(Scoring::Softmax) };
         let chosen = choose(&routing, &[0.0, -1.0, 8.0]);
-        assert_eq!(chosen.map(|pick| (pick.expert, (pick.weight * 100.0).round())), [(2, 150.0), (0, 250.0)]);
+        assert_eq!(chosen.map(|pick| (pick.expert, (pick.weight * 100.0).round())), [(2, 75.0), (0, 25.0)]);
     }
 
     #[test]

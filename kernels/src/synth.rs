@@ -28,7 +28,7 @@ impl SynthRng {
     pub fn blocks(&mut self, format: Format, weights: usize, size: f32) -> Vec<u8> {
         // Where a block's f16 units are, each with the typical magnitude of what it multiplies.
         let units: &[(usize, f32)] = match format {
-            Format::F32 | Format::F16 | Format::BF16 | Format::MXFP4 => &[],
+            Format::F32 | Format::F16 | Format::BF16 | Format::MXFP4 | Format::NVFP4 | Format::IQ1_M => &[],
             Format::Q8_0 | Format::IQ4_NL => &[(0, 70.0)],
             Format::Q4_0 => &[(0, 5.0)],
             Format::Q5_0 => &[(0, 9.0)],
@@ -40,6 +40,9 @@ impl SynthRng {
             Format::Q5_K => &[(0, 930.0), (2, 52.0)],
             Format::Q6_K => &[(208, 1370.0)],
             Format::IQ4_XS => &[(0, 1250.0)],
+            Format::IQ1_S => &[(0, 7.0)],
+            Format::IQ2_XXS | Format::IQ2_XS | Format::IQ2_S => &[(0, 52.0)],
+            Format::IQ3_XXS | Format::IQ3_S => &[(0, 145.0)],
         };
         let mut bytes = vec![0; format.bytes_for(weights)];
         for block in bytes.chunks_mut(format.block_bytes()) {
@@ -52,6 +55,14 @@ impl SynthRng {
                 Format::F16 => block.copy_from_slice(&f16::from_f32(self.value() * size).to_le_bytes()),
                 Format::BF16 => block.copy_from_slice(&bf16::from_f32(self.value() * size).to_le_bytes()),
                 Format::MXFP4 => block[0] = (125.5 + size.log2() + self.value()) as u8,
+                Format::NVFP4 => block[..4]
+                    .fill_with(|| (f16::from_f32((0.4 + 0.15 * self.value()) * size / 256.0).to_bits() >> 7) as u8),
+                Format::IQ1_M => {
+                    let unit = f16::from_f32(self.value() * size / 7.0).to_bits();
+                    for (word, high) in block[49..].iter_mut().step_by(2).enumerate() {
+                        *high = *high & 15 | ((unit >> (4 * word)) as u8) << 4;
+                    }
+                }
                 _ => {}
             }
         }

@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 
-use crate::{Format, GatedMlp};
+use crate::{Format, Mlp};
 
 /// The most rows that a kernel reads as one run of bytes. Such a run starts at a multiple of this.
 pub(crate) const CONTIGUOUS_ROWS: usize = 64;
@@ -225,14 +225,14 @@ impl WeightSet {
         }
     }
 
-    /// The three matrices of each MLP, without their biases.
-    pub fn matrices_of(mlps: &[GatedMlp]) -> WeightSet {
-        let matrices = mlps.iter().flat_map(GatedMlp::linears).map(|linear| &linear.weight);
+    /// The matrices of each MLP, without their scales and biases.
+    pub fn matrices_of(mlps: &[Mlp]) -> WeightSet {
+        let matrices = mlps.iter().flat_map(Mlp::linears).map(|linear| &linear.weight);
         WeightSet { matrices: distinct(matrices, Matrix::key), vectors: Vec::new() }
     }
 
-    /// All but the matrices of these MLPs. Their biases stay.
-    pub fn without_matrices_of(&self, mlps: &[GatedMlp]) -> WeightSet {
+    /// All but the matrices of these MLPs. Their scales and biases stay.
+    pub fn without_matrices_of(&self, mlps: &[Mlp]) -> WeightSet {
         let left_out = WeightSet::matrices_of(mlps).matrices;
         let stays = |matrix: &&Matrix| left_out.binary_search_by_key(&matrix.key(), Matrix::key).is_err();
         WeightSet { matrices: self.matrices.iter().filter(stays).cloned().collect(), vectors: self.vectors.clone() }

@@ -31,11 +31,11 @@ fn explain(metadata: &Metadata, sentences: &mut Vec<String>) -> Result<()> {
         .inspect_err(|error| sentences.push(format!("{error}. What follows reads the keys in the usual way.")))
         .ok();
     let rules = architecture.map_or(Rules::paired(RopeStyle::Neox), |architecture| architecture.rope);
-    let mut positions = Positions::read(keys, rules, &RopeOverrides::default(), None)?;
+    let mut positions = Positions::read(keys, rules, &RopeOverrides::default())?;
     explain_scaling(positions.scaling(), declared, positions.scaled_context(), sentences);
 
     let layers = layers(keys, architecture)?;
-    if let Some(window) = keys.count("attention.sliding_window")?.filter(|_| layers.iter().any(|layer| layer.0)) {
+    if let Some(window) = keys.count("attention.sliding_window")?.filter(|_| layers.iter().any(|layer| layer.1)) {
         if keys.has("attention.compress_ratios") {
             sentences.push(
                 "Layers with a compression ratio also see pooled entries, and do not count as sliding.".to_owned(),
@@ -45,8 +45,12 @@ fn explain(metadata: &Metadata, sentences: &mut Vec<String>) -> Result<()> {
         sentences.push(format!("Sliding layers see only the last {window} tokens{unscaled}."));
     }
     sentences.extend(positions.warnings().iter().map(|warning| format!("Warning: {warning}.")));
-    for (sliding, head_dim) in layers {
-        positions.describe(sliding, head_dim)?;
+    let (all, mut unrotated) = (layers.len(), 0);
+    for (index, sliding, head_dim) in layers {
+        unrotated += usize::from(positions.describe(index, sliding, head_dim)?.dims == 0);
+    }
+    if unrotated > 0 {
+        sentences.push(format!("Of {all} layers with attention, {unrotated} have no position embedding."));
     }
     positions.into_reports().map(drop)
 }
@@ -71,6 +75,11 @@ fn explain_scaling(scaling: &Scaling, declared: usize, longest: usize, sentences
     sentences.push(match (kind, scaling.original_context.map(|original| stretch(original.value))) {
         (RopeScaling::Yarn, Some(stretch)) => format!("YaRN stretches {stretch}."),
         (RopeScaling::Linear, Some(stretch)) => format!("Linear scaling stretches {stretch}."),
+        (RopeScaling::LongRope, _) => format!(
+            "LongRoPE stretches an original window of {} tokens. Its long factors hold at every position, unless \
+             --ctx keeps within that window, which chooses the short ones.",
+            scaling.original_context.map_or(declared, |original| original.value)
+        ),
         (RopeScaling::Linear, None) => format!("Linear scaling divides every position by {factor}."),
         _ => "No key scales positions, though a rope_freqs tensor may (Llama 3.1 and later). A file without scaling \
               may declare more than the native window on its model card: Qwen3 declares 40960 and is native to 32768. \
@@ -90,12 +99,12 @@ fn explain_scaling(scaling: &Scaling, declared: usize, longest: usize, sentences
     sentences.extend(scaling.notes.iter().map(|note| format!("Note: {note}.")));
 }
 
-/// Whether each layer only slides, and the size of its heads, as far as the keys tell.
-fn layers(keys: Keys, architecture: Option<&Architecture>) -> Result<Vec<(bool, usize)>> {
+/// Each layer with attention: its number, whether it only slides, and the size of its heads, as far as the keys tell.
+fn layers(keys: Keys, architecture: Option<&Architecture>) -> Result<Vec<(usize, bool, usize)>> {
     let Some(architecture) = architecture else {
         // Which layers are which is not known, so there is one of each kind, and a head may be as wide as it likes.
         let kinds = [false].into_iter().chain(keys.count("attention.sliding_window")?.map(|_| true));
-        let layer = |sliding| Ok((sliding, head_dim(keys, 0, sliding)?.unwrap_or(usize::MAX - 1)));
+        let layer = |sliding| Ok((0, sliding, head_dim(keys, 0, sliding)?.unwrap_or(usize::MAX - 1)));
         return kinds.map(layer).collect();
     };
     let (blocks, predictors) = (keys.required_count("block_count")?, keys.count("nextn_predict_layers")?.unwrap_or(0));
@@ -106,9 +115,10 @@ fn layers(keys: Keys, architecture: Option<&Architecture>) -> Result<Vec<(bool, 
             true => keys.required_count("attention.kv_lora_rank")? + keys.required_count("rope.dimension_count")?,
             false => keys.required("attention.head_count", head_dim(keys, index, sliding)?)?,
         };
-        Ok((sliding, head_dim))
+        Ok((index, sliding, head_dim))
     };
-    (0..blocks.saturating_sub(predictors).clamp(1, MOST_LAYERS)).map(layer).collect()
+    let attends = |index: &usize| !matches!(keys.layer_entry("attention.head_count_kv", *index), Ok(Some(0)));
+    (0..blocks.saturating_sub(predictors).clamp(1, MOST_LAYERS)).filter(attends).map(layer).collect()
 }
 
 fn head_dim(keys: Keys, layer: usize, sliding: bool) -> Result<Option<usize>> {

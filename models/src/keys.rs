@@ -3,8 +3,9 @@
 use crate::error::{Result, refuse};
 use crate::gguf::Metadata;
 
-/// Usual names, each with another spelling: the legacy one, or the one in Ollama's blobs.
+/// Usual names, each with another spelling: the legacy one, one family's, or the one in Ollama's blobs.
 const SPELLINGS: &[(&str, &str)] = &[
+    ("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"),
     ("attention.temperature_scale", "rope.scaling_beta"),
     ("rope.dimension_count_swa", "rope.swa.dimension_count"),
     ("rope.dimension_sections", "mrope_sections"),

@@ -74,7 +74,7 @@ impl LoadedStage {
 
 /// The kernels trust a table of experts. It is checked here and not with the spec, because that means reading it.
 fn check_expert_table(index: usize, layer: &Layer) -> Result<()> {
-    let Some(Router { logits, routing }) = layer.feed_forward.moe.as_ref().map(|moe| &moe.router) else {
+    let Some(Router { logits, routing }) = layer.moe().map(|moe| &moe.router) else {
         return Ok(());
     };
     let (table, count) = (routing.by_token.as_ref().map_or(&[][..], Vector::integers), logits.weight.rows());

@@ -19,6 +19,9 @@ impl Spec {
     }
 
     fn read_unnamed(file: &Gguf, flags: &RopeOverrides) -> Result<Spec> {
+        if let Some(what) = file.metadata().companion() {
+            refuse!("this is not a model, but {what}");
+        }
         let keys = Keys::new(file.metadata())?;
         let architecture = arch::find(keys.architecture)?;
         if keys.flag("attention.causal")? == Some(false) {
@@ -28,9 +31,8 @@ impl Spec {
             );
         }
         let mut tensors = Tensors::new(file.tensors());
-        let has_divisors = architecture.rope.proportional || tensors.has("rope_freqs.weight");
-        let divisors = has_divisors.then(|| tensors.vector("rope_freqs.weight", 1, ANY)).transpose()?;
-        let mut positions = Positions::read(keys, architecture.rope, flags, divisors)?;
+        let mut positions = Positions::read(keys, architecture.rope, flags)?;
+        positions.read_divisors(&mut tensors)?;
 
         let width = keys.required_count("embedding_length")?;
         let (blocks, mut predictors) =
@@ -74,13 +76,13 @@ impl Spec {
         let read_hc = || HyperConnection::read(keys, &mut tensors, "output_hc", width, epsilon, true);
         let output_hc = architecture.hyper_connections.then(read_hc).transpose()?;
         let output_norm = RmsNorm { weight: tensors.vector("output_norm.weight", 1, width)?, epsilon };
-        let output = match tensors.has("output.weight") {
+        let mut output = match tensors.has("output.weight") {
             true => tensors.linear("output", [1, embedding.rows(), width])?,
             false => embedding.clone().into(),
         };
 
-        let logit_cap =
-            keys.positive("final_logit_softcapping")?.filter(|_| (architecture.trusts_logit_cap)(keys, count));
+        let scales = (architecture.scales)(keys, count)?;
+        output.rescale(scales.logits as f32);
         let (trained_context, scaled_context) = (positions.trained_context(), positions.scaled_context());
         let (rope, mut warnings) = positions.into_reports()?;
         let groups = assign_groups(&mut layers);
@@ -103,13 +105,13 @@ impl Spec {
             made_bytes: tensors.made_bytes,
             groups,
             embedding,
-            embedding_scale: if architecture.scales_embedding { (width as f32).sqrt() } else { 1.0 },
+            embedding_scale: scales.embedding as f32,
             per_layer_embeddings,
             layers,
             output_hc,
             output_norm,
             output,
-            logit_cap: logit_cap.map(|cap| cap as f32),
+            logit_cap: scales.logit_cap.map(|cap| cap as f32),
             layer_needs: OnceLock::new(),
         })
     }

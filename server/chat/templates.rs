@@ -1,11 +1,9 @@
 //! A model's chat templates: where they come from, and which one a chat gets.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use candor_models::Token;
 use candor_models::gguf::{GgufError, Metadata};
-use candor_models::source::read_text;
 use candor_models::tokenizer::Tokenizer;
 use minijinja::Environment;
 
@@ -28,33 +26,38 @@ pub(crate) struct Templates {
 }
 
 impl Templates {
+    /// `chosen` is where the user's own template comes from, and its text or its name.
     pub(crate) fn load(
         metadata: &Metadata,
         tokenizer: &Arc<Tokenizer>,
-        file: Option<&Path>,
+        chosen: Option<(String, String)>,
         parse_special: bool,
     ) -> Result<Templates, TemplateError> {
         let guard = (!parse_special).then(|| Arc::clone(tokenizer));
         let env = environment(metadata, tokenizer)?;
-        if let Some(path) = file {
-            let source = read_text(path).map_err(|cause| TemplateError::Unreadable { path: path.to_owned(), cause })?;
-            let template = compile(&env, &path.display().to_string(), &source);
+        if let Some((origin, source)) = chosen {
+            let template = compile(&env, &origin, &source);
             return Ok(Templates {
                 default: Ok(template.map_err(TemplateError::Unusable)?),
                 tool_use: None,
-                source: Some(source),
+                source: Some(builtin::named(source.trim()).unwrap_or(source)),
                 guard,
             });
         }
         let stored = |key| metadata.string(key).map(|found| found.map(|source| compile(&env, key, source)));
-        let default = stored(KEY)?.unwrap_or_else(|| Err("the model file has no chat template".to_owned()));
+        let implied = metadata.get(KEY).is_none().then(|| builtin::implied(metadata, tokenizer)).flatten();
+        let origin = |name| {
+            format!("the built-in {name}, as the file has none, and its architecture and vocabulary are that family's")
+        };
+        let default = stored(KEY)?.or_else(|| implied.map(|name| compile(&env, &origin(name), name)));
+        let default = default.unwrap_or_else(|| Err("the model file has no chat template".to_owned()));
         if let Err(reason) = &default {
             tracing::warn!("chat requests will be refused: {}", TemplateError::Unusable(reason.clone()));
         }
         Ok(Templates {
             default,
             tool_use: stored(TOOL_USE_KEY)?,
-            source: metadata.string(KEY)?.map(str::to_owned),
+            source: metadata.string(KEY)?.map(str::to_owned).or_else(|| builtin::named(implied?)),
             guard,
         })
     }

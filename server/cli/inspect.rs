@@ -6,8 +6,8 @@ use std::fmt;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use candor_models::explain_rope;
-use candor_models::gguf::{Gguf, Header, Metadata, Value, type_name};
+use candor_models::gguf::{Gguf, GgufError, Header, Metadata, Value, type_name};
+use candor_models::{explain_rope, source};
 use serde::Serialize;
 use serde::ser::{SerializeMap, Serializer};
 
@@ -16,8 +16,12 @@ const CONTEXT_KEYS: [&str; 4] = ["context_length", "rope", "sliding_window", "at
 
 #[derive(clap::Args)]
 pub(crate) struct InspectArgs {
-    /// A GGUF file or any shard of one; - reads standard input, of which only the header is needed
-    file: PathBuf,
+    /// A GGUF file or any shard of one, hf:ORG/REPO[:QUANT], ollama:NAME[:TAG], or - for standard input. Only the header
+    /// is read
+    model: PathBuf,
+    /// Use only the cached files of a hub model
+    #[arg(long)]
+    offline: bool,
     /// Print JSON, with every key of the file
     #[arg(long)]
     json: bool,
@@ -36,24 +40,49 @@ struct Inspection {
     warnings: Vec<String>,
 }
 
-pub(crate) fn run(args: InspectArgs) -> Result<(), Box<dyn Error>> {
-    let piped = args.file == Path::new("-");
-    let header = if piped { Header::read(io::stdin(), Path::new("standard input")) } else { Header::open(&args.file) }?;
-    let mut type_ids: Vec<_> = header.tensors.iter().map(|tensor| tensor.type_id).collect();
-    let mut warnings = Vec::new();
-    if !piped && header.path.is_file() {
-        match Gguf::open(&header.path) {
-            Ok(whole) => type_ids = whole.tensors().iter().map(|tensor| tensor.type_id).collect(),
-            Err(error) => warnings.push(error.to_string()),
-        }
+impl Inspection {
+    fn new(path: &Path, version: u32, metadata: &Metadata, type_ids: impl Iterator<Item = u32>) -> Inspection {
+        let mut tensor_types = BTreeMap::new();
+        type_ids.for_each(|id| *tensor_types.entry(type_name(id)).or_default() += 1);
+        let explanation = match metadata.companion() {
+            Some(what) => vec![format!("This is not a model, but {what}.")],
+            None => explain_rope(metadata),
+        };
+        let (file, metadata) = (path.display().to_string(), metadata.clone());
+        Inspection { file, version, metadata, tensor_types, explanation, warnings: Vec::new() }
     }
-    let mut tensor_types = BTreeMap::new();
-    type_ids.into_iter().for_each(|id| *tensor_types.entry(type_name(id)).or_default() += 1);
 
-    let Header { path, version, metadata, .. } = header;
-    let explanation = explain_rope(&metadata);
-    let report =
-        Inspection { file: path.display().to_string(), version, metadata, tensor_types, explanation, warnings };
+    fn of_model(model: &Gguf) -> Inspection {
+        Inspection::new(
+            model.path(),
+            model.version(),
+            model.metadata(),
+            model.tensors().iter().map(|tensor| tensor.type_id),
+        )
+    }
+
+    fn of_header(Header { path, version, metadata, tensors, .. }: &Header) -> Inspection {
+        Inspection::new(path, *version, metadata, tensors.iter().map(|tensor| tensor.type_id))
+    }
+
+    fn of_file(path: &Path) -> Result<Inspection, GgufError> {
+        let header = Header::open(path)?;
+        Ok(match header.path.is_file().then(|| Gguf::open(&header.path)) {
+            Some(Ok(whole)) => Inspection::of_model(&whole),
+            Some(Err(error)) => Inspection { warnings: vec![error.to_string()], ..Inspection::of_header(&header) },
+            None => Inspection::of_header(&header),
+        })
+    }
+}
+
+pub(crate) fn run(args: InspectArgs) -> Result<(), Box<dyn Error>> {
+    let report = match args.model.to_str() {
+        Some("-") => Inspection::of_header(&Header::read(io::stdin(), Path::new("standard input"))?),
+        Some(name) if name.starts_with("hf:") || name.starts_with("ollama:") => {
+            Inspection::of_model(&source::resolve(name, args.offline)?.preview()?)
+        }
+        _ => Inspection::of_file(&args.model)?,
+    };
     let text = if args.json { serde_json::to_string_pretty(&report)? + "\n" } else { printable(&report.to_string()) };
     Ok(io::stdout().write_all(text.as_bytes())?)
 }

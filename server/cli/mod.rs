@@ -10,6 +10,7 @@ mod llama;
 mod log;
 mod model;
 mod plan;
+mod pull;
 mod sampling;
 mod serve;
 mod synth;
@@ -48,6 +49,8 @@ enum Command {
     Serve(serve::ServeArgs),
     /// Show the window that `serve` would choose with the same flags, without loading the weights
     Plan(plan::PlanArgs),
+    /// Download a hub model, and print where its file is
+    Pull(pull::PullArgs),
     /// Show and explain the context and RoPE keys of any GGUF file
     Inspect(inspect::InspectArgs),
     /// Count the tokens of standard input
@@ -92,6 +95,7 @@ fn start(started_log: &mut Option<log::Log>) -> Result<(), Box<dyn Error>> {
     match command {
         Command::Serve(args) => serve::run(args, listener.expect("a server binds")?),
         Command::Plan(args) => plan::run(args),
+        Command::Pull(args) => pull::run(args),
         Command::Inspect(args) => inspect::run(args),
         Command::Tokenize(args) => tokenize::run(args),
         Command::Bench(args) => bench::run(args),

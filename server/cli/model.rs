@@ -6,17 +6,20 @@ use bytesize::ByteSize;
 use candor_kernels::{KvType, Tier};
 use candor_models::gguf::Gguf;
 use candor_models::source::{self, Resolved};
+use candor_models::tokenizer::Tokenizer;
 use candor_models::{RopeOverrides, RopeScaling, Spec};
 use clap::builder::RangedU64ValueParser;
+use tracing::subscriber::NoSubscriber;
 
 use super::experts::{ExpertArgs, ExpertRules};
+use super::hardware::Hardware;
 use super::window::{self, context, tokens};
 use crate::plan::{Context, GpuLayers, PlanFlags};
 
 #[derive(clap::Args)]
 #[group(skip)]
 pub(super) struct ModelArgs {
-    /// A GGUF file or any shard of one, a folder of safetensors, hf:ORG/REPO[:QUANT], or ollama:NAME[:TAG]
+    /// A GGUF file or any shard of one, a folder of safetensors, hf:ORG/REPO[@REVISION][:QUANT], or ollama:NAME[:TAG]
     #[arg(short, long)]
     model: String,
     /// Use only the cached files of a hub model
@@ -102,8 +105,36 @@ pub(super) struct ModelFile {
     pub expert_rules: ExpertRules,
 }
 
+impl ModelFile {
+    fn warn(&self) {
+        self.spec.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+    }
+}
+
 impl ModelArgs {
+    /// The model, without the weights if they have yet to be downloaded.
+    pub fn preview(&self) -> Result<ModelFile, Box<dyn Error>> {
+        let (source, context) = self.resolve()?;
+        self.read(source.preview()?, source, context).inspect(ModelFile::warn)
+    }
+
+    /// A model on the hub is downloaded only once its header has shown that it would run.
     pub fn open(&self) -> Result<ModelFile, Box<dyn Error>> {
+        let (mut source, context) = self.resolve()?;
+        if let Some(outline) = source.outline()? {
+            let trial = || -> Result<Resolved, Box<dyn Error>> {
+                let file = self.read(outline, source, context)?;
+                Tokenizer::new(file.gguf.metadata())?;
+                Hardware::estimate(self, &file)?;
+                Ok(file.source)
+            };
+            // What it has to say is said again of the real file.
+            source = tracing::subscriber::with_default(NoSubscriber::default(), trial)?;
+        }
+        self.read(source.open()?, source, context).inspect(ModelFile::warn)
+    }
+
+    fn resolve(&self) -> Result<(Resolved, Context), Box<dyn Error>> {
         if self.device == DeviceKind::Cuda && self.gpu_layers == GpuLayers::Last(0) {
             return Err("--device cuda and --gpu-layers 0 contradict each other; drop one of them".into());
         }
@@ -113,12 +144,15 @@ impl ModelArgs {
                 .into());
         }
         let source = source::resolve(&self.model, self.offline)?;
-        let gguf = Gguf::open(&source.path)?;
-        let spec = Spec::read(&gguf, &self.rope())?;
-        spec.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+        let context = window::requested(self.ctx, source.stored.as_ref())?;
+        Ok((source, context))
+    }
+
+    fn read(&self, gguf: Gguf, source: Resolved, context: Context) -> Result<ModelFile, Box<dyn Error>> {
+        let spec = Spec::read(&gguf, &self.rope(context))?;
         let expert_rules = self.experts.resolve(gguf.tensors().iter().map(|tensor| tensor.name.as_str()))?;
         let flags = PlanFlags {
-            context: window::requested(self.ctx, source.stored.as_ref())?,
+            context,
             min_context: self.min_ctx,
             gpu_layers: self.gpu_layers,
             experts: expert_rules.placed(),
@@ -133,13 +167,14 @@ impl ModelArgs {
         Ok(ModelFile { source, gguf, spec, flags, expert_rules })
     }
 
-    fn rope(&self) -> RopeOverrides {
+    fn rope(&self, context: Context) -> RopeOverrides {
         RopeOverrides {
             scaling: self.rope_scaling,
             scale: self.rope_scale,
             original_context: self.yarn_orig_ctx,
             base: self.rope_freq_base,
             magnitude: self.rope_magnitude,
+            window: if let Context::Exactly(tokens) = context { Some(tokens) } else { None },
             allow_unknown_keys: self.allow_unknown_rope_keys,
         }
     }

@@ -39,7 +39,8 @@ fn load(args: &ModelArgs, sampling: &SamplingArgs) -> Result<LoadedModel, Box<dy
     let (hardware, plan) = Hardware::measure(args, &file)?;
     log_decision(&plan);
     let stages = hardware.open(&plan, plan.pool_sizes.groups.iter().map(|group| group.pages).collect())?;
-    let ModelFile { source: Resolved { name, path, stored }, gguf, spec, .. } = file;
+    let ModelFile { source: Resolved { name, stored, .. }, gguf, spec, .. } = file;
+    let path = gguf.path().to_owned();
     let (metadata, weights, stored) = (gguf.metadata().clone(), WeightsSummary::of(&gguf), stored.unwrap_or_default());
     let sampling = sampling.resolve(&metadata, &stored)?;
 

@@ -21,8 +21,11 @@ pub(crate) struct TokenizeArgs {
 }
 
 pub(crate) fn run(args: TokenizeArgs) -> Result<(), Box<dyn Error>> {
-    let header = Header::open(&source::resolve(&args.model, args.offline)?.path)?;
-    let tokenizer = Tokenizer::new(&header.metadata)?;
+    let source = source::resolve(&args.model, args.offline)?;
+    let tokenizer = match source.file() {
+        Some(path) => Tokenizer::new(&Header::open(path)?.metadata),
+        None => Tokenizer::new(source.preview()?.metadata()),
+    }?;
     let text =
         io::read_to_string(io::stdin()).map_err(|error| format!("standard input must be UTF-8 text: {error}"))?;
     if let Some(first) = tokenizer.unknown_characters(&text).first() {

@@ -2,7 +2,7 @@
 
 use std::env;
 
-use candor_models::source::Stored;
+use candor_models::source::{Stored, ollama_variable};
 
 use crate::plan::Context;
 
@@ -12,7 +12,7 @@ const OLLAMA_VARIABLE: &str = "OLLAMA_CONTEXT_LENGTH";
 /// `stored` is there for a model from Ollama's store, and only such a model is subject to Ollama's variable.
 pub(super) fn requested(flag: Option<Context>, stored: Option<&Stored>) -> Result<Context, String> {
     let variable = |name| env::var(name).ok().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty());
-    let from_ollama = variable(OLLAMA_VARIABLE);
+    let from_ollama = ollama_variable(OLLAMA_VARIABLE);
     if stored.is_none() && from_ollama.is_some() {
         tracing::warn!("{OLLAMA_VARIABLE} applies only to ollama: models; use --ctx for this one");
     }

@@ -6,7 +6,7 @@ use std::slice;
 
 use bytesize::ByteSize;
 use candor_kernels::cuda::{self, FEW_ROWS, Gpu, GpuWeights, HostExperts, NoGpu};
-use candor_kernels::{Allocation, DeviceError, GatedMlp, KvType, Limits, WeightSet};
+use candor_kernels::{Allocation, DeviceError, KvType, Limits, Mlp, WeightSet};
 use candor_models::{LoadedStage, ModelError, Spec};
 
 use super::margin::Margin;
@@ -202,6 +202,6 @@ impl Device for CudaDevice<'_> {
 }
 
 /// The experts of those of the layers that have any.
-fn stacks(spec: &Spec, layers: impl Iterator<Item = usize>) -> Vec<GatedMlp> {
+fn stacks(spec: &Spec, layers: impl Iterator<Item = usize>) -> Vec<Mlp> {
     layers.filter_map(|layer| spec.experts(layer)).cloned().collect()
 }

@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 use super::syntax::{Calls, Pair, Piece};
-use super::{OutputFormat, delimited, schema};
+use super::{OutputFormat, delimited, python, schema};
 
 /// A call that the model made.
 #[derive(Clone, Debug)]
@@ -87,6 +87,12 @@ impl<'a> Reader<'a, '_> {
                 Piece::Mark(mark) => self.mark(mark)?,
                 Piece::Maybe(pieces) => _ = self.pieces(pieces),
                 Piece::Name => self.name = self.word().to_owned(),
+                Piece::NumberedName => {
+                    let word = self.word();
+                    let numbered = word.rsplit_once(':').filter(|(_, number)| number.parse::<u32>().is_ok());
+                    self.name = numbered.map_or(word, |(name, _)| name).to_owned();
+                }
+                Piece::Keywords => (self.arguments, self.rest) = python::read_arguments(self.rest)?,
                 Piece::Word => _ = self.word(),
                 Piece::Arguments => self.arguments = self.json()?.to_owned(),
                 Piece::Delimited => (self.arguments, self.rest) = delimited::read(self.rest)?,
@@ -179,5 +185,5 @@ pub(super) fn split_json(text: &str) -> Result<(&str, &str), CallError> {
 
 /// Whether a name that is not in quotes stops before this character.
 pub(super) fn ends_name(character: char) -> bool {
-    character.is_whitespace() || "<>[{\"`".contains(character)
+    character.is_whitespace() || "<>[{(\"`".contains(character)
 }

@@ -4,7 +4,6 @@
 //! cannot be held to.
 
 use serde_json::Value;
-use serde_json::value::RawValue;
 
 use super::call::CallError::{self, Malformed, Unfinished};
 use super::lark::{Lark, quote, repeated, without};
@@ -71,13 +70,8 @@ impl<'a> ValueReader<'a> {
 
     /// The template prints a missing value as Python does, and the model follows it.
     fn literal(&mut self) -> Result<(), CallError> {
-        let word = match self.word()? {
-            "None" => "null",
-            "True" => "true",
-            "False" => "false",
-            word => word,
-        };
-        self.json += serde_json::from_str::<&RawValue>(word).map_err(|_| Malformed)?.get();
+        let word = self.word()?;
+        self.json += super::python::literal(word)?;
         Ok(())
     }
 

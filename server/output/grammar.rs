@@ -184,10 +184,12 @@ impl ReplyRules<'_> {
             rules.push(match piece {
                 Piece::Mark(text) => mark(text),
                 Piece::Maybe(pieces) => format!("({})?", self.pieces(pieces, tool)?),
-                Piece::Name if tool.name.contains(ends_name) => {
+                Piece::Name | Piece::NumberedName if tool.name.contains(ends_name) => {
                     return Err(Unenforceable(format!("this model cannot write the name {:?}", tool.name)));
                 }
                 Piece::Name => quote(&tool.name),
+                Piece::NumberedName => format!("{} /[0-9]{{1,4}}/", quote(&format!("{}:", tool.name))),
+                Piece::Keywords => self.lark.keywords(&self.parameters(tool))?,
                 Piece::Word => "WORD".into(),
                 Piece::Arguments => format!("SPACE? {}", self.lark.whole_json(&self.parameters(tool))?),
                 Piece::Delimited => self.lark.whole_value(&self.parameters(tool), Notation::Delimited)?,

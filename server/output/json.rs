@@ -8,9 +8,9 @@ use std::sync::LazyLock;
 
 use serde_json::{Value, json};
 
-use super::lark::{Items, Lark, Rule, repeated};
+use super::lark::{Items, Lark, Rule, quote, repeated};
 use super::long_string::HEAD_CHARACTERS;
-use super::schema;
+use super::{python, schema};
 
 /// Whitespace is bounded everywhere, because a model that is forced off its path tends to fill the window with it.
 const WHITESPACE: &str = r"[ \t\r\n]{1,40}";
@@ -38,6 +38,8 @@ pub(super) enum Notation {
     Json,
     /// That of `delimited`, as far as it can be held to the schema.
     Delimited,
+    /// JSON, in which Python's `True`, `False` and `None` are allowed too.
+    Python,
 }
 
 struct JsonRules<'a> {
@@ -60,9 +62,25 @@ impl Lark {
 
     /// The rule for a part of `root`, which is the schema that was last begun.
     pub(super) fn value(&mut self, schema: &Value, root: &Value, notation: Notation) -> String {
+        self.write(root, notation, |rules| rules.value(schema))
+    }
+
+    /// A call's arguments in Python's parentheses: by keyword if the schema allows, and else as one object.
+    pub(super) fn keywords(&mut self, root: &Value) -> Rule {
+        self.begin(root)?;
+        let is_plain = schema::assertions(root).all(|keyword| keyword == "type" || WRITTEN.contains(&keyword));
+        let names = root["properties"].as_object().into_iter().flat_map(|properties| properties.keys());
+        let has_names = is_plain && names.into_iter().all(|name| python::is_keyword(name));
+        Ok(self.write(root, Notation::Python, |rules| {
+            let by_keyword = has_names.then(|| rules.members(root, true)).flatten();
+            by_keyword.unwrap_or_else(|| format!(r#""(" {} ")""#, rules.value(root)))
+        }))
+    }
+
+    fn write(&mut self, root: &Value, notation: Notation, first: impl FnOnce(&mut JsonRules) -> String) -> String {
         let space = self.define("WHITESPACE", &format!("/{WHITESPACE}/")) + "?";
         let mut rules = JsonRules { notation, lark: self, root, pending: Vec::new(), space };
-        let rule = rules.value(schema);
+        let rule = first(&mut rules);
         while let Some((name, schema)) = rules.pending.pop() {
             let body = rules.value(schema);
             rules.lark.add(&name, &body);
@@ -171,8 +189,9 @@ impl<'a> JsonRules<'a> {
         let range =
             |least, most| Some((count(least)?.unwrap_or(0), count(most)?)).filter(|(a, b)| b.is_none_or(|b| *a <= b));
         match kind {
-            "null" if self.is_delimited() => Some(r#""null" | "None""#.into()),
+            "null" if self.notation != Notation::Json => Some(r#""null" | "None""#.into()),
             "null" => Some(r#""null""#.into()),
+            "boolean" if self.notation == Notation::Python => Some(r#""true" | "false" | "True" | "False""#.into()),
             "boolean" => Some(r#""true" | "false""#.into()),
             "integer" | "number" => Some(self.number(kind, schema)),
             "string" => {
@@ -186,7 +205,7 @@ impl<'a> JsonRules<'a> {
                 }
             }
             "array" => self.array(schema.get("items").unwrap_or(&Value::Bool(true)), range("minItems", "maxItems")?),
-            "object" => self.object(schema),
+            "object" => self.members(schema, false),
             _ => None,
         }
     }
@@ -221,7 +240,9 @@ impl<'a> JsonRules<'a> {
         Some(format!(r#""[" {space} ({items}){} "]""#, if least == 0 { "?" } else { "" }))
     }
 
-    fn object(&mut self, schema: &Value) -> Option<String> {
+    /// An object, or the same `by_keyword` as in a call.
+    fn members(&mut self, schema: &Value, by_keyword: bool) -> Option<String> {
+        let [open, colon, close] = if by_keyword { ["(", "=", ")"] } else { ["{", ":", "}"] }.map(quote);
         let (properties, other) = schema::properties(schema)?;
         let mut items = Items::default();
         for property in &properties {
@@ -229,28 +250,29 @@ impl<'a> JsonRules<'a> {
                 (true, true) => return None,
                 (false, true) => {}
                 (is_required, false) => {
-                    let bare = self.is_delimited().then(|| self.lark.bare_key(property.key)).flatten();
+                    let bare = (by_keyword || self.is_delimited()).then(|| self.lark.bare_key(property.key)).flatten();
                     let key = bare.unwrap_or_else(|| self.lark.one_of([property.key].into_iter()));
                     let list = if is_required { &mut items.required } else { &mut items.optional };
-                    list.push(self.member(&key, property.schema));
+                    list.push(self.member([&key, &colon], property.schema));
                 }
             }
         }
         if *other != false {
             let key = match properties.is_empty() {
+                _ if by_keyword => self.lark.other_keyword(properties.iter().map(|property| property.key)),
                 _ if self.is_delimited() => self.lark.other_bare_key(properties.iter().map(|property| property.key)),
                 true => self.lark.string(0, None, None)?,
                 false => self.lark.none_of(properties.iter().map(|property| property.key)),
             };
-            items.extra = Some(self.member(&key, other));
+            items.extra = Some(self.member([&key, &colon], other));
         }
         let comma = self.lark.define("comma", &format!(r#""," {}"#, self.space));
-        Some(format!(r#""{{" {} {}"#, self.space, self.lark.any_order(items, &comma, r#""}""#)))
+        Some(format!("{open} {} {}", self.space, self.lark.any_order(items, &comma, &close)))
     }
 
-    fn member(&mut self, key: &str, schema: &Value) -> String {
+    fn member(&mut self, [key, colon]: [&str; 2], schema: &Value) -> String {
         let (value, space) = (self.value(schema), &self.space);
-        self.lark.define("member", &format!(r#"{key} {space} ":" {space} {value} {space}"#))
+        self.lark.define("member", &format!("{key} {space} {colon} {space} {value} {space}"))
     }
 }
 

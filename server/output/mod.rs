@@ -2,7 +2,7 @@
 //!
 //! A [`Syntax`] describes how one family of models marks those, and the same description drives both directions. The
 //! [`Detokenizer`] takes a reply apart as it arrives, with the `parser`, `call` and `stop`. The `grammar` forces one into
-//! shape, with rules in `lark` for `json` and for `tagged` or `delimited` arguments, if its schemas are within the
+//! shape, with rules in `lark` for `json` and for `tagged`, `delimited` or `python` arguments, if its schemas are within the
 //! `limits`.
 
 mod call;
@@ -15,6 +15,7 @@ mod lark;
 mod limits;
 mod long_string;
 mod parser;
+mod python;
 mod schema;
 mod stop;
 mod syntax;

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::Start;
 use super::delimited::DELIMITER;
-use Piece::{Arguments, Delimited, Mark, Maybe, Name, Object, Tagged, Word};
+use Piece::{Arguments, Delimited, Keywords, Mark, Maybe, Name, NumberedName, Object, Tagged, Word};
 
 /// The markers of one chat template.
 #[derive(Clone, Copy, Debug, Default)]
@@ -52,12 +52,16 @@ pub(super) enum Piece {
     Maybe(&'static [Piece]),
     /// The tool's name.
     Name,
+    /// The name, a colon, and the number of the call in its chat.
+    NumberedName,
     /// Something that looks like a name and is of no use, such as an id.
     Word,
     /// The arguments, as a JSON object.
     Arguments,
     /// The arguments, as an object with bare keys and delimited strings.
     Delimited,
+    /// The arguments, as in a call in Python.
+    Keywords,
     /// A JSON object with the `name`, and the arguments under this key.
     Object(&'static str),
     /// The arguments, one by one. A string is written as it is, and any other value as JSON.
@@ -91,6 +95,8 @@ pub(super) const EMPTY_THOUGHT: &str = "<|channel><channel|>";
 const TAGS: [[&str; 2]; 3] = [THOUGHT, ["<think>", "</think>"], ["[THINK]", "[/THINK]"]];
 
 const PLAIN: Calls = Calls { name: "", signs: &[], open: "", close: "", list: None, call: &[], bare: Bare::Never };
+
+const JSON_LIST: Calls = Calls { list: Some(["[", ",", "]"]), call: &[Object("arguments")], ..PLAIN };
 
 const DSML: Calls = Calls {
     name: "DeepSeek V4",
@@ -173,20 +179,60 @@ pub(super) const CALLS: &[Calls] = &[
     },
     DEEPSEEK,
     Calls {
+        name: "Kimi K2",
+        signs: &["<|tool_calls_section_begin|>"],
+        open: "<|tool_calls_section_begin|>",
+        close: "<|tool_calls_section_end|>",
+        list: Some(["", "", ""]),
+        call: &[
+            Mark("<|tool_call_begin|>"),
+            Maybe(&[Mark("functions.")]),
+            NumberedName,
+            Mark("<|tool_call_argument_begin|>"),
+            Arguments,
+            Mark("<|tool_call_end|>"),
+        ],
+        ..PLAIN
+    },
+    Calls {
+        name: "MiniMax-M2",
+        signs: &["<minimax:tool_call>"],
+        open: "<minimax:tool_call>",
+        close: "</minimax:tool_call>",
+        list: Some(["", "", ""]),
+        call: &[
+            Mark("<invoke name=\""),
+            Name,
+            Mark("\">"),
+            Tagged(Pair {
+                open: "<parameter name=\"",
+                middle: &["\">"],
+                types: None,
+                padding: "",
+                close: "</parameter>",
+            }),
+            Mark("</invoke>"),
+        ],
+        ..PLAIN
+    },
+    Calls {
+        name: "LFM2",
+        signs: &["<|tool_call_start|>", "List of tools: "],
+        open: "<|tool_call_start|>",
+        close: "<|tool_call_end|>",
+        call: &[Name, Keywords],
+        ..JSON_LIST
+    },
+    Calls { name: "Nemotron", signs: &["<TOOLCALL>"], open: "<TOOLCALL>", close: "</TOOLCALL>", ..JSON_LIST },
+    Calls { name: "Granite 3", signs: &["<|tool_call|>"], open: "<|tool_call|>", ..JSON_LIST },
+    Calls {
         name: "Mistral",
         signs: &["[ARGS]"],
         open: "[TOOL_CALLS]",
         call: &[Name, Maybe(&[Mark("[CALL_ID]"), Word]), Maybe(&[Mark("[ARGS]")]), Arguments],
         ..PLAIN
     },
-    Calls {
-        name: "Mistral JSON",
-        signs: &["[TOOL_CALLS]"],
-        open: "[TOOL_CALLS]",
-        list: Some(["[", ",", "]"]),
-        call: &[Object("arguments")],
-        ..PLAIN
-    },
+    Calls { name: "Mistral JSON", signs: &["[TOOL_CALLS]"], open: "[TOOL_CALLS]", ..JSON_LIST },
     Calls {
         name: "Qwen3-Coder XML",
         signs: &["<parameter="],
@@ -273,7 +319,7 @@ impl Syntax {
                     Maybe(pieces) => collect(pieces, markers),
                     Tagged(pair) => markers.extend([pair.open, pair.close].iter().chain(pair.middle)),
                     Delimited => markers.push(DELIMITER),
-                    Name | Word | Arguments | Object(_) => {}
+                    Name | NumberedName | Word | Arguments | Keywords | Object(_) => {}
                 }
             }
         }

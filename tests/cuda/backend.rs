@@ -4,8 +4,8 @@ use std::{env, fs};
 
 use candor_kernels::cuda::{self, Gpu};
 use candor_kernels::{
-    Activation, Backend, Buffer, Chunk, Format, GatedMlp, Input, KvType, Limits, Linear, Output, Recorder, Router,
-    Routing, Scoring, SynthRng,
+    Activation, Backend, Buffer, Chunk, Format, Input, KvType, Limits, Linear, Mlp, Output, Recorder, Router, Routing,
+    Scoring, SynthRng,
 };
 
 use super::{Trace, count, on_double, run, with_double};
@@ -92,7 +92,8 @@ fn picks_travel_between_a_card_and_the_cpu_and_routing_apart_costs_no_launch() {
         let (scoring, logits) = (Scoring::Softmax, rng.matrix(Format::F32, [1, 8, WIDTH]).into());
         let routing = Routing::plain(2, scoring);
         let [gate, up, down] = [(); 3].map(|()| rng.matrix(Format::F32, [8, WIDTH, WIDTH]).into());
-        let (router, experts) = (Router { logits, routing }, GatedMlp { gate, up, down, activation: Activation::Silu });
+        let (router, experts) =
+            (Router { logits, routing }, Mlp { gate: Some(gate), up, down, activation: Activation::Silu });
         for rows in [3, 20] {
             let route = |backend: &mut dyn Backend| {
                 begin(backend, rows);

@@ -17,9 +17,9 @@ use crate::error::{Result, fail};
 use crate::flat_batch::FlatBatch;
 use crate::kv_cache::ByCacheId;
 use crate::{
-    Allocation, Attention, Backend, BackendLayout, Buffer, CausalConv, Chunk, CompressedKv, DeltaRule, ExpertPick,
-    Factor, GateActivation, GatedMlp, HcWeights, Input, KvCache, Limits, Linear, Matrix, Output, PageId, RmsNorm,
-    Router, StateSlot,
+    Allocation, Attention, Backend, BackendLayout, Buffer, CausalConv, Chunk, CompressedKv, ExpertPick, Factor,
+    GateActivation, HcWeights, Input, KvCache, Limits, Linear, Matrix, Mlp, Output, PageId, RmsNorm, Router, Scan,
+    StateSlot,
 };
 
 /// Any number of back ends may share a pool. Their operations then take turns.
@@ -88,7 +88,7 @@ impl<S: Simd> Backend for CpuBackend<S> {
     }
 
     fn rms_norm(&mut self, x: Buffer, norm: &RmsNorm, out: Output) {
-        self.state.rms_norm(self.s.floats(), x, 0..self.state.batch.rows(), norm, out);
+        self.state.rms_norm(self.s.floats(), x, 0..self.state.batch.rows(), (norm, 1), out);
     }
 
     fn multiply(&mut self, x: Buffer, columns: Range<usize>, factor: Factor, out: Output) {
@@ -146,8 +146,8 @@ impl<S: Simd> Backend for CpuBackend<S> {
         self.state.causal_conv(self.s.floats(), &self.slots, conv, x);
     }
 
-    fn delta_rule(&mut self, rule: &DeltaRule, inputs: [Buffer; 4], out: Buffer) {
-        self.state.delta_rule(self.s.floats(), &self.slots, rule, inputs, out);
+    fn scan(&mut self, scan: &Scan, inputs: [Buffer; 4], out: Buffer) {
+        self.state.scan(self.s.floats(), &self.slots, scan, inputs, out);
     }
 
     fn hc_pre(&mut self, residual: Buffer, mixes: Buffer, weights: &HcWeights, out: Buffer) {
@@ -163,7 +163,7 @@ impl<S: Simd> Backend for CpuBackend<S> {
         self.feed_forward.pick_experts(&mut self.state, &router.routing);
     }
 
-    fn feed_forward(&mut self, x: Input, dense: Option<&GatedMlp>, experts: Option<&GatedMlp>, out: Output) {
+    fn feed_forward(&mut self, x: Input, dense: Option<&Mlp>, experts: Option<&Mlp>, out: Output) {
         self.feed_forward.run(self.s, &mut self.state, x, [dense, experts], out);
     }
 
@@ -185,7 +185,7 @@ impl<S: Simd> Backend for CpuBackend<S> {
     fn hidden_states(&mut self, x: Buffer, norm: &RmsNorm, rows: Range<usize>) -> Result<&mut [f32]> {
         self.state.batch.check_readable(&rows)?;
         let out = self.state.read_back;
-        self.state.rms_norm(self.s.floats(), x, rows.clone(), norm, Output::Set(out));
+        self.state.rms_norm(self.s.floats(), x, rows.clone(), (norm, 1), Output::Set(out));
         Ok(self.state.buffers[out.0].first_rows(rows.len()))
     }
 

@@ -32,8 +32,16 @@ impl CpuState {
         });
     }
 
-    /// The rows of `out` are numbered from zero.
-    pub(super) fn rms_norm<S: Simd>(&mut self, s: S, x: Buffer, rows: Range<usize>, norm: &RmsNorm, out: Output) {
+    /// The norm's weights are cut into `groups`, which a row's runs take in turn. The rows of `out` are numbered from zero.
+    pub(super) fn rms_norm<S: Simd>(
+        &mut self,
+        s: S,
+        x: Buffer,
+        rows: Range<usize>,
+        (norm, groups): (&RmsNorm, usize),
+        out: Output,
+    ) {
+        let len = norm.weight.len() / groups;
         assert_ne!(x, out.buffer());
         self.buffers[out.buffer().0].width = self.buffers[x.0].width;
         let (x, sums) = (&self.buffers[x.0], &self.buffers[out.buffer().0]);
@@ -42,8 +50,8 @@ impl CpuState {
                 for row in task_rows(rows.len(), task) {
                     let values = &mut workspace.row[..x.width];
                     values.copy_from_slice(x.row(rows.start + row));
-                    for run in values.chunks_mut(norm.weight.len()) {
-                        rowwise::normalize(s, run, Some(norm));
+                    for (run, weight) in values.chunks_mut(len).zip(norm.weight.chunks(len).cycle()) {
+                        rowwise::normalize_by(s, run, weight, norm.epsilon);
                     }
                     // SAFETY: each row belongs to one task.
                     put(out, unsafe { sums.part(row, 0..x.width) }, values);
@@ -82,10 +90,7 @@ impl CpuState {
             let own = unsafe { logits.part(task * TASK_LOGITS..count.min((task + 1) * TASK_LOGITS)) };
             vectorized!(s, {
                 // Adding `0 · x` passes on a logit that is not finite, which `sigmoid` would hide.
-                let capped = inlined!(|x, zero| {
-                    let unit = rowwise::sigmoid(s, s.mul(x, s.splat(2.0 / cap)));
-                    s.mul_add(x, zero, s.mul_add(unit, s.splat(2.0 * cap), s.splat(-cap)))
-                });
+                let capped = inlined!(|x, zero| s.mul_add(x, zero, rowwise::soft_cap(s, x, cap)));
                 rowwise::map_pairs(s, own, &[0.0; TASK_LOGITS], capped)
             })
         });

@@ -1,17 +1,17 @@
-//! Gated MLPs and mixtures of experts. Tokens are sorted by expert, so that each expert's weights are read once; a
+//! MLPs and mixtures of experts. Tokens are sorted by expert, so that each expert's weights are read once; a
 //! dense MLP is one expert that has every token.
 
 use std::ops::Range;
 
 use super::linear::{TokenRuns, stage_rows, staged_for};
-use super::matmul::{InputForm, MatmulTile, StagedInput, TILE_ROWS, add_bias, tile_count, tile_rows};
+use super::matmul::{InputForm, MatmulTile, StagedInput, TILE_ROWS, scale_and_bias, tile_count, tile_rows};
 use super::region::{Activations, Region};
 use super::rowwise::{activate, add_scaled};
 use super::simd::Simd;
 use super::state::{CpuState, ROWS_PER_TASK, Workspace, task_rows};
 use crate::error::Result;
 use crate::flat_batch::FlatBatch;
-use crate::{BackendLayout, ExpertPick, GatedMlp, Input, Output, Routing};
+use crate::{BackendLayout, ExpertPick, Input, Mlp, Output, Routing};
 
 /// Which tokens each part of an MLP takes. Each pair of a token and a part has a slot.
 struct ExpertAssignment {
@@ -65,7 +65,7 @@ pub(super) struct FeedForwardState {
     used: usize,
     most_used: usize,
     assignment: ExpertAssignment,
-    /// The values between a gated MLP's halves, by slot.
+    /// The values between an MLP's halves, by slot.
     hidden: Activations,
     staged_hidden: StagedInput,
 }
@@ -116,9 +116,9 @@ impl FeedForwardState {
         });
     }
 
-    pub fn run<S: Simd>(&mut self, s: S, state: &mut CpuState, x: Input, mlps: [Option<&GatedMlp>; 2], out: Output) {
+    pub fn run<S: Simd>(&mut self, s: S, state: &mut CpuState, x: Input, mlps: [Option<&Mlp>; 2], out: Output) {
         let (rows, width, [dense, experts]) = (state.batch.rows(), state.buffers[x.0.0].width, mlps);
-        state.stage(s, x, 0..rows, mlps.into_iter().flatten().flat_map(|mlp| [&mlp.gate.weight, &mlp.up.weight]));
+        state.stage(s, x, 0..rows, mlps.into_iter().flatten().flat_map(Mlp::inputs).map(|linear| &linear.weight));
         if let Output::Set(buffer) = out {
             state.buffers[buffer.0].width = width;
             state.buffers[buffer.0].first_rows(rows).fill(0.0);
@@ -135,8 +135,8 @@ impl FeedForwardState {
     }
 
     /// Adds each slot's weighted result to its token's row of `out`.
-    fn add_mlp<S: Simd>(&mut self, s: S, state: &mut CpuState, mlp: &GatedMlp, out: Output) {
-        let GatedMlp { gate, up, down, activation } = mlp;
+    fn add_mlp<S: Simd>(&mut self, s: S, state: &mut CpuState, mlp: &Mlp, out: Output) {
+        let Mlp { gate, up, down, activation } = mlp;
         let width = down.weight.cols();
         (self.hidden.width, self.staged_hidden.cols) = (width, width);
         self.staged_hidden.form = InputForm::of::<S>(down.weight.format());
@@ -145,21 +145,23 @@ impl FeedForwardState {
         let (inputs, hidden, assignment, out) =
             (&state.inputs, &self.hidden, &self.assignment, &state.buffers[out.buffer().0]);
 
-        let (tiles, shares) = (tile_count(&gate.weight), assignment.shares.len());
+        let (tiles, shares) = (tile_count(&up.weight), assignment.shares.len());
         let runs = TokenRuns::new(rows, tiles * shares, threads);
         state.workers.run(runs.count * shares * tiles, &|task, Workspace { results, panel, .. }| {
             let (part, slots) = assignment.share(task / tiles % shares, &runs.run(task / tiles / shares));
             let (tile, tokens) = (task % tiles, &assignment.tokens[slots.clone()]);
             let (gates, ups) = results.split_at_mut(tokens.len() * TILE_ROWS);
-            for (linear, results) in [(gate, &mut *gates), (up, &mut *ups)] {
+            for (linear, results) in gate.iter().zip([&mut *gates]).chain([(up, &mut *ups)]) {
                 MatmulTile::new(&linear.weight, part, tile, staged_for::<S>(inputs, &linear.weight), tokens)
                     .compute(s, results, panel);
             }
-            let columns = tile_rows(&gate.weight, tile);
+            let columns = tile_rows(&up.weight, tile);
             vectorized!(floats, {
                 for (slot, (gates, ups)) in slots.zip(gates.chunks_mut(TILE_ROWS).zip(ups.chunks_mut(TILE_ROWS))) {
-                    add_bias(gates, gate, part, tile);
-                    add_bias(ups, up, part, tile);
+                    if let Some(gate) = gate {
+                        scale_and_bias(gates, gate, part, tile);
+                    }
+                    scale_and_bias(ups, up, part, tile);
                     activate(floats, *activation, gates, ups);
                     // SAFETY: each tile of each slot belongs to one task.
                     unsafe { hidden.part(slot, columns.clone()) }.copy_from_slice(&gates[..columns.len()]);
@@ -180,7 +182,7 @@ impl FeedForwardState {
                     .compute(s, results, panel);
                 vectorized!(floats, {
                     for (slot, results) in slots.zip(results.chunks_mut(TILE_ROWS)) {
-                        add_bias(results, down, part, tile);
+                        scale_and_bias(results, down, part, tile);
                         // SAFETY: each tile of each run of rows belongs to one task.
                         let sum = unsafe { out.part(assignment.tokens[slot] as usize, tile_rows(&down.weight, tile)) };
                         add_scaled(sum, assignment.weights[slot], results);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::matmul::{InputForm, MatmulTile, StagedInput, TILE_ROWS, add_bias, tile_count, tile_rows};
+use super::matmul::{InputForm, MatmulTile, StagedInput, TILE_ROWS, scale_and_bias, tile_count, tile_rows};
 use super::region::Activations;
 use super::rowwise::{add_scaled, normalize};
 use super::simd::Simd;
@@ -99,7 +99,7 @@ impl CpuState {
             vectorized!(s.floats(), {
                 for (row, results) in tokens.zip(results.chunks_mut(TILE_ROWS)) {
                     buffers[out.buffer().0].prefetch(s, row, &tile_rows(&linear.weight, tile));
-                    add_bias(results, linear, 0, tile);
+                    scale_and_bias(results, linear, 0, tile);
                     // SAFETY: each tile of each run of rows belongs to one task.
                     let part = unsafe { buffers[out.buffer().0].part(row, tile_rows(&linear.weight, tile)) };
                     match out {

@@ -1,20 +1,20 @@
 //! The recurrent mixers' operations. A task takes some channels, or a head, through all the tokens of one chunk.
 //!
-//! The delta rule goes through a prompt in blocks of tokens, with a strip of the state held in the first-level cache.
-//! That takes four vector operations for each value of the state. The matrix form that GPUs train with takes about as
+//! A scan goes through a prompt in blocks of tokens, with a strip of the state held in the first-level cache.
+//! That takes up to four vector operations for each value of the state. The matrix form that GPUs train with takes about as
 //! many here, and would make a token's result depend on where its batch began.
 
 use std::f32::consts::LOG2_E;
 
 use super::region::Region;
-use super::rowwise::{map_pairs, normalize, scale, sigmoid, squares};
+use super::rowwise::{add_scaled, map_pairs, normalize, scale, sigmoid, squares};
 use super::simd::Simd;
 use super::state::{CpuState, Workspace};
 use crate::error::Result;
 use crate::flat_batch::ChunkRows;
 use crate::recurrent::{L2_EPSILON, SlotLayout};
 use crate::routing::softplus;
-use crate::{Allocation, BackendLayout, Buffer, CausalConv, DeltaRule, MAX_CONV_KERNEL, RecurrentState, StateSlot};
+use crate::{Allocation, BackendLayout, Buffer, CausalConv, MAX_CONV_KERNEL, Output, RecurrentState, Scan, StateSlot};
 
 /// The channels in a task of a convolution.
 const TASK_CHANNELS: usize = 256;
@@ -118,26 +118,35 @@ impl CpuState {
         });
     }
 
-    pub(super) fn delta_rule<S: Simd>(
+    pub(super) fn scan<S: Simd>(&mut self, s: S, slots: &CpuSlots, scan: &Scan, inputs: [Buffer; 4], out: Buffer) {
+        assert!(!inputs.contains(&out));
+        if scan.skip().is_none() {
+            return self.scan_heads::<S, true>(s, slots, scan, inputs, out);
+        }
+        // Its norm spans several heads, so their gated results wait where `z` was.
+        self.scan_heads::<S, false>(s, slots, scan, inputs, inputs[1]);
+        self.rms_norm(s, inputs[1], 0..self.batch.rows(), (&scan.norm, scan.key_heads), Output::Set(out));
+    }
+
+    fn scan_heads<S: Simd, const DELTA: bool>(
         &mut self,
         s: S,
         slots: &CpuSlots,
-        rule: &DeltaRule,
+        scan: &Scan,
         inputs: [Buffer; 4],
         out: Buffer,
     ) {
-        assert!(!inputs.contains(&out));
-        let (heads, key_dim, value_dim) = (rule.value_heads(), rule.key_dim, rule.value_dim());
+        let (heads, key_dim, value_dim) = (scan.value_heads(), scan.key_dim, scan.value_dim);
         self.buffers[out.0].width = heads * value_dim;
         let ([qkv, z, beta, alpha], out) = (inputs.map(|input| &self.buffers[input.0]), &self.buffers[out.0]);
-        let (chunks, offset, floats) = (self.batch.chunks(), slots.offset(rule.state()), rule.head_floats());
+        let (chunks, offset, floats) = (self.batch.chunks(), slots.offset(scan.state()), scan.head_floats());
         self.workers.run(chunks.len() * heads, &|task, Workspace { recurrent: block, .. }| {
             let (chunk, head, padded) = (&chunks[task / heads], task % heads, floats / key_dim);
             // SAFETY: the batch has each sequence once, and this task alone has this head of it.
             let state = unsafe { slots.resume(chunk, offset + head * floats, floats) };
             let (queries, rest) = block.split_at_mut(BLOCK_TOKENS * key_dim);
             let (keys, values) = rest.split_at_mut(BLOCK_TOKENS * key_dim);
-            let ([query_at, key_at, value_at], own) = (rule.columns(head), head * value_dim..(head + 1) * value_dim);
+            let ([query_at, key_at, value_at], own) = (scan.columns(head), head * value_dim..(head + 1) * value_dim);
             vectorized!(s, {
                 let mut rates = [Rates::default(); BLOCK_TOKENS];
                 for first in chunk.rows.clone().step_by(BLOCK_TOKENS) {
@@ -145,24 +154,35 @@ impl CpuState {
                     for (nth, row) in rows.clone().enumerate() {
                         [&query_at, &key_at, &value_at].into_iter().for_each(|columns| qkv.prefetch(s, row, columns));
                         [z, out].into_iter().for_each(|later| later.prefetch(s, row, &own));
-                        let (from, length) = (qkv.row(row), (key_dim as f32).powf(-0.5));
-                        set_length(s, &mut queries[nth * key_dim..][..key_dim], &from[query_at.clone()], length);
-                        set_length(s, &mut keys[nth * key_dim..][..key_dim], &from[key_at.clone()], 1.0);
+                        let (from, at) = (qkv.row(row), nth * key_dim..(nth + 1) * key_dim);
+                        let (query, key) = (&mut queries[at.clone()], &mut keys[at]);
+                        query.copy_from_slice(&from[query_at.clone()]);
+                        key.copy_from_slice(&from[key_at.clone()]);
                         let (value, padding) = values[nth * padded..][..padded].split_at_mut(value_dim);
                         value.copy_from_slice(&from[value_at.clone()]);
                         padding.fill(0.0);
-                        rates[nth] = Rates::new(rule, head, alpha.row(row)[head], beta.row(row)[head]);
+                        rates[nth] = Rates::new(scan, head, alpha.row(row)[head]);
+                        if DELTA {
+                            set_length(s, query, (key_dim as f32).powf(-0.5));
+                            set_length(s, key, 1.0);
+                            rates[nth].beta = 1.0 / (1.0 + (-beta.row(row)[head]).exp());
+                        }
                     }
-                    let width = STRIP_VECTORS * S::LANES;
+                    let (width, rates) = (STRIP_VECTORS * S::LANES, &rates[..rows.len()]);
                     for (nth, strip) in state.chunks_exact_mut(key_dim * width).enumerate() {
-                        scan(s, strip, &rates[..rows.len()], [queries, keys], &mut values[nth * width..], padded);
+                        scan_strip::<S, DELTA>(s, strip, rates, [queries, keys], &mut values[nth * width..], padded);
                     }
-                    for (row, result) in rows.zip(values.chunks_exact(padded)) {
+                    for (row, result) in rows.zip(values.chunks_exact_mut(padded)) {
+                        let result = &mut result[..value_dim];
+                        match scan.skip() {
+                            Some(skip) => add_scaled(result, skip[head], &qkv.row(row)[value_at.clone()]),
+                            None => normalize(s, result, Some(&scan.norm)),
+                        }
+                        // SAFETY: as above. `out` may be `z`, which is done with before that is written.
+                        let gates = unsafe { z.part(row, own.clone()) };
+                        map_pairs(s, result, gates, inlined!(|x, z| s.mul(s.mul(x, z), sigmoid(s, z))));
                         // SAFETY: as above.
-                        let out = unsafe { out.part(row, own.clone()) };
-                        out.copy_from_slice(&result[..value_dim]);
-                        normalize(s, out, Some(&rule.norm));
-                        map_pairs(s, out, &z.row(row)[own.clone()], inlined!(|x, z| s.mul(s.mul(x, z), sigmoid(s, z))));
+                        unsafe { out.part(row, own.clone()) }.copy_from_slice(result);
                     }
                 }
             })
@@ -178,23 +198,24 @@ struct Rates {
 }
 
 impl Rates {
-    fn new(rule: &DeltaRule, head: usize, alpha: f32, beta: f32) -> Rates {
+    /// With `dt` for `beta`.
+    fn new(scan: &Scan, head: usize, alpha: f32) -> Rates {
+        let dt = softplus(alpha + scan.dt_bias[head]);
         // A smaller decay would only make denormals, which are slow.
-        let power = (rule.a[head] * softplus(alpha + rule.dt_bias[head]) * LOG2_E).clamp(-60.0, f32::INFINITY);
-        Rates { decay: power.exp2(), beta: 1.0 / (1.0 + (-beta).exp()) }
+        Rates { decay: (scan.a[head] * dt * LOG2_E).clamp(-60.0, f32::INFINITY).exp2(), beta: dt }
     }
 }
 
 #[inline(always)]
-fn set_length<S: Simd>(s: S, out: &mut [f32], vector: &[f32], length: f32) {
-    out.copy_from_slice(vector);
-    scale(out, length / (squares(s, vector) + L2_EPSILON).sqrt());
+fn set_length<S: Simd>(s: S, vector: &mut [f32], length: f32) {
+    scale(vector, length / (squares(s, vector) + L2_EPSILON).sqrt());
 }
 
 /// Takes a strip of a state's columns through some tokens, and replaces their values, which are `stride` apart, with
-/// their results. The pass that writes one token also reads what the state recalls for the next one's key.
+/// their results. For the delta rule, the pass that writes one token also reads what the state recalls for the next
+/// one's key.
 #[inline(always)]
-fn scan<S: Simd>(
+fn scan_strip<S: Simd, const DELTA: bool>(
     s: S,
     strip: &mut [f32],
     rates: &[Rates],
@@ -204,7 +225,7 @@ fn scan<S: Simd>(
 ) {
     let (width, zeros) = (STRIP_VECTORS * S::LANES, [s.splat(0.0); STRIP_VECTORS]);
     let (key_dim, mut recalled) = (strip.len() / width, zeros);
-    for (line, key) in strip.chunks_exact(width).zip(keys) {
+    for (line, key) in strip.chunks_exact(width).zip(keys).filter(|_| DELTA) {
         count!(v in STRIP_VECTORS => {
             recalled[v] = s.mul_add(s.get(&line[v * S::LANES..]), s.splat(*key), recalled[v]);
         });
@@ -223,7 +244,9 @@ fn scan<S: Simd>(
                 let state = s.mul_add(s.get(&line[v * S::LANES..]), decay, s.mul(s.splat(*key), delta[v]));
                 s.set(&mut line[v * S::LANES..], state);
                 result[v] = s.mul_add(state, s.splat(*query), result[v]);
-                recalled[v] = s.mul_add(state, s.splat(*next), recalled[v]);
+                if DELTA {
+                    recalled[v] = s.mul_add(state, s.splat(*next), recalled[v]);
+                }
             });
         }
         count!(v in STRIP_VECTORS => {

@@ -19,10 +19,15 @@ pub(super) fn squares<S: Simd>(s: S, row: &[f32]) -> f32 {
 
 #[inline(always)]
 pub(super) fn normalize<S: Simd>(s: S, row: &mut [f32], norm: Option<&RmsNorm>) {
-    let Some(RmsNorm { weight, epsilon }) = norm else { return };
-    let row = &mut row[..weight.len()];
+    if let Some(RmsNorm { weight, epsilon }) = norm {
+        normalize_by(s, &mut row[..weight.len()], weight, *epsilon);
+    }
+}
+
+#[inline(always)]
+pub(super) fn normalize_by<S: Simd>(s: S, row: &mut [f32], weight: &[f32], epsilon: f32) {
     let scale = 1.0 / (squares(s, row) / row.len() as f32 + epsilon).sqrt();
-    for (value, weight) in row.iter_mut().zip(weight.iter()) {
+    for (value, weight) in row.iter_mut().zip(weight) {
         *value *= scale * weight;
     }
 }
@@ -66,6 +71,12 @@ pub(super) fn sigmoid<S: Simd>(s: S, x: S::F) -> S::F {
     s.div(s.splat(1.0), s.add(s.splat(1.0), s.exp2(s.mul(x, s.splat(-LOG2_E)))))
 }
 
+/// `cap · tanh(x / cap)`.
+#[inline(always)]
+pub(super) fn soft_cap<S: Simd>(s: S, x: S::F, cap: f32) -> S::F {
+    s.mul_add(sigmoid(s, s.mul(x, s.splat(2.0 / cap))), s.splat(2.0 * cap), s.splat(-cap))
+}
+
 /// `gelu(x) = x · sigmoid(slope · x)`.
 #[inline(always)]
 fn gelu_slope<S: Simd>(s: S, x: S::F) -> S::F {
@@ -98,6 +109,7 @@ pub(super) fn apply_gate<S: Simd>(s: S, values: &mut [f32], gates: &[f32], activ
     match activation {
         GateActivation::Sigmoid => map_pairs(s, own, gates, inlined!(|x, g| s.mul(x, sigmoid(s, g)))),
         GateActivation::Softplus => own.iter_mut().zip(gates).for_each(|(x, g)| *x *= softplus(*g)),
+        GateActivation::Identity => map_pairs(s, own, gates, inlined!(|x, g| s.mul(x, g))),
         GateActivation::Gelu => {
             map_pairs(s, own, gates, inlined!(|x, g| s.mul(s.mul(x, g), sigmoid(s, s.mul(g, gelu_slope(s, g))))))
         }
@@ -107,13 +119,17 @@ pub(super) fn apply_gate<S: Simd>(s: S, values: &mut [f32], gates: &[f32], activ
     }
 }
 
-/// Combines `ups` into `gates`. Both hold whole vectors.
+/// Combines `ups` into `gates`, whatever those hold if the activation has no gate. Both hold whole vectors.
 #[inline(always)]
 pub(super) fn activate<S: Simd>(s: S, activation: Activation, gates: &mut [f32], ups: &[f32]) {
     for (gates, ups) in gates.chunks_exact_mut(S::LANES).zip(ups.chunks_exact(S::LANES)) {
         let (mut gate, mut up) = (s.get(gates), s.get(ups));
-        // Each activation is `up · gate · sigmoid(slope · gate)`.
+        // Each activation with a gate is `up · gate · sigmoid(slope · gate)`.
         let slope = match activation {
+            Activation::SquaredRelu => {
+                s.set(gates, s.mul(up, s.max(s.splat(0.0), up)));
+                continue;
+            }
             Activation::Silu => s.splat(1.0),
             Activation::Gelu => gelu_slope(s, gate),
             Activation::ClampedSilu => {

@@ -1,5 +1,7 @@
 //! Paged attention: storing keys and values, and attending to them.
 
+use std::f32::consts::LOG2_E;
+
 use super::batch::BatchView;
 use super::blocks::padded;
 use super::driver::{DevicePtr, LaunchConfig};
@@ -50,6 +52,8 @@ parameters! {
         parts: [DevicePtr; 3],
         key_dim: i32,
         window: i32,
+        cap: f32,
+        unused: f32,
     }
 }
 
@@ -143,6 +147,8 @@ impl CudaState {
             parts: [sums, sums.after::<f32>(parts * padded(value_dim)), self.scratch.counters.start],
             key_dim: int(spec.key_dim),
             window: int(spec.window.unwrap_or(usize::MAX)),
+            cap: attention.logit_cap.unwrap_or(0.0) * LOG2_E,
+            unused: 0.0,
         };
 
         // One block must be the only reader of each new token, and no result may land on a token that is yet to be stored.

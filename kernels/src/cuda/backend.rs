@@ -14,8 +14,8 @@ use super::state::{CudaState, Destination, Picked};
 use super::weights::GpuWeights;
 use crate::error::{DeviceError, Result};
 use crate::{
-    Allocation, Attention, Backend, Buffer, CausalConv, Chunk, CompressedKv, DeltaRule, ExpertPick, Factor,
-    GateActivation, GatedMlp, HcWeights, Input, KvCache, Linear, Matrix, Output, PageId, RmsNorm, Router, StateSlot,
+    Allocation, Attention, Backend, Buffer, CausalConv, Chunk, CompressedKv, ExpertPick, Factor, GateActivation,
+    HcWeights, Input, KvCache, Linear, Matrix, Mlp, Output, PageId, RmsNorm, Router, Scan, StateSlot,
 };
 
 /// A back end that has these weights, those experts on the host, and no others.
@@ -120,7 +120,7 @@ impl Backend for CudaBackend {
     fn rms_norm(&mut self, x: Buffer, norm: &RmsNorm, out: Output) {
         self.attempt(|cuda, _| {
             let out = cuda.destination(out, cuda.source(x).1)?;
-            cuda.rms_norm(x, 0..cuda.batch.rows(), norm, out)
+            cuda.rms_norm(x, 0..cuda.batch.rows(), (norm, 1), out)
         });
     }
 
@@ -176,8 +176,8 @@ impl Backend for CudaBackend {
         self.attempt(|cuda, _| cuda.causal_conv(conv, x));
     }
 
-    fn delta_rule(&mut self, rule: &DeltaRule, inputs: [Buffer; 4], out: Buffer) {
-        self.attempt(|cuda, _| cuda.delta_rule(rule, inputs, out));
+    fn scan(&mut self, scan: &Scan, inputs: [Buffer; 4], out: Buffer) {
+        self.attempt(|cuda, _| cuda.scan(scan, inputs, out));
     }
 
     fn hc_pre(&mut self, residual: Buffer, mixes: Buffer, weights: &HcWeights, out: Buffer) {
@@ -192,7 +192,7 @@ impl Backend for CudaBackend {
         self.attempt(|cuda, _| cuda.route(x, router));
     }
 
-    fn feed_forward(&mut self, x: Input, dense: Option<&GatedMlp>, experts: Option<&GatedMlp>, out: Output) {
+    fn feed_forward(&mut self, x: Input, dense: Option<&Mlp>, experts: Option<&Mlp>, out: Output) {
         self.attempt(|cuda, _| cuda.feed_forward(x, dense, experts, out));
     }
 
@@ -219,7 +219,7 @@ impl Backend for CudaBackend {
         self.read_back(rows.len() * stride, |cuda, start| {
             // No warm-up reads hidden states, so this way to end a step has no graph.
             cuda.queue.start_step(None);
-            cuda.rms_norm(x, rows, norm, Destination { start, stride, add: false })
+            cuda.rms_norm(x, rows, (norm, 1), Destination { start, stride, add: false })
         })
     }
 

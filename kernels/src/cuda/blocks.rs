@@ -21,8 +21,12 @@ impl DeviceBlocks {
     pub fn of(format: Format) -> DeviceBlocks {
         let weights = format.block_weights().max(32);
         let (bytes, rest) = (format.bytes_for(weights), format.bytes_for(weights) % 16);
-        let rest_is_last = matches!(format, Format::Q2_K | Format::Q3_K | Format::Q6_K);
-        DeviceBlocks { weights, body: bytes - rest, rest, body_at: if rest_is_last { 0 } else { rest } }
+        let body_at = match format {
+            Format::Q2_K | Format::Q3_K | Format::Q6_K | Format::IQ1_M => 0,
+            Format::IQ2_XS | Format::IQ3_S => 2,
+            _ => rest,
+        };
+        DeviceBlocks { weights, body: bytes - rest, rest, body_at }
     }
 
     pub fn per_row(self, matrix: &Matrix) -> usize {

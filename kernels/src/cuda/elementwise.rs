@@ -25,12 +25,19 @@ impl CudaState {
         self.queue.launch(module, "dequantize_rows", config, arguments![planes, int(rows), int(cols), scale, out])
     }
 
-    /// Each run of values is a row to the kernel.
-    pub(super) fn rms_norm(&mut self, x: Buffer, rows: Range<usize>, norm: &RmsNorm, out: Destination) -> Result<()> {
-        let ((x, width), len, add) = (self.source(x), norm.weight.len(), i32::from(out.add));
-        let (x, norm) = (x.after::<f32>(rows.start * width), self.weights.norm(Some(norm))?);
+    /// The norm's weights are cut into `groups`, which a row's runs take in turn. Each run is a row to the kernel.
+    pub(super) fn rms_norm(
+        &mut self,
+        x: Buffer,
+        rows: Range<usize>,
+        (norm, groups): (&RmsNorm, usize),
+        out: Destination,
+    ) -> Result<()> {
+        let ((x, width), len, add) = (self.source(x), norm.weight.len() / groups, i32::from(out.add));
+        let (x, mut norm) = (x.after::<f32>(rows.start * width), self.weights.norm(Some(norm))?);
+        norm.len = int(len);
         let config = LaunchConfig::whole_rows(rows.len() * width / len, len);
-        self.queue.launch(Module::Rows, "rms_norm", config, arguments![x, int(len), norm, out.start, add])
+        self.queue.launch(Module::Rows, "rms_norm", config, arguments![x, norm, int(groups), out.start, add])
     }
 
     pub(super) fn multiply_values(&mut self, x: Buffer, columns: Range<usize>, by: Factor, out: Output) -> Result<()> {

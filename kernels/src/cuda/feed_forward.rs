@@ -1,4 +1,4 @@
-//! Gated MLPs and mixtures of experts. Experts are picked and sorted on the device, so the host never waits to learn
+//! MLPs and mixtures of experts. Experts are picked and sorted on the device, so the host never waits to learn
 //! where tokens went.
 
 use super::driver::{DevicePtr, LaunchConfig};
@@ -9,13 +9,12 @@ use super::scratch::{FEW_ROWS, most_tiles};
 use super::staged::{RowSource, StagedRows, WantedForms};
 use super::state::{CudaState, Destination, Picked};
 use crate::error::{Result, fail};
-use crate::{ExpertGroups, GatedMlp, Input, Output, Router};
+use crate::{ExpertGroups, Input, Mlp, Output, Router};
 
 parameters! {
     struct RoutingParams {
         bias: DevicePtr,
         by_token: DevicePtr,
-        expert_scales: DevicePtr,
         normalize: i64,
         experts: i32,
         used: i32,
@@ -58,7 +57,6 @@ impl CudaState {
         let routing = RoutingParams {
             bias: self.weights.vector(routing.bias.as_ref())?,
             by_token: self.weights.vector(routing.by_token.as_ref())?,
-            expert_scales: self.weights.vector(routing.expert_scales.as_ref())?,
             experts: int(experts),
             used: int(routing.used),
             scoring: routing.scoring as i32,
@@ -72,7 +70,7 @@ impl CudaState {
         self.queue.launch(Module::Experts, "route", config, arguments![tokens, logits, routing, parts, weights])
     }
 
-    fn picked_among(&self, experts: &GatedMlp) -> Result<Picked> {
+    fn picked_among(&self, experts: &Mlp) -> Result<Picked> {
         match self.picked.filter(|picked| picked.experts <= experts.down.weight.parts()) {
             Some(picked) => Ok(picked),
             None => fail!("the batch has not been routed to these experts"),
@@ -82,8 +80,8 @@ impl CudaState {
     pub(super) fn feed_forward(
         &mut self,
         x: Input,
-        dense: Option<&GatedMlp>,
-        experts: Option<&GatedMlp>,
+        dense: Option<&Mlp>,
+        experts: Option<&Mlp>,
         out: Output,
     ) -> Result<()> {
         let picked = experts.map(|experts| self.picked_among(experts)).transpose()?;
@@ -103,7 +101,7 @@ impl CudaState {
             started[index] = mlp.map_or(Ok(None), |mlp| self.start_as_vectors(source, mlp, picked, room))?;
         }
         let in_tiles = mlps.iter().zip(&started).filter_map(|((mlp, _), started)| mlp.filter(|_| started.is_none()));
-        let wanted = self.wanted_forms(rows, in_tiles.flat_map(|mlp| [&mlp.gate, &mlp.up]));
+        let wanted = self.wanted_forms(rows, in_tiles.flat_map(Mlp::inputs));
         let staged = (wanted.bytes || wanted.halves).then(|| self.stage_input(source, rows, wanted)).transpose()?;
 
         for ((mlp, picked), started) in mlps.into_iter().zip(started) {
@@ -123,14 +121,14 @@ impl CudaState {
     fn start_as_vectors(
         &mut self,
         x: RowSource,
-        GatedMlp { gate, up, down, activation }: &GatedMlp,
+        Mlp { gate, up, down, activation }: &Mlp,
         picked: Option<Picked>,
         room: DevicePtr,
     ) -> Result<Option<(RowSource, VectorSlots)>> {
         let (rows, hidden) = (self.batch.rows(), RowSource::plain(room, down.weight.cols()));
         let (most, used) = picked.map_or((1, 1), |picked| (FEW_ROWS, picked.used));
-        let fits = self.fits_vector(x, 1, gate) && self.fits_vector(hidden, used, down);
-        if rows > most || !fits || gate.weight.format() != up.weight.format() {
+        let fits = self.fits_vector(x, 1, up) && self.fits_vector(hidden, used, down);
+        if rows > most || !fits || gate.as_ref().is_some_and(|gate| gate.weight.format() != up.weight.format()) {
             return Ok(None);
         }
         self.scratch.activated.room::<f32>(2 * rows * used * down.weight.cols())?;
@@ -138,11 +136,12 @@ impl CudaState {
         let slots = VectorSlots { parts, used: int(used), ..VectorSlots::PLAIN };
         let into = Destination { start: room, stride: down.weight.cols(), add: false };
         let gated = VectorSlots { gating: (*activation).into(), ..slots };
-        self.multiply_vectors((x, rows), gated, &[(gate, into), (up, into)])?;
+        let both = [(gate.as_ref().unwrap_or(up), into), (up, into)];
+        self.multiply_vectors((x, rows), gated, &both[usize::from(gate.is_none())..])?;
         Ok(Some((hidden, VectorSlots { weights, ..slots })))
     }
 
-    fn apply_experts(&mut self, x: StagedRows, picked: Picked, experts: &GatedMlp, out: Destination) -> Result<()> {
+    fn apply_experts(&mut self, x: StagedRows, picked: Picked, experts: &Mlp, out: Destination) -> Result<()> {
         let ([parts, weights, order, tiles], count) = (self.route_lists(picked)?, x.rows * picked.used);
         let [groups, sharing] = [most_tiles(count, picked.experts), picked.used].map(int);
         let slots = TileSlots { order, tiles, count: int(count), sharing, groups, ..TileSlots::each_row(x) };
@@ -164,13 +163,15 @@ impl CudaState {
     }
 
     /// The activation is applied while the first half's results are staged for the second.
-    fn apply_mlp(&mut self, x: StagedRows, slots: TileSlots, mlp: &GatedMlp, out: Destination) -> Result<()> {
+    fn apply_mlp(&mut self, x: StagedRows, slots: TileSlots, mlp: &Mlp, out: Destination) -> Result<()> {
         let (count, hidden) = (slots.count as usize, mlp.down.weight.cols());
         let (gates, ups) =
             (self.scratch.gates.room::<f32>(count * hidden)?, self.scratch.ups.room::<f32>(count * hidden)?);
         let into = |start| Destination { start, stride: hidden, add: false };
-        self.multiply(x, slots, &[(&mlp.gate, into(gates)), (&mlp.up, into(ups))])?;
-        let (source, gated) = ((RowSource::plain(gates, hidden), count), Some((ups, mlp.activation.into())));
+        let both = [(mlp.gate.as_ref().unwrap_or(&mlp.up), into(gates)), (&mlp.up, into(ups))];
+        let used = &both[usize::from(mlp.gate.is_none())..];
+        self.multiply(x, slots, used)?;
+        let (source, gated) = ((RowSource::plain(used[0].1.start, hidden), count), Some((ups, mlp.activation.into())));
         let wanted = self.wanted_forms(count, [&mlp.down]);
         let hidden = StagedRows::new(&mut self.queue, source, gated, wanted, &self.scratch.hidden)?;
         self.multiply(hidden, TileSlots { sharing: 1, ..slots }, &[(&mlp.down, out)])

@@ -15,7 +15,7 @@ use super::state::{CudaState, Picked};
 use super::weights::{Planes, transfer_bytes};
 use crate::error::{Result, fail};
 use crate::weights::MatrixKey;
-use crate::{Backend, BackendLayout, Buffer, Chunk, GatedMlp, Input, Matrix, Output, WeightSet};
+use crate::{Backend, BackendLayout, Buffer, Chunk, Input, Matrix, Mlp, Output, WeightSet};
 
 /// The most bytes of experts that are on the card at one time, unless one alone is larger.
 const STREAMED_BYTES: usize = 128 << 20;
@@ -28,8 +28,8 @@ const INPUT: Buffer = Buffer(0);
 const RESULT: Buffer = Buffer(1);
 
 pub struct HostExperts {
-    /// Their biases must be on the card too.
-    pub stacks: Vec<GatedMlp>,
+    /// Their scales and biases must be on the card too.
+    pub stacks: Vec<Mlp>,
     /// Made for [`host_experts_layout`], with no pages.
     pub backend: Box<dyn Backend>,
 }
@@ -47,7 +47,7 @@ pub fn streaming_rows(layout: &BackendLayout) -> usize {
 }
 
 /// What streaming these experts takes on a card.
-pub fn streaming_bytes(stacks: &[GatedMlp]) -> usize {
+pub fn streaming_bytes(stacks: &[Mlp]) -> usize {
     buffer_sizes(&WeightSet::matrices_of(stacks).matrices).iter().map(|bytes| bytes.next_multiple_of(GRANULE)).sum()
 }
 
@@ -109,8 +109,8 @@ impl CudaState {
     pub(super) fn feed_forward_on_host(
         &mut self,
         x: Input,
-        dense: Option<&GatedMlp>,
-        (experts, picked): (&GatedMlp, Picked),
+        dense: Option<&Mlp>,
+        (experts, picked): (&Mlp, Picked),
         out: Output,
     ) -> Result<()> {
         let (rows, width) = (self.batch.rows(), self.source(x.0).1);
@@ -128,7 +128,7 @@ impl CudaState {
         host.feed_forward(Input(INPUT, x.1), None, Some(experts), Output::Set(RESULT));
         let results = self.scratch.results.room::<f32>(rows * width)?;
         self.queue.upload(results, host.read(RESULT)?)?;
-        copy_columns(&mut self.queue, (results, width), [rows, width], [DevicePtr::NULL; 2], out)
+        copy_columns(&mut self.queue, (results, width), [rows, width], [DevicePtr::NULL; 3], out)
     }
 
     pub(super) fn note_needed_experts(&mut self) -> Result<()> {

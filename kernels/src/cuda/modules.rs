@@ -53,7 +53,7 @@ impl Module {
             Module::Heads => &["store_kv", "prepare_queries"],
             Module::Compressed => &["compress", "score_entries", "merge_top_k", "attend_compressed"],
             Module::HyperConnection => &["hc_sinkhorn", "hc_pre", "hc_post"],
-            Module::Recurrent => &["causal_conv", "delta_rule", "gated_norm"],
+            Module::Recurrent => &["causal_conv", "delta_rule", "selective_scan", "gated_norm"],
             Module::Matmul(_) => &["matmul_vec", "matmul_combine", "matmul_mma", "dequantize_panel", "dequantize_rows"],
             Module::Attention(_) => &["attend", "attend_few"],
         }

@@ -8,7 +8,7 @@ use super::queue::{arguments, int, parameters};
 use super::state::CudaState;
 use crate::error::{Result, fail};
 use crate::recurrent::{L2_EPSILON, SlotLayout};
-use crate::{Allocation, Buffer, CausalConv, DeltaRule, Output, RecurrentState, StateSlot};
+use crate::{Allocation, Buffer, CausalConv, Output, RecurrentState, Scan, StateSlot};
 
 /// These two are those of `recurrent.cu`.
 const WIDEST_KEY: usize = 128;
@@ -28,15 +28,18 @@ parameters! {
         silu: i64,
     }
 
-    struct DeltaParams {
+    struct ScanParams {
         a: DevicePtr,
         dt_bias: DevicePtr,
+        skip: DevicePtr,
         key_heads: i32,
         key_dim: i32,
         value_heads: i32,
         value_dim: i32,
         tiled: i32,
+        starts: [i32; 3],
         epsilon: f32,
+        unused: f32,
     }
 }
 
@@ -60,9 +63,9 @@ impl CudaSlots {
     }
 }
 
-pub(super) fn check_width(rule: &DeltaRule) -> Result<()> {
-    if rule.key_dim > WIDEST_KEY {
-        fail!("recurrent heads with keys of {} are too wide for the GPU's kernels", rule.key_dim);
+pub(super) fn check_width(scan: &Scan) -> Result<()> {
+    if scan.key_dim > WIDEST_KEY {
+        fail!("recurrent heads with keys of {} are too wide for the GPU's kernels", scan.key_dim);
     }
     Ok(())
 }
@@ -92,30 +95,33 @@ impl CudaState {
         self.queue.launch(Module::Recurrent, "causal_conv", config, arguments![chunks, state, params, x])
     }
 
-    pub(super) fn delta_rule(&mut self, rule: &DeltaRule, inputs: [Buffer; 4], out: Buffer) -> Result<()> {
-        check_width(rule)?;
-        let (heads, dim) = (rule.value_heads(), rule.value_dim());
-        let params = DeltaParams {
-            a: self.weights.vector(Some(&rule.a))?,
-            dt_bias: self.weights.vector(Some(&rule.dt_bias))?,
-            key_heads: int(rule.key_heads),
-            key_dim: int(rule.key_dim),
+    pub(super) fn scan(&mut self, scan: &Scan, inputs: [Buffer; 4], out: Buffer) -> Result<()> {
+        check_width(scan)?;
+        let (rows, heads, dim) = (self.batch.rows(), scan.value_heads(), scan.value_dim);
+        let params = ScanParams {
+            a: self.weights.vector(Some(&scan.a))?,
+            dt_bias: self.weights.vector(Some(&scan.dt_bias))?,
+            skip: self.weights.vector(scan.skip())?,
+            key_heads: int(scan.key_heads),
+            key_dim: int(scan.key_dim),
             value_heads: int(heads),
             value_dim: int(dim),
-            tiled: rule.tiled.into(),
+            tiled: scan.is_tiled().into(),
+            starts: scan.starts().map(int),
             epsilon: L2_EPSILON,
+            unused: 0.0,
         };
-        let (chunks, state) = (self.table.view(0).chunks, self.slots.params(rule.state())?);
+        let (chunks, state) = (self.table.view(0).chunks, self.slots.params(scan.state())?);
         let [qkv, z, beta, alpha] = inputs.map(|input| self.source(input).0);
-        let (out, module) = (self.destination(Output::Set(out), heads * dim)?.start, Module::Recurrent);
+        let (out, module) = (self.destination(Output::Set(out), heads * dim)?, Module::Recurrent);
         let config = LaunchConfig::new([dim.div_ceil(BLOCK_COLUMNS), heads, self.batch.chunks().len()], 128);
+        if scan.skip().is_some() {
+            self.queue.launch(module, "selective_scan", config, arguments![chunks, state, params, qkv, z, alpha, z])?;
+            return self.rms_norm(inputs[1], 0..rows, (&scan.norm, scan.key_heads), out);
+        }
+        let (out, norm) = (out.start, self.weights.norm(Some(&scan.norm))?);
         self.queue.launch(module, "delta_rule", config, arguments![chunks, state, params, qkv, beta, alpha, out])?;
-        let (norm, count) = (self.weights.norm(Some(&rule.norm))?, self.batch.rows() * heads);
-        self.queue.launch(
-            module,
-            "gated_norm",
-            LaunchConfig::flat(32 * count, 128),
-            arguments![out, z, norm, int(count)],
-        )
+        let config = LaunchConfig::flat(32 * rows * heads, 128);
+        self.queue.launch(module, "gated_norm", config, arguments![out, z, norm, int(rows * heads)])
     }
 }

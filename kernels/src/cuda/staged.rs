@@ -43,8 +43,8 @@ impl RowSource {
 impl Gating {
     pub const NONE: Gating = Gating { activation: 0, limit: 0.0 };
 
-    pub fn is_set(self) -> bool {
-        self.activation != 0
+    pub fn has_gate(self) -> bool {
+        (1..=4).contains(&self.activation)
     }
 }
 
@@ -55,6 +55,7 @@ impl From<Activation> for Gating {
             Activation::Gelu => (2, 0.0),
             Activation::ClampedSilu => (3, 0.0),
             Activation::BoundedSilu(limit) => (4, limit),
+            Activation::SquaredRelu => (5, 0.0),
         };
         Gating { activation, limit }
     }
@@ -76,7 +77,7 @@ pub(super) struct StagedRows {
 }
 
 impl StagedRows {
-    /// With `gated`, the source has the gates of a gated MLP, and these are its `ups`.
+    /// With `gated`, the source has the gates of an MLP, and these are its `ups`.
     pub fn new(
         queue: &mut Queue,
         (source, rows): (RowSource, usize),

@@ -2,9 +2,7 @@
 
 use super::{CachedHeads, PlainRows};
 use crate::recurrent::L2_EPSILON;
-use crate::{
-    Activation, Attention, CausalConv, DeltaRule, GateActivation, GatedMlp, KvCache, Linear, RmsNorm, Rope, RopeStyle,
-};
+use crate::{Activation, Attention, CausalConv, GateActivation, KvCache, Linear, Mlp, RmsNorm, Rope, RopeStyle, Scan};
 
 fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + (-x).exp())
@@ -15,6 +13,7 @@ pub(super) fn gate(activation: GateActivation, g: f32) -> f32 {
         GateActivation::Sigmoid => sigmoid(g),
         GateActivation::Softplus => f64::from(g).exp().ln_1p() as f32,
         GateActivation::Gelu => g * 0.5 * (1.0 + (0.797_884_6 * (g + 0.044_715 * g.powi(3))).tanh()),
+        GateActivation::Identity => g,
     }
 }
 
@@ -58,6 +57,10 @@ pub(super) fn apply_rope(mut head: Vec<f32>, rope: &Rope, position: usize, way: 
     head
 }
 
+pub(super) fn capped(logit: f32, cap: Option<f32>) -> f32 {
+    cap.map_or(logit, |cap| cap * (logit / cap).tanh())
+}
+
 /// The weight of each logit. A sink takes its share and is left out.
 pub(super) fn softmax(logits: Vec<f32>, sink: Option<f32>) -> impl Iterator<Item = f32> {
     let peak = logits.iter().copied().chain(sink).fold(f32::NEG_INFINITY, f32::max);
@@ -74,7 +77,8 @@ pub(super) fn attended(
 ) -> Vec<f32> {
     let query = rotated(query, attention.query_norm.as_ref(), cache, position);
     let kv_head = head / (attention.heads / cache.kv_heads);
-    let logits = seen.iter().map(|seen| dot(&query, &seen.keys[kv_head]) * attention.scale_at(position)).collect();
+    let logits = seen.iter().map(|seen| dot(&query, &seen.keys[kv_head]) * attention.scale_at(position));
+    let logits = logits.map(|logit| capped(logit, attention.logit_cap)).collect();
     let mut output = vec![0.0; cache.value_dim];
     for (seen, weight) in seen.iter().zip(softmax(logits, attention.sinks.as_ref().map(|sinks| sinks[head]))) {
         add(&mut output, weight, &seen.values[kv_head]);
@@ -84,23 +88,24 @@ pub(super) fn attended(
 
 pub(super) fn apply(linear: &Linear, part: usize, inputs: &[Vec<f32>]) -> PlainRows {
     let (matrix, mut outputs) = (&linear.weight, vec![Vec::new(); inputs.len()]);
-    let mut weights = vec![0.0; matrix.cols()];
+    let (mut weights, scale) = (vec![0.0; matrix.cols()], linear.scale.as_ref().map_or(1.0, |scale| scale[part]));
     for row in 0..matrix.rows() {
         matrix.decode_row(part, row, &mut weights);
         let bias = linear.bias.as_ref().map_or(0.0, |bias| bias[part * matrix.rows() + row]);
-        outputs.iter_mut().zip(inputs).for_each(|(output, input)| output.push(dot(&weights, input) + bias));
+        outputs.iter_mut().zip(inputs).for_each(|(output, input)| output.push(scale * dot(&weights, input) + bias));
     }
     outputs
 }
 
-pub(super) fn apply_mlp(mlp: &GatedMlp, part: usize, inputs: &[Vec<f32>]) -> PlainRows {
+pub(super) fn apply_mlp(mlp: &Mlp, part: usize, inputs: &[Vec<f32>]) -> PlainRows {
     let combine = |(&g, &u): (&f32, &f32)| match mlp.activation {
         Activation::Silu => u * g * sigmoid(g),
         Activation::Gelu => u * gate(GateActivation::Gelu, g),
         Activation::ClampedSilu => (u.clamp(-7.0, 7.0) + 1.0) * g.min(7.0) * sigmoid(1.702 * g.min(7.0)),
         Activation::BoundedSilu(limit) => u.clamp(-limit, limit) * g.min(limit) * sigmoid(g.min(limit)),
+        Activation::SquaredRelu => u * u.max(0.0),
     };
-    let (gates, ups) = (apply(&mlp.gate, part, inputs), apply(&mlp.up, part, inputs));
+    let (gates, ups) = (apply(mlp.gate.as_ref().unwrap_or(&mlp.up), part, inputs), apply(&mlp.up, part, inputs));
     let hidden: PlainRows =
         gates.iter().zip(&ups).map(|(gate, up)| gate.iter().zip(up).map(combine).collect()).collect();
     apply(&mlp.down, part, &hidden)
@@ -119,24 +124,35 @@ pub(super) fn convolved(conv: &CausalConv, history: &mut Vec<f32>, row: &[f32]) 
     result
 }
 
-/// One token's step of the delta rule. A head's state has a run of `key_dim` for each value.
-pub(super) fn delta_step(rule: &DeltaRule, state: &mut [f32], [qkv, z, beta, alpha]: [&[f32]; 4]) -> Vec<f32> {
+/// One token's step of a scan. A head's state has a run of `key_dim` for each value.
+pub(super) fn scan_step(scan: &Scan, state: &mut [f32], [qkv, z, beta, alpha]: [&[f32]; 4]) -> Vec<f32> {
     let unit = |vector: &[f32]| -> Vec<f32> {
         let length = (dot(vector, vector) + L2_EPSILON).sqrt();
         vector.iter().map(|value| value / length).collect()
     };
     let mut output = Vec::new();
-    for (head, state) in state.chunks_mut(rule.head_floats()).enumerate() {
-        let [query, key, values] = rule.columns(head).map(|columns| &qkv[columns]);
-        let (query, key) = (unit(query), unit(key));
-        let decay = (rule.a[head] * gate(GateActivation::Softplus, alpha[head] + rule.dt_bias[head])).exp();
-        let step = |(column, value): (&mut [f32], &f32)| {
-            column.iter_mut().for_each(|entry| *entry *= decay);
-            add(column, (value - dot(column, &key)) * sigmoid(beta[head]), &key);
-            dot(column, &query) / (rule.key_dim as f32).sqrt()
-        };
-        let result: Vec<f32> = state.chunks_mut(rule.key_dim).zip(values).map(step).collect();
-        output.extend(normalized(&result, Some(&rule.norm)));
+    for (head, state) in state.chunks_mut(scan.head_floats()).enumerate() {
+        let [query, key, values] = scan.columns(head).map(|columns| &qkv[columns]);
+        let (unit_query, unit_key) = (unit(query), unit(key));
+        let dt = gate(GateActivation::Softplus, alpha[head] + scan.dt_bias[head]);
+        for (column, value) in state.chunks_mut(scan.key_dim).zip(values) {
+            column.iter_mut().for_each(|entry| *entry *= (scan.a[head] * dt).exp());
+            if let Some(skip) = scan.skip() {
+                add(column, value * dt, key);
+                output.push(dot(column, query) + skip[head] * value);
+            } else {
+                add(column, (value - dot(column, &unit_key)) * sigmoid(beta[head]), &unit_key);
+                output.push(dot(column, &unit_query) / (scan.key_dim as f32).sqrt());
+            }
+        }
     }
-    output.iter().zip(z).map(|(value, z)| value * z * sigmoid(*z)).collect()
+    let times_z = |row: Vec<f32>| -> Vec<f32> { row.iter().zip(z).map(|(value, z)| value * z * sigmoid(*z)).collect() };
+    if scan.skip().is_none() {
+        return times_z(output.chunks(scan.value_dim).flat_map(|head| normalized(head, Some(&scan.norm))).collect());
+    }
+    let (output, len) = (times_z(output), z.len() / scan.key_heads);
+    let group = |(values, weight): (&[f32], &[f32])| {
+        normalized(values, Some(&RmsNorm { weight: weight.to_vec().into(), epsilon: scan.norm.epsilon }))
+    };
+    output.chunks(len).zip(scan.norm.weight.chunks(len)).flat_map(group).collect()
 }

@@ -9,12 +9,12 @@ use std::ops::Range;
 use crate::error::Result;
 use crate::flat_batch::FlatBatch;
 use crate::{
-    Allocation, Attention, Backend, Buffer, CacheId, CausalConv, Chunk, CompressedKv, DeltaRule, ExpertPick, Factor,
-    GateActivation, GatedMlp, HcWeights, Input, KvCache, Linear, Matrix, Output, PAGE_TOKENS, PageId, RecurrentState,
-    RmsNorm, Router, StateSlot,
+    Allocation, Attention, Backend, Buffer, CacheId, CausalConv, Chunk, CompressedKv, ExpertPick, Factor,
+    GateActivation, HcWeights, Input, KvCache, Linear, Matrix, Mlp, Output, PAGE_TOKENS, PageId, RecurrentState,
+    RmsNorm, Router, Scan, StateSlot,
 };
 use arithmetic::{
-    add, apply, apply_mlp, apply_rope, attended, convolved, delta_step, dot, gated, normalized, rotated, softmax,
+    add, apply, apply_mlp, apply_rope, attended, capped, convolved, dot, gated, normalized, rotated, scan_step, softmax,
 };
 
 type PlainRows = Vec<Vec<f32>>;
@@ -249,9 +249,9 @@ impl Backend for Reference {
         }
     }
 
-    fn delta_rule(&mut self, rule: &DeltaRule, inputs: [Buffer; 4], out: Buffer) {
+    fn scan(&mut self, scan: &Scan, inputs: [Buffer; 4], out: Buffer) {
         let (inputs, rows) = (inputs.map(|input| self.input(Input(input, None))), 0..self.batch.rows());
-        let step = |row| delta_step(rule, self.state(rule.state(), row), inputs.each_ref().map(|rows| &rows[row][..]));
+        let step = |row| scan_step(scan, self.state(scan.state(), row), inputs.each_ref().map(|rows| &rows[row][..]));
         self.buffers[out.0] = rows.map(step).collect();
     }
 
@@ -289,7 +289,7 @@ impl Backend for Reference {
         }
     }
 
-    fn feed_forward(&mut self, x: Input, dense: Option<&GatedMlp>, experts: Option<&GatedMlp>, out: Output) {
+    fn feed_forward(&mut self, x: Input, dense: Option<&Mlp>, experts: Option<&Mlp>, out: Output) {
         let inputs = self.input(x);
         let mut outputs = match dense {
             Some(dense) => apply_mlp(dense, 0, &inputs),
@@ -316,9 +316,7 @@ impl Backend for Reference {
     fn logits(&mut self, x: Input, rows: Range<usize>, head: &Linear, cap: Option<f32>) -> Result<&mut [f32]> {
         self.batch.check_readable(&rows)?;
         self.read_back = apply(head, 0, &self.input(x)[rows]).concat();
-        if let Some(cap) = cap {
-            self.read_back.iter_mut().for_each(|logit| *logit = cap * (*logit / cap).tanh());
-        }
+        self.read_back.iter_mut().for_each(|logit| *logit = capped(*logit, cap));
         Ok(&mut self.read_back)
     }
 

@@ -99,6 +99,11 @@ fn windows_and_sinks() {
 }
 
 #[test]
+fn capped_logits() {
+    check("capped logits", Attention { logit_cap: Some(0.5), ..Attention::plain(4, 32) }, cache(2, 32), 0);
+}
+
+#[test]
 fn norms_gates_temperature_and_partial_rotation() {
     let mut rng = SynthRng(10);
     let (query_norm, temperature) = (Some(norm(&mut rng, 128)), Some(Temperature { beta: 0.1, length: 40 }));

@@ -9,7 +9,9 @@ fn gates_scalars_and_norms_of_runs() {
     let (mut rng, rows, width) = (SynthRng(1), 9, 75);
     let [x, gates, shared] = [2 * width, width, 1].map(|width| rng.values(rows * width));
     let (scalar, norm) = (vec![0.7].into(), norm(&mut rng, width / 3));
-    for activation in [GateActivation::Sigmoid, GateActivation::Softplus, GateActivation::Gelu] {
+    for activation in
+        [GateActivation::Sigmoid, GateActivation::Softplus, GateActivation::Gelu, GateActivation::Identity]
+    {
         compare(&format!("{activation:?}"), &layout(&[]), KvType::F16, 1e-5, |backend| {
             begin(backend, 2 * width, &x);
             backend.write(Y, width, &gates);
@@ -26,7 +28,7 @@ fn gates_scalars_and_norms_of_runs() {
 #[test]
 fn a_cap_does_not_hide_logits_that_are_not_finite() {
     let bias = Some(vec![1e9, -1e9, f32::INFINITY, f32::NAN].into());
-    let head = Linear { weight: SynthRng(1).matrix(Format::F32, [1, 4, 32]), bias };
+    let head = Linear { bias, ..SynthRng(1).matrix(Format::F32, [1, 4, 32]).into() };
     for name in Tier::available() {
         let mut backend = tier(name, 1, &layout(&[]), KvType::F16);
         begin(backend.as_mut(), 32, &[0.0; 32]);

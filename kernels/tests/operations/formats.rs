@@ -1,4 +1,4 @@
-//! The plain decoders, against an independent implementation and against blocks written out from the definitions.
+//! The plain decoders, against two independent implementations.
 
 use candle_core::Device;
 use candle_core::quantized::GgmlDType;
@@ -25,14 +25,26 @@ fn decoders_agree_with_candle() {
     }
 }
 
+/// `codebooks/make.py` makes the digests from the same noise.
 #[test]
-fn the_formats_that_candle_lacks() {
-    let (two, codes) = ([0x00, 0x40], [[0xf0, 0x87].as_slice(), &[0; 14]].concat());
-    let corners = |weights: &[f32]| [weights[0], weights[1], weights[16], weights[17]];
-    assert_eq!(corners(&decoded(Format::MXFP4, &[&[128], &codes[..]].concat())), [0.0, 12.0, -12.0, 0.0]);
-    assert_eq!(corners(&decoded(Format::IQ4_NL, &[&two, &codes[..]].concat())), [-254.0, -20.0, 226.0, 2.0]);
-    // The groups' scales are 0x21 - 32 and 0x1f - 32.
-    let weights = decoded(Format::IQ4_XS, &[&two, &[0b0110, 0, 0xf1, 0, 0, 0][..], &codes.repeat(8)].concat());
-    assert_eq!(corners(&weights), [-254.0, -20.0, 226.0, 2.0]);
-    assert_eq!(corners(&weights[32..]), [254.0, 20.0, -226.0, -2.0]);
+fn decoders_agree_with_the_gguf_package_on_random_blocks() {
+    const BLOCKS: usize = 256;
+    let noise = |at: usize| {
+        let mixed = (at as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        ((mixed ^ mixed >> 31).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 56) as u8
+    };
+    let numbers = include_bytes!("digests.bin").as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes));
+    let numbers: Vec<_> = numbers.collect();
+    for &format in Format::ALL.iter().filter(|format| format.block_weights() > 1) {
+        let expected = numbers.chunks(1 + BLOCKS).find(|list| list[0] == format as u32 as f32).unwrap();
+        let weights = decoded(format, &(0..BLOCKS * format.block_bytes()).map(noise).collect::<Vec<_>>());
+        let blocks = weights.chunks(format.block_weights()).zip(&expected[1..]);
+        let finite: Vec<_> = blocks.filter(|(_, digest)| digest.is_finite()).collect();
+        assert!(finite.len() > 200, "{format:?}");
+        for (block, digest) in finite {
+            let terms = || block.iter().zip(1..).map(|(weight, nth)| f64::from(*weight) * f64::from(nth).sqrt());
+            let (sum, size) = (terms().sum::<f64>(), terms().map(f64::abs).sum::<f64>());
+            assert!((sum - f64::from(*digest)).abs() <= 3e-7 * size + 1e-40, "{format:?}: {sum} is not {digest}");
+        }
+    }
 }

@@ -1,8 +1,6 @@
 //! The operations that are made of matmuls.
 
-use candor_kernels::{
-    Activation, ExpertPick, Format, GatedMlp, Input, Linear, Matrix, Output, Router, Routing, Scoring,
-};
+use candor_kernels::{Activation, ExpertPick, Format, Input, Linear, Matrix, Mlp, Output, Router, Routing, Scoring};
 
 use super::*;
 
@@ -11,7 +9,11 @@ const ROUNDED: f32 = 0.03;
 const EXACT: f32 = 1e-4;
 
 fn linear(rng: &mut SynthRng, format: Format, shape: [usize; 3]) -> Linear {
-    Linear { weight: rng.matrix(format, shape), bias: Some(rng.values(shape[0] * shape[1]).into()) }
+    Linear {
+        weight: rng.matrix(format, shape),
+        scale: Some(norm(rng, shape[0]).weight),
+        bias: Some(rng.values(shape[0] * shape[1]).into()),
+    }
 }
 
 /// Activations that no tier's rounding changes, as each is zero or the largest of its block.
@@ -53,13 +55,20 @@ fn the_largest_codes_do_not_overflow() {
                     .chunks(format.block_bytes())
                     .all(|block| block[at & !1] == 0 && block.get(at | 1).is_some_and(|high| high & 127 == 0))
             };
-            if format == Format::MXFP4 { at == 0 } else { zero(&a) && zero(&b) }
+            match format {
+                Format::MXFP4 => at == 0,
+                Format::NVFP4 => at < 4,
+                // Its unit is the top nibbles of four words.
+                Format::IQ1_M => at >= 48,
+                _ => zero(&a) && zero(&b),
+            }
         };
         for code in [0xff, 0x80, 0x77, 0x00] {
             let unit = if format == Format::MXFP4 { 127 } else { 0x3c };
             let row: Vec<u8> = (0..a.len()).map(|at| if is_unit(at) { unit } else { code }).collect();
             let linear = Linear {
                 weight: Matrix::new(format, [1, 32, 256], row.repeat(32).into()),
+                scale: None,
                 bias: Some(vec![1.0; 32].into()),
             };
             for tokens in [2, 10] {
@@ -111,15 +120,17 @@ fn each_head_has_its_own_projection() {
     }
 }
 
-fn mlp(rng: &mut SynthRng, formats: [Format; 3], [parts, hidden]: [usize; 2], activation: Activation) -> GatedMlp {
+fn mlp(rng: &mut SynthRng, formats: [Format; 3], [parts, hidden]: [usize; 2], activation: Activation) -> Mlp {
     let [gate, up] = [formats[0], formats[1]].map(|format| linear(rng, format, [parts, hidden, 256]));
-    GatedMlp { gate, up, down: linear(rng, formats[2], [parts, 256, hidden]), activation }
+    let gate = (activation != Activation::SquaredRelu).then_some(gate);
+    Mlp { gate, up, down: linear(rng, formats[2], [parts, 256, hidden]), activation }
 }
 
 #[test]
 fn every_activation_over_a_wide_range() {
     let mut rng = SynthRng(6);
-    for activation in [Activation::Silu, Activation::Gelu, Activation::ClampedSilu, Activation::BoundedSilu(0.5)] {
+    use Activation::*;
+    for activation in [Silu, Gelu, ClampedSilu, BoundedSilu(0.5), SquaredRelu] {
         for size in [1.0, 6.0, 300.0] {
             let dense = mlp(&mut rng, [Format::F32; 3], [1, 172], activation);
             let x: Vec<f32> = rng.values(3 * 256).iter().map(|value| size * value).collect();

@@ -1,7 +1,7 @@
-//! Convolutions and the delta rule, through sequences that start, share batches, and go on from copies of their state.
+//! Convolutions and scans, through sequences that start, share batches, and go on from copies of their state.
 
 use candor_kernels::{
-    Backend, BackendLayout, Buffer, CacheId, CausalConv, DeltaRule, KvType, StateSlot, SynthRng, Tier,
+    Backend, BackendLayout, Buffer, CacheId, CausalConv, KvType, Scan, ScanRule, StateSlot, SynthRng, Tier,
 };
 
 use crate::{OUT, X, Y, Z, chunk, compare, layout, norm, read, tier};
@@ -44,13 +44,18 @@ fn convolutions_of_every_length() {
 }
 
 #[test]
-fn the_delta_rule_with_heads_of_any_width_and_order() {
-    for (key_dim, value_dim, tiled) in [(128, 128, true), (64, 40, false), (22, 7, true)] {
+fn both_scans_with_heads_of_any_width_and_order() {
+    for (key_dim, value_dim, tiled) in
+        [(128, 128, Some(true)), (64, 40, Some(false)), (22, 7, Some(true)), (128, 64, None), (22, 7, None)]
+    {
         let mut rng = SynthRng(3);
         let (a, dt_bias) = (vec![-0.05, -0.3, -2.0, -0.001, -300.0, -0.1].into(), rng.values(6).into());
-        let rule =
-            DeltaRule { id: CacheId(0), key_heads: 2, key_dim, tiled, a, dt_bias, norm: norm(&mut rng, value_dim) };
-        let (buffers, states) = (vec![3072; 5], vec![rule.state()]);
+        let (rule, norm) = match tiled {
+            Some(tiled) => (ScanRule::Delta { tiled }, norm(&mut rng, value_dim)),
+            None => (ScanRule::Selective { skip: rng.values(6).into() }, norm(&mut rng, 6 * value_dim)),
+        };
+        let scan = Scan { id: CacheId(0), rule, key_heads: 2, key_dim, value_dim, a, dt_bias, norm };
+        let (buffers, states) = (vec![3072; 5], vec![scan.state()]);
         let layout = BackendLayout { buffers, states, recurrent_dim: key_dim, ..layout(&[]) };
         compare(&format!("{key_dim} by {value_dim}"), &layout, KvType::F16, 1e-3, |backend| {
             let (mut rng, inputs) = (SynthRng(4), [X, Y, Z, ALPHA]);
@@ -58,7 +63,7 @@ fn the_delta_rule_with_heads_of_any_width_and_order() {
                 for (input, width) in inputs.into_iter().zip([4 * key_dim + 6 * value_dim, 6 * value_dim, 6, 6]) {
                     backend.write(input, width, &rng.values(rows * width));
                 }
-                backend.delta_rule(&rule, inputs, OUT);
+                backend.scan(&scan, inputs, OUT);
                 read(backend, OUT)
             })
         });

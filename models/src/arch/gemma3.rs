@@ -3,7 +3,7 @@
 
 use candor_kernels::{Activation, RopeStyle};
 
-use super::{Architecture, Sliding};
+use super::{Architecture, Scales, Sliding, gemma};
 use crate::error::Result;
 use crate::keys::Keys;
 use crate::rope::{Implied, RopeScaling, Rules};
@@ -19,9 +19,8 @@ const ROPE: Rules = Rules {
 
 pub(super) const GEMMA3: Architecture = Architecture {
     sliding: Sliding::BeforeLastOf(6),
-    scales_embedding: true,
     epsilon: Some(1e-6),
-    trusts_logit_cap,
+    scales,
     ..Architecture::new("gemma3", ROPE, layer)
 };
 
@@ -44,9 +43,10 @@ fn is_ollamas(keys: Keys) -> bool {
 }
 
 /// Ollama's blobs of the 1B model state a cap that it was not trained with.
-fn trusts_logit_cap(keys: Keys, layers: usize) -> bool {
-    let is_default = keys.positive("final_logit_softcapping").is_ok_and(|cap| cap == Some(OLLAMA_DEFAULT_CAP));
-    !(layers == LAYERS_1B && (is_ollamas(keys) || is_default))
+fn scales(keys: Keys, layers: usize) -> Result<Scales> {
+    let mut scales = gemma::scales(keys, layers)?;
+    scales.logit_cap.take_if(|cap| layers == LAYERS_1B && (is_ollamas(keys) || *cap == OLLAMA_DEFAULT_CAP));
+    Ok(scales)
 }
 
 /// From 4B up the models are scaled eightfold, which Ollama's blobs of them do not say.
@@ -61,10 +61,7 @@ fn implied(keys: Keys) -> Result<Implied> {
 
 fn layer(block: &mut Block) -> Result<Layer> {
     let mut self_attn = block.normalized_attention(GqaLayout::Plain)?;
-    // The 27B model scales queries by another size than its heads have.
-    if block.layers == LAYERS_27B {
-        self_attn.attention.scale = (self_attn.attention.heads as f32 / block.width as f32).sqrt();
-    }
+    gemma::scale_queries(block, LAYERS_27B, &mut self_attn.attention);
     let feed_forward = block.dense(Activation::Gelu)?;
     block.sandwich_layer(self_attn, feed_forward)
 }

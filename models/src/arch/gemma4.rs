@@ -4,7 +4,7 @@
 
 use candor_kernels::{Activation, KvCache, RmsNorm, RopeStyle, Scoring};
 
-use super::{Architecture, Sliding};
+use super::{Architecture, Sliding, gemma};
 use crate::error::{Result, refuse};
 use crate::rope::Rules;
 use crate::spec::{Block, Combination, FeedForward, GqaLayout, Layer};
@@ -19,7 +19,7 @@ const ROPE: Rules = Rules {
 
 pub(super) const GEMMA4: Architecture = Architecture {
     sliding: Sliding::BeforeLastOf(6),
-    scales_embedding: true,
+    scales: gemma::scales,
     ..Architecture::new("gemma4", ROPE, layer)
 };
 
@@ -43,12 +43,14 @@ fn shared_cache(block: &Block) -> Result<Option<KvCache>> {
 }
 
 fn feed_forward(block: &mut Block) -> Result<FeedForward> {
-    let (width, mut feed_forward) = (block.width, block.experts(Activation::Gelu, Scoring::Softmax, true)?);
+    if !block.has("ffn_gate_inp") {
+        return block.dense(Activation::Gelu);
+    }
+    // This is a norm's weight, and must not be taken for the router's own scale.
+    let (width, weight) = (block.width, block.tensors.vector(&block.name("ffn_gate_inp.scale"), 1, block.width)?);
+    let mut feed_forward = block.experts(Activation::Gelu, Scoring::Softmax, true)?;
     let Some(moe) = &mut feed_forward.moe else { return Ok(feed_forward) };
-    let (routing, count) = (&mut moe.router.routing, moe.experts.down.weight.parts());
-    routing.logit_scale = (width as f32).powf(-0.5);
-    routing.expert_scales = block.tensors.optional_vector(&block.name("ffn_down_exps.scale"), 1, count)?;
-    let weight = block.tensors.vector(&block.name("ffn_gate_inp.scale"), 1, width)?;
+    moe.router.routing.logit_scale = (width as f32).powf(-0.5);
     moe.combination = Combination::Normalized {
         router_input: RmsNorm { weight, epsilon: block.epsilon },
         experts_input: block.norm("pre_ffw_norm_2", width)?,

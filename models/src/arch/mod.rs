@@ -2,13 +2,22 @@
 
 mod deepseek2;
 mod deepseek4;
+mod gemma;
 mod gemma3;
 mod gemma4;
+mod glm;
 mod gpt_oss;
+mod granite;
 mod laguna;
+mod lfm2;
 mod llama;
+mod minimax;
+mod nemotron;
+mod phi3;
 mod qwen;
 mod qwen_hybrid;
+
+use std::cmp::Reverse;
 
 use crate::error::{Result, refuse};
 use crate::keys::Keys;
@@ -18,14 +27,27 @@ use crate::spec::{Block, Layer};
 const ALL: &[Architecture] = &[
     deepseek2::DEEPSEEK2,
     deepseek4::DEEPSEEK4,
+    gemma::GEMMA,
+    gemma::GEMMA2,
     gemma3::GEMMA3,
     gemma4::GEMMA4,
+    glm::GLM4_MOE,
     gpt_oss::GPT_OSS,
+    granite::GRANITE,
+    granite::GRANITE_HYBRID,
+    granite::GRANITE_MOE,
     laguna::LAGUNA,
+    lfm2::LFM2,
+    lfm2::LFM2_MOE,
     llama::LLAMA,
+    minimax::MINIMAX_M2,
     llama::MISTRAL3,
     deepseek2::MISTRAL4,
+    nemotron::NEMOTRON_H,
+    nemotron::NEMOTRON_H_MOE,
+    phi3::PHI3,
     qwen::QWEN2,
+    qwen::QWEN2_VL,
     qwen::QWEN3,
     qwen_hybrid::QWEN35,
     qwen_hybrid::QWEN35_MOE,
@@ -33,6 +55,7 @@ const ALL: &[Architecture] = &[
     qwen_hybrid::QWEN3_NEXT,
     qwen::QWEN3_VL,
     qwen::QWEN3_VL_MOE,
+    llama::SMOLLM3,
 ];
 
 /// The name of every architecture, as `general.architecture` has it.
@@ -44,12 +67,23 @@ pub(crate) fn find(name: &str) -> Result<&'static Architecture> {
     match ALL.iter().find(|architecture| architecture.name == name || architecture.other_name == Some(name)) {
         Some(architecture) => Ok(architecture),
         None => {
-            refuse!(
-                "candor does not run the architecture {name:?}; it runs {}",
-                architectures().collect::<Vec<_>>().join(", ")
-            )
+            let all = architectures().collect::<Vec<_>>().join(", ");
+            let nearest = nearest(name).map_or(String::new(), |nearest| format!("the nearest is {nearest}, and "));
+            refuse!("candor does not run the architecture {name:?}; {nearest}it runs {all}")
         }
     }
+}
+
+/// The architecture of the same makers, or with most of the same name.
+fn nearest(name: &str) -> Option<&'static str> {
+    let name = match name {
+        "mllama" => "llama",
+        "gemma3n" => "gemma4",
+        "chatglm" => "glm4",
+        name => name,
+    };
+    let common = |known: &&str| known.bytes().zip(name.bytes()).take_while(|(a, b)| a == b).count();
+    architectures().filter(|known| common(known) >= 3).min_by_key(|known| Reverse(common(known)))
 }
 
 /// Which layers slide, in a file that has a sliding window and no list of layers.
@@ -63,20 +97,33 @@ pub(crate) enum Sliding {
     BeforeLastOf(usize),
 }
 
+/// What is done to a model's embeddings and to its logits.
+pub(crate) struct Scales {
+    pub embedding: f64,
+    pub logits: f64,
+    pub logit_cap: Option<f64>,
+}
+
+impl Scales {
+    fn plain(keys: Keys) -> Result<Scales> {
+        Ok(Scales { embedding: 1.0, logits: 1.0, logit_cap: keys.positive("final_logit_softcapping")? })
+    }
+}
+
 pub(crate) struct Architecture {
     pub name: &'static str,
     /// The name in Ollama's blobs, where it differs.
     pub other_name: Option<&'static str>,
     pub rope: Rules,
     pub sliding: Sliding,
-    /// Whether embeddings are multiplied by the square root of their width.
-    pub scales_embedding: bool,
+    /// The sliding window, if files may leave it out.
+    pub window: Option<usize>,
     /// Whether the residual is several streams, which the output reads through a hyper-connection of its own.
     pub hyper_connections: bool,
     /// The norms' epsilon, if files may leave it out.
     pub epsilon: Option<f64>,
-    /// Whether `final_logit_softcapping` holds in a file with these keys and so many layers.
-    pub trusts_logit_cap: fn(Keys, usize) -> bool,
+    /// For a file with these keys and so many layers.
+    pub scales: fn(Keys, usize) -> Result<Scales>,
     pub layer: fn(&mut Block) -> Result<Layer>,
 }
 
@@ -87,17 +134,17 @@ impl Architecture {
             other_name: None,
             rope,
             sliding: Sliding::NoLayer,
-            scales_embedding: false,
+            window: None,
             hyper_connections: false,
             epsilon: None,
-            trusts_logit_cap: |_, _| true,
+            scales: |keys, _| Scales::plain(keys),
             layer,
         }
     }
 
     pub fn sliding_window(&self, keys: Keys, layer: usize) -> Result<Option<usize>> {
         const PATTERN: &str = "attention.sliding_window_pattern";
-        let Some(window) = keys.count("attention.sliding_window")? else { return Ok(None) };
+        let Some(window) = keys.count("attention.sliding_window")?.or(self.window) else { return Ok(None) };
         let slides = match keys.layer_entry(PATTERN, layer)? {
             Some(entry) => entry != 0,
             None => match (self.sliding, keys.count(PATTERN)?) {

@@ -1,6 +1,6 @@
 //! The half of a layer in which tokens see each other, up to its output matrix.
 
-use candor_kernels::{Backend, Buffer, Chunk, Input, Linear, Output};
+use candor_kernels::{Backend, Buffer, Chunk, Factor, GateActivation, Input, Linear, Output};
 
 use super::{ATTENDED, COMPRESSOR_INPUTS, INDEX_QUERY, INDEX_WEIGHTS, KEY, QUERY, RESIDUAL, SPARE, VALUE, project};
 use crate::spec::{AttentionKind, Gqa, Recurrence, RecurrentMixer, SelfAttention};
@@ -9,11 +9,18 @@ use crate::spec::{AttentionKind, Gqa, Recurrence, RecurrentMixer, SelfAttention}
 pub(super) fn recur(backend: &mut dyn Backend, mixer: &RecurrentMixer) -> Buffer {
     let x = Input(RESIDUAL, Some(&mixer.norm));
     match &mixer.recurrence {
-        Recurrence::Delta { rule, z, beta, alpha } => {
-            let inputs = [QUERY, SPARE, KEY, VALUE];
-            project(backend, x, [&mixer.input, z, beta, alpha].into_iter().zip(inputs));
+        Recurrence::Scan { scan, z, beta, alpha } => {
+            let projections = [(&mixer.input, QUERY), (z, SPARE), (alpha, VALUE)];
+            project(backend, x, projections.into_iter().chain(beta.as_ref().map(|beta| (beta, KEY))));
             backend.causal_conv(&mixer.conv, QUERY);
-            backend.delta_rule(rule, inputs, ATTENDED);
+            backend.scan(scan, [QUERY, SPARE, if beta.is_some() { KEY } else { VALUE }, VALUE], ATTENDED);
+        }
+        Recurrence::Gates([before, after]) => {
+            let (all, gate) = (0..mixer.conv.channels(), |buffer| Factor::Gate(buffer, GateActivation::Identity));
+            project(backend, x, [(&mixer.input, QUERY), (before, KEY), (after, VALUE)].into_iter());
+            backend.multiply(QUERY, all.clone(), gate(KEY), Output::Set(QUERY));
+            backend.causal_conv(&mixer.conv, QUERY);
+            backend.multiply(QUERY, all, gate(VALUE), Output::Set(ATTENDED));
         }
     }
     ATTENDED
@@ -22,6 +29,7 @@ pub(super) fn recur(backend: &mut dyn Backend, mixer: &RecurrentMixer) -> Buffer
 /// The projections of the residual that tokens' queries are made from, each with where it goes.
 pub(super) fn for_queries(kind: &AttentionKind) -> impl Iterator<Item = (&Linear, Buffer)> {
     let (first, second) = match kind {
+        AttentionKind::Gqa(Gqa { query, joint_norms: Some(_), .. }) => ((query, ATTENDED), None),
         AttentionKind::Gqa(Gqa { query, gate, .. }) => ((query, QUERY), gate.as_ref().map(|(gate, _)| (gate, SPARE))),
         AttentionKind::Mla { query_down: Some((down, _)), .. } => ((down, SPARE), None),
         AttentionKind::Mla { query, .. } => ((query, ATTENDED), None),
@@ -46,6 +54,10 @@ pub(super) fn for_cache(kind: &AttentionKind) -> impl Iterator<Item = (&Linear, 
 pub(super) fn store(backend: &mut dyn Backend, SelfAttention { kind, cache, .. }: &SelfAttention) {
     match kind {
         AttentionKind::Gqa(Gqa { key: None, .. }) => {}
+        AttentionKind::Gqa(Gqa { joint_norms: Some([_, norm]), .. }) => {
+            backend.rms_norm(KEY, norm, Output::Set(SPARE));
+            backend.store_kv(cache, SPARE, VALUE);
+        }
         AttentionKind::Gqa(Gqa { value: None, .. }) => backend.store_kv(cache, KEY, KEY),
         _ => backend.store_kv(cache, KEY, VALUE),
     }
@@ -61,7 +73,10 @@ pub(super) fn store(backend: &mut dyn Backend, SelfAttention { kind, cache, .. }
 pub(super) fn attend(backend: &mut dyn Backend, chunks: &[Chunk], self_attn: &SelfAttention) -> Buffer {
     let SelfAttention { kind, attention, cache, .. } = self_attn;
     match kind {
-        AttentionKind::Gqa(Gqa { gate, .. }) => {
+        AttentionKind::Gqa(Gqa { gate, joint_norms, .. }) => {
+            if let Some([norm, _]) = joint_norms {
+                backend.rms_norm(ATTENDED, norm, Output::Set(QUERY));
+            }
             let gate = gate.as_ref().map(|(_, activation)| (SPARE, *activation));
             backend.attend(chunks, attention, cache, QUERY, gate, ATTENDED);
             ATTENDED

@@ -71,8 +71,8 @@ pub(crate) fn forward(
         let (layer, narrows) = (&spec.layers[index], narrows && Some(index) == last_keeping);
         let enter = |backend: &mut dyn Backend| hc_pre(backend, layer.hyper_connections.as_ref().map(|both| &both[0]));
         enter(backend);
-        let (mixed, output) = match &layer.mixer {
-            Mixer::Attention(self_attn) => {
+        let mixed = match &layer.mixer {
+            Some(Mixer::Attention(self_attn)) => {
                 let (x, kind) = (Input(RESIDUAL, Some(&self_attn.norm)), &self_attn.kind);
                 project(backend, x, for_queries(kind).filter(|_| !narrows).chain(for_cache(kind)));
                 store(backend, self_attn);
@@ -83,17 +83,19 @@ pub(crate) fn forward(
                     enter(backend);
                     project(backend, x, for_queries(kind));
                 }
-                (attend(backend, chunks, self_attn), &self_attn.output)
+                Some((attend(backend, chunks, self_attn), &self_attn.output))
             }
-            Mixer::Recurrent(mixer) => {
+            Some(Mixer::Recurrent(mixer)) => {
                 let mixed = recur(backend, mixer);
                 if narrows && !narrow(backend, Some(mixed)) {
                     return Ok(());
                 }
-                (mixed, &mixer.output)
+                Some((mixed, &mixer.output))
             }
+            None if narrows && !narrow(backend, None) => return Ok(()),
+            None => None,
         };
-        finish(backend, layer, mixed, output);
+        finish(backend, layer, mixed, spec.hidden_size());
     }
     if layers.end == spec.layers.len() {
         hc_pre(backend, spec.output_hc.as_ref());
@@ -143,16 +145,20 @@ fn project<'a>(backend: &mut dyn Backend, x: Input, projections: impl Iterator<I
     backend.matmul(x, &targets[..count]);
 }
 
-/// The mixer's output matrix, and all that follows it in a layer.
-fn finish(backend: &mut dyn Backend, layer: &Layer, mixed: Buffer, output: &Linear) {
+/// The mixer's output matrix, given with the buffer that it reads, and all that follows it in a layer.
+fn finish(backend: &mut dyn Backend, layer: &Layer, mixed: Option<(Buffer, &Linear)>, width: usize) {
     let [attn_hc, ffn_hc] = [0, 1].map(|half| layer.hyper_connections.as_ref().map(|both| &both[half]));
-    add_to_residual(backend, layer.post_attn_norm.as_ref(), attn_hc, |backend, out| {
-        backend.matmul(Input(mixed, None), &[(output, out)]);
-    });
-    hc_pre(backend, ffn_hc);
-    add_to_residual(backend, layer.post_ffn_norm.as_ref(), ffn_hc, |backend, out| {
-        feed_forward(backend, &layer.feed_forward, Input(RESIDUAL, Some(&layer.ffn_norm)), out);
-    });
+    if let Some((mixed, output)) = mixed {
+        add_to_residual(backend, layer.post_attn_norm.as_ref(), attn_hc, |backend, out| {
+            backend.matmul(Input(mixed, None), &[(output, out)]);
+        });
+    }
+    if let Some((norm, half)) = &layer.feed_forward {
+        hc_pre(backend, ffn_hc);
+        add_to_residual(backend, layer.post_ffn_norm.as_ref(), ffn_hc, |backend, out| {
+            feed_forward(backend, half, Input(RESIDUAL, Some(norm)), out);
+        });
+    }
     if let Some(PerLayerInput { columns, gate, projection, norm }) = &layer.per_layer_input {
         backend.matmul(Input(RESIDUAL, None), &[(gate, Output::Set(KEY))]);
         backend.multiply(
@@ -166,7 +172,7 @@ fn finish(backend: &mut dyn Backend, layer: &Layer, mixed: Buffer, output: &Line
         });
     }
     if let Some(scale) = &layer.output_scale {
-        backend.multiply(RESIDUAL, 0..output.weight.rows(), Factor::Scalar(scale), Output::Set(RESIDUAL));
+        backend.multiply(RESIDUAL, 0..width, Factor::Scalar(scale), Output::Set(RESIDUAL));
     }
 }
 
@@ -189,6 +195,13 @@ fn feed_forward(backend: &mut dyn Backend, FeedForward { dense, moe }: &FeedForw
                 Factor::Gate(VALUE, GateActivation::Sigmoid),
                 Output::Add(sum),
             );
+        }
+        Combination::Latent([down, up]) => {
+            backend.matmul(x, &[(down, Output::Set(KEY))]);
+            backend.route(x, &moe.router);
+            backend.feed_forward(Input(KEY, None), None, experts, Output::Set(VALUE));
+            backend.feed_forward(x, dense, None, out);
+            backend.matmul(Input(VALUE, None), &[(up, Output::Add(sum))]);
         }
         Combination::Normalized { router_input, experts_input, dense_output, experts_output } => {
             backend.feed_forward(x, dense, None, Output::Set(KEY));

@@ -2,11 +2,12 @@
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use memmap2::MmapOptions;
 
 use super::mapping::MappedFile;
 use super::wire::{Cursor, ParseError};
@@ -19,6 +20,7 @@ const MAX_DIMS: u32 = 4;
 // Far above any model's, these bound the memory that a damaged count can ask for.
 const MAX_KEYS: u64 = 1 << 16;
 const MAX_TENSORS: u64 = 1 << 20;
+const MAX_FETCHED: usize = 1 << 16;
 
 #[derive(Debug)]
 pub struct Header {
@@ -90,7 +92,32 @@ impl Header {
 
     /// This file's tensors with their bytes, all of which must lie within it.
     pub(super) fn mapped_tensors(&self) -> Result<Vec<Tensor>, GgufError> {
-        let mapping = &self.mapping.as_ref().ok_or_else(|| FileFault::NotMappable.at(&self.path))?.bytes;
+        self.tensors_in(&self.mapping.as_ref().ok_or_else(|| FileFault::NotMappable.at(&self.path))?.bytes)
+    }
+
+    /// The tensors of a file of `size` bytes that is elsewhere. Those that RoPE reads are fetched. The others hold
+    /// zeros, which take no memory.
+    pub(super) fn outlined_tensors(
+        &self,
+        size: usize,
+        mut fetch: impl FnMut(usize, &mut [u8]) -> io::Result<()>,
+    ) -> Result<Vec<Tensor>, GgufError> {
+        let mut fill = || {
+            let mut bytes = MmapOptions::new().len(size).no_reserve_swap().map_anon()?;
+            for (tensor, &start) in
+                self.tensors.iter().zip(&self.starts).filter(|(tensor, _)| tensor.name.starts_with("rope_"))
+            {
+                if let Some(own) = bytes.get_mut(start..start.saturating_add(tensor.size.unwrap_or(0).min(MAX_FETCHED)))
+                {
+                    fetch(start, own)?;
+                }
+            }
+            Ok(Bytes::from_owner(bytes))
+        };
+        self.tensors_in(&fill().map_err(|error| FileFault::Io(error).at(&self.path))?)
+    }
+
+    fn tensors_in(&self, mapping: &Bytes) -> Result<Vec<Tensor>, GgufError> {
         let map = |(info, &start): (&TensorInfo, &usize)| {
             let TensorInfo { name, dims, type_id, size } = info.clone();
             let end = start.saturating_add(size.unwrap_or(0));
@@ -143,8 +170,8 @@ fn read_metadata(cursor: &mut Cursor, count: u64) -> Result<Metadata, FileFault>
 fn alignment(metadata: &Metadata) -> Result<usize, FileFault> {
     let Some(value) = metadata.get(ALIGNMENT_KEY) else { return Ok(DEFAULT_ALIGNMENT) };
     match Value::as_integer(value).map(u32::try_from) {
-        Some(Ok(alignment)) if alignment >= 8 && alignment.is_power_of_two() => Ok(alignment as usize),
-        _ => Err(FileFault::Malformed(format!("{ALIGNMENT_KEY} is {value}, not a power of two from 8 up"))),
+        Some(Ok(alignment)) if alignment > 0 && alignment.is_multiple_of(8) => Ok(alignment as usize),
+        _ => Err(FileFault::Malformed(format!("{ALIGNMENT_KEY} is {value}, not a multiple of 8"))),
     }
 }
 

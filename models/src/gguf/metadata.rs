@@ -51,6 +51,26 @@ impl Metadata {
         self.typed(key, "a boolean", |value| if let Value::Bool(flag) = value { Some(*flag) } else { None })
     }
 
+    /// If the file only goes with a model: what it is, and what to use instead.
+    pub fn companion(&self) -> Option<&'static str> {
+        let text = |key| self.string(key).ok().flatten().unwrap_or_default();
+        Some(match (text("general.type"), text("general.architecture")) {
+            ("mmproj" | "projector", _) | (_, "clip") => {
+                "a projector for images or audio, and candor reads only text; serve the model's own file, which is the \
+                 larger one beside it"
+            }
+            ("adapter", _) => {
+                "a LoRA adapter; serve a model that it has been merged into, which llama.cpp's llama-export-lora makes"
+            }
+            (_, "controlvector") => "a control vector; serve the model that it was made for",
+            ("imatrix", _) => "an importance matrix, which only quantizers read; serve a file that was made with it",
+            (_, "dflash" | "dspark" | "eagle3") => {
+                "a draft head, which cannot write by itself; serve the model that it drafts for"
+            }
+            _ => return None,
+        })
+    }
+
     pub fn string(&self, key: &str) -> Result<Option<&str>, GgufError> {
         self.typed(key, "a string", |value| if let Value::String(text) = value { Some(text.as_str()) } else { None })
     }

@@ -16,6 +16,7 @@ mod wire;
 mod writer;
 
 use std::collections::HashSet;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -34,6 +35,7 @@ pub(crate) use writer::{write_header, write_padding};
 #[derive(Debug)]
 pub struct Gguf {
     path: PathBuf,
+    version: u32,
     metadata: Metadata,
     tensors: Vec<Tensor>,
     files: Vec<Arc<MappedFile>>,
@@ -43,23 +45,55 @@ impl Gguf {
     /// Maps the file at `path`, which may be any shard of a split model.
     pub fn open(path: &Path) -> Result<Gguf, GgufError> {
         let first = Header::open(path)?;
-        let (mut tensors, mut files) = (first.mapped_tensors()?, Vec::from_iter(first.mapping.clone()));
-        for shard in split::later_shards(&first)? {
-            tensors.extend(shard.mapped_tensors()?);
-            files.extend(shard.mapping);
+        let later = split::later_shards(&first)?;
+        Gguf::join([first].into_iter().chain(later).map(|shard| Ok((shard.mapped_tensors()?, shard))))
+    }
+
+    /// Maps a model's files, whatever their names and their order. A projector among them is left out.
+    pub fn open_all(paths: &[PathBuf]) -> Result<Gguf, GgufError> {
+        let mut shards = paths.iter().map(|path| Header::open_exactly(path)).collect::<Result<Vec<_>, _>>()?;
+        if shards.iter().any(|shard| shard.metadata.companion().is_none()) {
+            shards.retain(|shard| shard.metadata.companion().is_none());
         }
-        split::check_tensor_count(&first, tensors.len())?;
+        shards.sort_by_key(|shard| shard.metadata.integer("split.no").ok());
+        Gguf::join(shards.into_iter().map(|shard| Ok((shard.mapped_tensors()?, shard))))
+    }
+
+    /// A model whose shards are elsewhere, each given by its name and size. It is good for a plan, but has no weights.
+    /// `read_from` reads a shard, by its number, from some byte on.
+    pub(crate) fn outline<R: Read>(
+        shards: &[(PathBuf, u64)],
+        read_from: impl Fn(usize, u64) -> R,
+    ) -> Result<Gguf, GgufError> {
+        Gguf::join(shards.iter().enumerate().map(|(nth, (name, size))| {
+            let header = Header::from_stream(read_from(nth, 0), name).map_err(|fault| fault.at(name))?;
+            let fetch = |start: usize, out: &mut [u8]| read_from(nth, start as u64).read_exact(out);
+            Ok((header.outlined_tensors(*size as usize, fetch)?, header))
+        }))
+    }
+
+    /// There is at least one shard.
+    fn join(shards: impl Iterator<Item = Result<(Vec<Tensor>, Header), GgufError>>) -> Result<Gguf, GgufError> {
+        let (tensors, mut shards): (Vec<_>, Vec<_>) = shards.collect::<Result<_, _>>()?;
+        let tensors: Vec<_> = tensors.into_iter().flatten().collect();
+        split::check_whole(&shards, tensors.len())?;
+        let files = shards.iter().filter_map(|shard| shard.mapping.clone()).collect();
+        let first = shards.swap_remove(0);
 
         let mut names = HashSet::new();
         if let Some(repeated) = tensors.iter().find(|tensor| !names.insert(&tensor.name)) {
             return Err(FileFault::Malformed(format!("tensor {:?} appears twice", repeated.name)).at(&first.path));
         }
-        Ok(Gguf { path: first.path, metadata: first.metadata, tensors, files })
+        Ok(Gguf { path: first.path, version: first.version, metadata: first.metadata, tensors, files })
     }
 
     /// The file that holds the metadata: the first shard of a split model.
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    pub fn version(&self) -> u32 {
+        self.version
     }
 
     pub fn metadata(&self) -> &Metadata {

@@ -53,7 +53,17 @@ pub(super) fn later_shards(first: &Header) -> Result<Vec<Header>, GgufError> {
     (1..position(first)?.1).map(|index| sibling(first, index)).collect()
 }
 
-pub(super) fn check_tensor_count(first: &Header, found: usize) -> Result<(), GgufError> {
+/// The shards are in order, and hold `found` tensors.
+pub(super) fn check_whole(shards: &[Header], found: usize) -> Result<(), GgufError> {
+    let first = &shards[0];
+    for (index, shard) in (0..).zip(shards) {
+        let (own, count) = position(shard)?;
+        if (own, count) != (index, shards.len() as u64) {
+            let why =
+                format!("this is shard {} of {count}, but the model has {} files", own.saturating_add(1), shards.len());
+            return Err(FileFault::Split(why).at(&shard.path));
+        }
+    }
     match first.metadata.integer("split.tensors.count")? {
         Some(stated) if position(first)?.1 > 1 && stated != found as u64 => {
             let why = format!("split.tensors.count is {stated}, but the shards hold {found} tensors");

@@ -3,9 +3,9 @@
 use super::ledger::KeyLedger;
 use super::overrides::RopeOverrides;
 use super::report::RopeReport;
-use super::rules::Rules;
+use super::rules::{Nope, Rules};
 use super::scaling::{RopeScaling, Scaling, Setting};
-use super::settings::{FACTOR, TYPE};
+use super::settings::{FACTOR, FINETUNED, TYPE};
 use crate::error::{Result, refuse};
 use crate::gguf::Value;
 use crate::keys::Keys;
@@ -15,6 +15,7 @@ const DIMS: [[&str; 2]; 2] = [
     ["rope.dimension_count", "rope.partial_rotary_factor"],
     ["rope.dimension_count_swa", "rope.swa.partial_rotary_factor"],
 ];
+const PATTERN: &str = "attention.rope_pattern";
 const SLIDING_BASE: &str = "rope.freq_base_swa";
 const SLIDING_TYPE: &str = "rope.swa.scaling.type";
 const SLIDING_FACTOR: &str = "rope.swa.scaling.factor";
@@ -45,7 +46,22 @@ impl<'a> LayerReader<'a> {
         &self.scalings[usize::from(sliding)]
     }
 
-    pub fn read(&mut self, sliding: bool, head_dim: usize) -> Result<RopeReport> {
+    fn rotates(&mut self, layer: usize) -> Result<Setting<bool>> {
+        if let Some(listed) = self.ledger.keys.layer_entry(PATTERN, layer)? {
+            self.ledger.replace(PATTERN);
+            return Ok(Setting::new(listed != 0, "file"));
+        }
+        Ok(match self.rules.nope {
+            Nope::UnlessFinetuned => Setting::new(self.ledger.keys.flag(FINETUNED)? != Some(false), "file"),
+            Nope::LastOf(period) => Setting::new(!(layer + 1).is_multiple_of(period), "architecture"),
+            nope => Setting::new(nope == Nope::NoLayer, "architecture"),
+        })
+    }
+
+    pub fn read(&mut self, layer: usize, sliding: bool, head_dim: usize) -> Result<RopeReport> {
+        if let Setting { value: false, source } = self.rotates(layer)? {
+            return Ok(RopeReport::unrotated(source));
+        }
         let (base, dims) = (self.base(sliding)?, self.dims(sliding, head_dim)?);
         self.seen[usize::from(sliding)] = Some(LayerGeometry { base, dims: dims.value, head_dim });
         Ok(RopeReport::new(base, dims, self.scaling(sliding)))
@@ -61,7 +77,7 @@ impl<'a> LayerReader<'a> {
                 let but = format!("{} is the base of sliding layers", self.ledger.keys.key(self.rules.base_keys[1]));
                 self.ledger.expect_among(SLIDING_BASE, &[sliding.base.value], &but);
             }
-            [None, None] => {}
+            [None, None] => self.settle_without_rope()?,
         }
         Ok(self.ledger.unapplied())
     }
@@ -161,15 +177,31 @@ impl<'a> LayerReader<'a> {
         }
         let but = format!("every layer slides, with {} at {}", keys.key(DIMS[1][0]), sliding.dims);
         self.expect_dims(false, &[sliding.dims], sliding.head_dim, &but);
+        if self.rules.scale_sliding_layers {
+            return Ok(());
+        }
+        self.reject_scaling(&format!("every layer slides, and {} does not scale its sliding layers", keys.architecture))
+    }
 
+    /// Converters write a base and dimensions for such a model too.
+    fn settle_without_rope(&mut self) -> Result<()> {
+        if self.flags.base.is_some() {
+            refuse!("--rope-freq-base has no effect, as no layer has RoPE; leave it out");
+        }
+        [self.rules.base_keys[0], DIMS[0][0]].into_iter().for_each(|name| self.ledger.replace(name));
+        self.reject_scaling("no layer has RoPE")
+    }
+
+    /// For when no layer is scaled, whatever the keys and the flags ask for.
+    fn reject_scaling(&mut self, but: &str) -> Result<()> {
         let Scaling { factor, magnitude, .. } = self.scalings[0];
-        if !self.rules.scale_sliding_layers && (factor.value != 1.0 || magnitude.value != 1.0) {
-            let but = format!("every layer slides, and {} does not scale its sliding layers", keys.architecture);
-            if flags.rescale() || flags.magnitude.is_some() {
+        if factor.value != 1.0 || magnitude.value != 1.0 {
+            if self.flags.rescale() || self.flags.magnitude.is_some() {
                 refuse!("the RoPE flags have no effect, as {but}; leave them out");
             }
-            let scaling_keys = keys.names().filter(|name| name.starts_with("rope.scal"));
-            scaling_keys.for_each(|name| self.ledger.conflict(name, &but));
+            let scaling_keys =
+                self.ledger.keys.names().filter(|name| name.starts_with("rope.scal") && *name != FINETUNED);
+            scaling_keys.for_each(|name| self.ledger.conflict(name, but));
         }
         Ok(())
     }

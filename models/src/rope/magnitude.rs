@@ -65,6 +65,7 @@ pub(super) fn read(
             magnitude.set(ledger, ATTN_FACTOR, stored);
         }
         (Some(_), true) => magnitude.discard("attn_factor"),
+        (Some(_), _) if rules.long_rope && flags.scaling.is_some() => magnitude.discard("attn_factor"),
         (None | Some(1.0), _) => {}
         (Some(multiplier), false) => {
             magnitude.notes.push(format!("attn_factor multiplies the magnitude by {multiplier:.4}"));

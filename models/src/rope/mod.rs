@@ -4,6 +4,7 @@
 //! and a magnitude for each layer. `settings` reads what holds for the whole model, and `layers` what differs between
 //! full and sliding layers. Both read through the `ledger`, which refuses a file with a key that neither accounted for.
 
+mod divisors;
 mod layers;
 mod ledger;
 mod magnitude;
@@ -17,41 +18,40 @@ mod tests;
 
 use std::sync::Arc;
 
-use candor_kernels::{Rope, Temperature, Vector};
+use candor_kernels::{Rope, Temperature};
 
 use crate::error::{Result, refuse};
 use crate::keys::Keys;
+use crate::spec::Tensors;
+use divisors::Divisors;
 use layers::LayerReader;
 use ledger::KeyLedger;
 pub use overrides::RopeOverrides;
 pub use report::RopeReport;
-pub(crate) use rules::{Implied, Rules};
+pub(crate) use rules::{Implied, Nope, Rules};
 pub use scaling::RopeScaling;
 pub(crate) use scaling::Scaling;
 use settings::RopeSettings;
 
-/// Converters write proportional RoPE as divisors of 1e30 for the pairs that do not turn.
-const STOPPING_DIVISOR: f32 = 1e20;
-
 pub(crate) struct Positions<'a> {
     layers: LayerReader<'a>,
     settings: RopeSettings,
-    /// The tensor `rope_freqs`, whose entries divide the frequencies.
-    divisors: Option<Vector>,
+    divisors: Option<Divisors>,
     made: Vec<(Arc<Rope>, RopeReport)>,
 }
 
 impl<'a> Positions<'a> {
-    pub fn read(
-        keys: Keys<'a>,
-        rules: Rules,
-        flags: &RopeOverrides,
-        divisors: Option<Vector>,
-    ) -> Result<Positions<'a>> {
+    pub fn read(keys: Keys<'a>, rules: Rules, flags: &RopeOverrides) -> Result<Positions<'a>> {
         let mut ledger = KeyLedger::new(keys);
         let settings = RopeSettings::read(&mut ledger, &rules, flags)?;
         let layers = LayerReader::new(ledger, rules, *flags, settings.scaling.clone());
-        Ok(Positions { layers, settings, divisors, made: Vec::new() })
+        Ok(Positions { layers, settings, divisors: None, made: Vec::new() })
+    }
+
+    /// Takes the tensors that bear on the angles.
+    pub fn read_divisors(&mut self, tensors: &mut Tensors) -> Result<()> {
+        self.divisors = Divisors::read(tensors, &self.layers.rules, &self.settings.scaling, self.layers.flags.window)?;
+        Ok(())
     }
 
     pub fn trained_context(&self) -> usize {
@@ -81,31 +81,17 @@ impl<'a> Positions<'a> {
     }
 
     /// The settings of a layer, before any tensor bears on them.
-    pub fn describe(&mut self, sliding: bool, head_dim: usize) -> Result<RopeReport> {
-        self.layers.read(sliding, head_dim)
+    pub fn describe(&mut self, layer: usize, sliding: bool, head_dim: usize) -> Result<RopeReport> {
+        self.layers.read(layer, sliding, head_dim)
     }
 
     /// The rotary embedding of one layer. Layers that rotate alike share it.
     pub fn rope(&mut self, layer: usize, sliding: bool, head_dim: usize) -> Result<Arc<Rope>> {
-        let mut report = self.describe(sliding, head_dim)?;
+        let mut report = self.describe(layer, sliding, head_dim)?;
         let mut frequencies = self.layers.scaling(sliding).frequencies(report.base, report.dims);
-        if let Some(divisors) = self.divisors.as_ref().filter(|_| !(sliding && self.layers.rules.proportional)) {
-            if divisors.len() != frequencies.len() || !divisors.iter().all(|divisor| *divisor > 0.0) {
-                refuse!(
-                    "rope_freqs.weight must hold {} positive numbers; the file needs converting again",
-                    frequencies.len()
-                );
-            }
-            frequencies.iter_mut().zip(divisors.iter()).for_each(|(frequency, by)| *frequency /= f64::from(*by));
-            let (stopped, turning): (Vec<f32>, Vec<f32>) = divisors.iter().partition(|by| **by >= STOPPING_DIVISOR);
-            let most = turning.into_iter().fold(0.0, f32::max);
-            if most != 1.0 || stopped.is_empty() {
-                report.notes.push(format!("the file's rope_freqs tensor divides the frequencies by up to {most}"));
-            }
-            if !stopped.is_empty() {
-                let (stopped, all) = (stopped.len(), divisors.len());
-                report.notes.push(format!("the file's rope_freqs tensor leaves {stopped} of {all} pairs unrotated"));
-            }
+        let is_exempt = frequencies.is_empty() || sliding && self.layers.rules.proportional;
+        if let Some(divisors) = self.divisors.as_ref().filter(|_| !is_exempt) {
+            report.notes.extend(divisors.apply(&mut frequencies)?);
         }
         let rules = &self.layers.rules;
         let first = if rules.rotates_end { head_dim - report.dims } else { 0 };

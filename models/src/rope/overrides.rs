@@ -10,6 +10,8 @@ pub struct RopeOverrides {
     pub original_context: Option<usize>,
     pub base: Option<f64>,
     pub magnitude: Option<f64>,
+    /// The window that was asked for, which chooses between LongRoPE's factors.
+    pub window: Option<usize>,
     pub allow_unknown_keys: bool,
 }
 

@@ -26,6 +26,11 @@ pub struct RopeReport {
 }
 
 impl RopeReport {
+    /// For layers that have no position embedding.
+    pub(super) fn unrotated(source: &'static str) -> RopeReport {
+        RopeReport::new(Setting::new(0.0, source), Setting::new(0, source), &Scaling::none(source))
+    }
+
     pub(super) fn new(base: Setting<f64>, dims: Setting<usize>, scaling: &Scaling) -> RopeReport {
         let Scaling { kind, factor, original_context, yarn, magnitude, .. } = *scaling;
         let mut sources = BTreeMap::from([
@@ -64,10 +69,13 @@ impl RopeReport {
 /// One line, in which settings are grouped by their source.
 impl fmt::Display for RopeReport {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if self.dims == 0 {
+            return write!(f, "no position embedding ({})", self.sources["dims"]);
+        }
         let number = |value: f64| ((value * 1e4).round() / 1e4).to_string();
         let settings = [
             ("type", Some(self.kind.to_string())),
-            ("factor", (self.kind != RopeScaling::None).then(|| number(self.factor))),
+            ("factor", matches!(self.kind, RopeScaling::Linear | RopeScaling::Yarn).then(|| number(self.factor))),
             ("original_context", self.original_context.map(|tokens| tokens.to_string())),
             ("base", Some(number(self.base))),
             ("dims", Some(self.dims.to_string())),

@@ -9,9 +9,21 @@ use crate::keys::Keys;
 /// A scaling type, perhaps with its factor, that holds though no key states it.
 pub(crate) type Implied = Option<(RopeScaling, Option<f64>)>;
 
+/// Which layers have no position embedding, in a file that does not list them.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Nope {
+    NoLayer,
+    /// The last of each so many layers.
+    LastOf(usize),
+    EveryLayer,
+    /// Every layer, if `rope.scaling.finetuned` is false.
+    UnlessFinetuned,
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Rules {
     pub style: RopeStyle,
+    pub nope: Nope,
     pub base: f64,
     /// The base of sliding layers, if not that of the others.
     pub sliding_base: Option<f64>,
@@ -20,6 +32,8 @@ pub(crate) struct Rules {
     pub scale_sliding_layers: bool,
     /// Whether full layers have proportional RoPE, which files give as a `rope_freqs` tensor for those layers alone.
     pub proportional: bool,
+    /// Whether a file that declares more than its original window has LongRoPE, though no key says so.
+    pub long_rope: bool,
     /// Whether files have M-RoPE's sections, which give pairs to the axes of images.
     pub multimodal: bool,
     /// Whether the rotated values are a head's last, and not its first.
@@ -43,11 +57,13 @@ impl Rules {
     pub const fn paired(style: RopeStyle) -> Rules {
         Rules {
             style,
+            nope: Nope::NoLayer,
             base: 1e4,
             sliding_base: None,
             base_keys: ["rope.freq_base", "rope.freq_base_swa"],
             scale_sliding_layers: true,
             proportional: false,
+            long_rope: false,
             multimodal: false,
             rotates_end: false,
             yarn_grows: true,

@@ -10,6 +10,8 @@ pub enum RopeScaling {
     None,
     Linear,
     Yarn,
+    /// Tensors give a factor for each pair, so no flag can ask for it.
+    LongRope,
 }
 
 impl FromStr for RopeScaling {
@@ -31,6 +33,7 @@ impl fmt::Display for RopeScaling {
             RopeScaling::None => "none",
             RopeScaling::Linear => "linear",
             RopeScaling::Yarn => "yarn",
+            RopeScaling::LongRope => "longrope",
         })
     }
 }

@@ -6,7 +6,7 @@ use candor_kernels::Temperature;
 use super::ledger::KeyLedger;
 use super::magnitude::{self, MAGNITUDE_KEYS};
 use super::overrides::RopeOverrides;
-use super::rules::Rules;
+use super::rules::{Nope, Rules};
 use super::scaling::{RopeScaling, Scaling, Setting, Yarn};
 use crate::error::{Result, refuse};
 use crate::keys::Keys;
@@ -14,6 +14,7 @@ use crate::keys::Keys;
 pub(super) const TYPE: &str = "rope.scaling.type";
 pub(super) const FACTOR: &str = "rope.scaling.factor";
 const ORIGINAL: &str = "rope.scaling.original_context_length";
+pub(super) const FINETUNED: &str = "rope.scaling.finetuned";
 const BETA_FAST: &str = "rope.scaling.yarn_beta_fast";
 const BETA_SLOW: &str = "rope.scaling.yarn_beta_slow";
 const EXT_FACTOR: &str = "rope.scaling.yarn_ext_factor";
@@ -53,7 +54,9 @@ impl RopeSettings {
         if rules.multimodal {
             reader.sections()?;
         }
-        if let Some(finetuned) = reader.ledger.take("rope.scaling.finetuned", Keys::flag)? {
+        if let Some(finetuned) =
+            reader.ledger.take(FINETUNED, Keys::flag)?.filter(|_| rules.nope != Nope::UnlessFinetuned)
+        {
             reader.notes.push(format!("finetuned is {finetuned}, which describes the training and changes no angle"));
         }
 
@@ -68,6 +71,7 @@ impl RopeSettings {
         let scaled_context =
             if scales_stated_window { stretched.clamp(trained_context, LONGEST_WINDOW) } else { trained_context };
         let original_is_applied = yarn.is_some()
+            || kind.value == RopeScaling::LongRope
             || flags.rescale()
             || scaled_context > trained_context
             || temperature.is_some_and(|temperature| temperature.length == original.value);
@@ -116,6 +120,7 @@ impl SettingsReader<'_, '_> {
             Some(name) => match name.parse() {
                 Ok(kind) => Some(kind),
                 Err(_) if flags.scaling.is_some() => None,
+                Err(_) if self.rules.long_rope && name == "longrope" => Some(RopeScaling::LongRope),
                 Err(known) => {
                     refuse!("{} is {name:?}, but {known}; --rope-scaling replaces the file's choice", keys.key(TYPE))
                 }
@@ -125,7 +130,10 @@ impl SettingsReader<'_, '_> {
         if flags.scale.is_some() || flags.scaling == Some(RopeScaling::None) {
             self.ledger.replace(FACTOR);
         }
-        let (implied_kind, implied_factor) = (self.rules.implied)(keys)?.unzip();
+        let is_extended =
+            self.rules.long_rope && keys.count(ORIGINAL)?.is_some_and(|original| original < self.declared);
+        let long_rope = is_extended.then_some((RopeScaling::LongRope, None));
+        let (implied_kind, implied_factor) = (self.rules.implied)(keys)?.or(long_rope).unzip();
         let otherwise =
             implied_factor.flatten().map_or(Setting::new(1.0, "default"), |value| Setting::new(value, "architecture"));
         let mut factor = Setting::pick(flags.scale, self.ledger.take(FACTOR, Keys::positive)?, otherwise);
@@ -141,8 +149,17 @@ impl SettingsReader<'_, '_> {
             factor = self.factor_from_lengths()?.unwrap_or(factor);
         }
         match (kind.value, factor.value == 1.0) {
-            (RopeScaling::None, false) if factor.source == "flag" => {
-                refuse!("--rope-scale has no effect while the scaling type is none; add --rope-scaling yarn or linear")
+            (kind @ (RopeScaling::None | RopeScaling::LongRope), false) if factor.source == "flag" => {
+                refuse!(
+                    "--rope-scale has no effect while the scaling type is {kind}; add --rope-scaling yarn or linear"
+                )
+            }
+            (RopeScaling::LongRope, _) => {
+                let original = keys.required_count(ORIGINAL)?;
+                if ![1.0, self.declared as f64 / original as f64].contains(&factor.value) {
+                    self.ledger.conflict(FACTOR, "LongRoPE's factors are in its tensors");
+                }
+                factor = Setting::new(1.0, "architecture");
             }
             (RopeScaling::None, false) => {
                 if kind.source == "file" && factor.source == "file" {

@@ -33,7 +33,7 @@ fn make_layer(
     sliding: bool,
 ) -> Result<Made> {
     let metadata = metadata(architecture, keys);
-    let mut positions = Positions::read(Keys::new(&metadata)?, arch::find(architecture)?.rope, &flags, None)?;
+    let mut positions = Positions::read(Keys::new(&metadata)?, arch::find(architecture)?.rope, &flags)?;
     let mut rope = positions.rope(0, false, dims)?;
     if sliding {
         rope = positions.rope(1, true, dims)?;

@@ -5,26 +5,15 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
+use std::iter;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
-use std::{env, iter};
 
 use tempfile::NamedTempFile;
 
 use super::checksum::Checksum;
 use super::error::{SourceError, at};
-
-/// An environment variable, unless it is empty.
-pub(super) fn variable(name: &str) -> Option<String> {
-    env::var(name).ok().filter(|value| !value.is_empty())
-}
-
-/// The path in `name`, or else `default` under the hub's home.
-pub(super) fn location(name: &str, default: &str) -> Result<PathBuf, SourceError> {
-    let path = |name| variable(name).map(PathBuf::from);
-    let home = || path("HF_HOME").or_else(|| xdg::BaseDirectories::with_prefix("huggingface").get_cache_home());
-    path(name).or_else(|| Some(home()?.join(default))).ok_or(SourceError::NoHome)
-}
+use super::variables::location;
 
 /// candor's own folder, in the place that the hub's cache sets aside for files made from downloads.
 pub(super) fn assets() -> Result<PathBuf, SourceError> {
@@ -56,7 +45,8 @@ pub(super) fn make_parent(path: &Path) -> io::Result<&Path> {
     fs::create_dir_all(parent).map(|()| parent)
 }
 
-/// One repository's part of the cache: `refs/main` names a commit, whose folder in `snapshots` links into `blobs`.
+/// One repository's part of the cache: a file in `refs` names a commit, whose folder in `snapshots` links into `blobs`.
+#[derive(Clone)]
 pub(super) struct RepositoryCache {
     pub(super) folder: PathBuf,
     locks: PathBuf,
@@ -68,12 +58,41 @@ impl RepositoryCache {
         Ok(RepositoryCache { folder: hub.join(&name), locks: hub.join(".locks").join(name) })
     }
 
-    pub(super) fn commit(&self) -> Option<String> {
-        Some(fs::read_to_string(self.folder.join("refs/main")).ok()?.trim().to_owned())
+    /// The same repository's part of another cache of this layout.
+    pub(super) fn under(&self, root: &Path) -> RepositoryCache {
+        let name = self.folder.file_name().unwrap_or_default();
+        RepositoryCache { folder: root.join(name), locks: root.join(".locks").join(name) }
     }
 
-    pub(super) fn set_commit(&self, commit: &str) -> Result<(), SourceError> {
-        write_atomically(&self.folder.join("refs/main"), commit.as_bytes())
+    /// A revision that is a commit's whole hash names itself.
+    pub(super) fn commit(&self, revision: &str) -> Option<String> {
+        if matches!(Checksum::from_etag(revision), Some(Checksum::GitBlob(_))) {
+            return Some(revision.to_owned());
+        }
+        Some(fs::read_to_string(self.folder.join("refs").join(revision)).ok()?.trim().to_owned())
+    }
+
+    pub(super) fn set_commit(&self, revision: &str, commit: &str) -> Result<(), SourceError> {
+        if revision == commit {
+            Ok(())
+        } else {
+            write_atomically(&self.folder.join("refs").join(revision), commit.as_bytes())
+        }
+    }
+
+    /// What a blob of this size has yet to take of the disk.
+    pub(super) fn missing_bytes(&self, etag: &str, size: u64) -> u64 {
+        let blob = self.folder.join("blobs").join(etag);
+        let held =
+            [blob.with_added_extension("incomplete"), blob].map(|path| fs::metadata(path).map_or(0, |file| file.len()));
+        size.saturating_sub(held[0].max(held[1]))
+    }
+
+    /// Of the disk that it is on, or will be, if that can be told.
+    pub(super) fn free_bytes(&self) -> Option<u64> {
+        let disk = self.folder.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok())?;
+        // Some network file systems report no size at all.
+        (disk.f_blocks > 0).then(|| disk.f_bavail.saturating_mul(disk.f_frsize))
     }
 
     pub(super) fn snapshot(&self, commit: &str) -> PathBuf {

@@ -9,9 +9,7 @@ use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use super::checksum::{Checksum, sha256};
 use super::error::{SourceError, at};
 use super::hub::{HubClient, RemoteFile};
-
-/// How many connections a file gets. Each one carries on from where the last broke off.
-const ATTEMPTS: usize = 4;
+use super::remote::{LONGEST_RANGE, RemoteReader};
 
 pub(super) struct Download<'a> {
     pub hub: &'a HubClient,
@@ -23,7 +21,7 @@ pub(super) struct Download<'a> {
 
 /// How a transfer ended, if the disk did not fail.
 enum Transfer {
-    /// The file is complete, and `resumed` if it did not come in one answer.
+    /// The file is complete, and `resumed` if some of it was there before.
     Complete {
         resumed: bool,
     },
@@ -87,44 +85,18 @@ impl Download<'_> {
     }
 
     fn transfer(&self, out: &mut File) -> io::Result<Transfer> {
-        let size = self.remote.size;
+        let (size, have) = (self.remote.size, out.metadata()?.len());
+        let have = if have <= size { have } else { 0 };
+        out.set_len(have)?;
         let style = ProgressStyle::with_template("{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left");
-        let bar = ProgressBar::new(size).with_style(style.expect("the template is valid"));
-        let mut transfer = Transfer::Complete { resumed: true };
-        for _ in 0..ATTEMPTS {
-            match out.metadata()?.len() {
-                have if have == size => break,
-                have => transfer = self.append(out, if have < size { have } else { 0 }, &bar)?,
+        let bar = ProgressBar::new(size).with_style(style.expect("the template is valid")).with_position(have);
+        let (mut body, mut buffer) = (RemoteReader::new(self.hub, self.remote, have, LONGEST_RANGE), vec![0; 1 << 16]);
+        loop {
+            match body.read(&mut buffer) {
+                Ok(0) => return Ok(Transfer::Complete { resumed: have > 0 }),
+                Ok(read) => out.write_all(&buffer[..read]).map(|()| bar.inc(read as u64))?,
+                Err(why) => return Ok(Transfer::Broken(why.to_string())),
             }
         }
-        Ok(transfer)
-    }
-
-    /// Asks once for what follows the first `have` bytes.
-    fn append(&self, out: &mut File, have: u64, bar: &ProgressBar) -> io::Result<Transfer> {
-        let size = self.remote.size;
-        let (start, mut body) = match self.hub.read(self.remote, have) {
-            Ok((Some(start), body)) if start <= have => (start, body),
-            Ok(_) => {
-                out.set_len(0)?;
-                return Ok(Transfer::Broken("the answer holds another part of the file than was asked for".to_owned()));
-            }
-            Err(why) => return Ok(Transfer::Broken(why)),
-        };
-        out.set_len(start)?;
-        let (mut have, mut buffer) = (start, vec![0; 1 << 16]);
-        while let Ok(read @ 1..) = body.read(&mut buffer) {
-            have += read as u64;
-            if have > size {
-                out.set_len(0)?;
-                return Ok(Transfer::Broken(format!("the answer is longer than the {size} bytes that the hub states")));
-            }
-            out.write_all(&buffer[..read])?;
-            bar.set_position(have);
-        }
-        Ok(match have == size {
-            true => Transfer::Complete { resumed: start > 0 },
-            false => Transfer::Broken(format!("the download stopped at {have} of {size} bytes")),
-        })
     }
 }

@@ -1,8 +1,8 @@
 //! From what the user names as a model to a GGUF file on disk.
 //!
-//! `selection` picks a model among a folder's or a `repository`'s files. `download` brings each from the `hub` into the
-//! shared `cache`, checked against its `checksum`, and `convert` turns safetensors into a GGUF, once. `ollama` reads the
-//! models that Ollama has pulled.
+//! `selection` picks a model among a folder's or a `repository`'s files. Unless one of the `holdings` has them,
+//! `download` reads each `remote` file from the `hub` into the shared `cache`, checked against its `checksum`, and
+//! `convert` turns safetensors into a GGUF, once. `ollama` reads the models in the `ollama_store`.
 
 mod cache;
 mod checksum;
@@ -10,45 +10,81 @@ mod convert;
 mod download;
 mod error;
 mod folder;
+mod holdings;
 mod hub;
 mod ollama;
+mod ollama_store;
+mod remote;
 mod repository;
 mod selection;
 mod text;
+mod variables;
 
 use std::path::{Path, PathBuf};
 
+use crate::gguf::Gguf;
 pub use error::SourceError;
 use error::at;
 use folder::files_in;
 use ollama::OllamaModel;
 pub use ollama::Stored;
-use repository::Repository;
+use repository::{HubModel, Repository};
 use selection::FileSelection;
 pub use text::read_text;
+pub use variables::ollama_variable;
 
-#[derive(Debug)]
 pub struct Resolved {
-    /// A GGUF file, or a shard of one.
-    pub path: PathBuf,
     /// What to call the model in replies.
     pub name: String,
     /// What Ollama keeps with the model, if it comes from there.
     pub stored: Option<Stored>,
+    files: ModelFiles,
 }
 
-/// Finds a file, a folder, `hf:ORG/REPO[:QUANT]` or `ollama:NAME[:TAG]`, downloading and converting as needed. With
-/// `offline`, only the cache is searched for a hub model. Call it outside tokio.
+enum ModelFiles {
+    /// A GGUF file, or a shard with the others beside it.
+    File(PathBuf),
+    /// All of them, under names that tell nothing.
+    Blobs(Vec<PathBuf>),
+    Hub(Box<HubModel>),
+}
+
+impl Resolved {
+    /// If the model is a GGUF that has yet to be downloaded: all of it but the weights, for which only its header is.
+    pub fn outline(&self) -> Result<Option<Gguf>, SourceError> {
+        if let ModelFiles::Hub(model) = &self.files { model.outline().transpose() } else { Ok(None) }
+    }
+
+    /// Downloads and converts the model, if need be.
+    pub fn open(&self) -> Result<Gguf, SourceError> {
+        Ok(match &self.files {
+            ModelFiles::File(path) => Gguf::open(path),
+            ModelFiles::Blobs(paths) => Gguf::open_all(paths),
+            ModelFiles::Hub(model) => Gguf::open(&model.fetch()?),
+        }?)
+    }
+
+    /// The file, if it is one that the user named or one in a folder that they named. It may be less than a whole model.
+    pub fn file(&self) -> Option<&Path> {
+        if let ModelFiles::File(path) = &self.files { Some(path) } else { None }
+    }
+
+    /// The model without a download, where it can do without one.
+    pub fn preview(&self) -> Result<Gguf, SourceError> {
+        self.outline()?.map_or_else(|| self.open(), Ok)
+    }
+}
+
+/// Finds a file, a folder, `hf:ORG/REPO[@REVISION][:QUANT]` or `ollama:NAME[:TAG]`. With `offline`, only the cache is
+/// searched for a hub model. Call it, and what it gives, outside tokio.
 pub fn resolve(model: &str, offline: bool) -> Result<Resolved, SourceError> {
+    let unstored = |name: &str, files| Ok(Resolved { name: name.to_owned(), stored: None, files });
     if let Some(name) = model.strip_prefix("ollama:") {
         let OllamaModel { weights, name, stored } = ollama::resolve(name)?;
-        return Ok(Resolved { path: weights, name, stored: Some(stored) });
+        return Ok(Resolved { name, stored: Some(stored), files: ModelFiles::Blobs(weights) });
     }
     if let Some(name) = model.strip_prefix("hf:") {
-        let repository = Repository::named(name)?;
-        let (snapshot, selection) = repository.fetch(offline)?;
-        let path = gguf_for(&selection, &snapshot, repository.id, &repository.cache.folder)?;
-        return Ok(Resolved { path, name: name.to_owned(), stored: None });
+        return unstored(name, ModelFiles::Hub(Box::new(Repository::named(name)?.find(offline)?)));
     }
     let path = Path::new(model);
     if !path.try_exists().map_err(at(path))? {
@@ -56,27 +92,17 @@ pub fn resolve(model: &str, offline: bool) -> Result<Resolved, SourceError> {
     }
     let file_name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
     if !path.is_dir() {
-        return Ok(Resolved {
-            path: path.to_owned(),
-            name: selection::stem(&file_name(path)).to_owned(),
-            stored: None,
-        });
+        return unstored(selection::stem(&file_name(path)), ModelFiles::File(path.to_owned()));
     }
 
     let folder = path.canonicalize().map_err(at(path))?;
     let selection = selection::in_folder(&files_in(&folder, 0).map_err(at(path))?)
         .map_err(|why| SourceError::NoModel { place: format!("the folder {model}"), why })?;
-    let name = match &selection {
-        FileSelection::Gguf(shards) => selection::stem(&shards[0]).to_owned(),
-        FileSelection::Safetensors(_) => file_name(&folder),
-    };
-    Ok(Resolved { path: gguf_for(&selection, &folder, &name, &folder)?, name, stored: None })
-}
-
-/// `origin` is what stays the same from one version of the model to the next.
-fn gguf_for(selection: &FileSelection, folder: &Path, name: &str, origin: &Path) -> Result<PathBuf, SourceError> {
-    match selection {
-        FileSelection::Gguf(shards) => Ok(folder.join(&shards[0])),
-        FileSelection::Safetensors(files) => convert::cached(folder, files, name, origin),
+    match &selection {
+        FileSelection::Gguf(shards) => unstored(selection::stem(&shards[0]), ModelFiles::File(folder.join(&shards[0]))),
+        FileSelection::Safetensors(files) => {
+            let name = file_name(&folder);
+            unstored(&name, ModelFiles::File(convert::cached(&folder, files, &name, &folder)?))
+        }
     }
 }

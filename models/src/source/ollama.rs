@@ -1,24 +1,17 @@
 //! Models in Ollama's store, which is only ever read.
 //!
-//! `manifests/HOST/NAMESPACE/NAME/TAG` lists a model's layers, and each of those is a file in `blobs`, named by its
-//! digest.
+//! A manifest lists a model's layers, and each of those is a file in `blobs`, named by its digest.
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::cache::variable;
 use super::error::{SourceError, at};
-use super::folder::files_in;
-
-/// What a name may leave out, from the left.
-const USUAL_PLACE: [&str; 2] = ["registry.ollama.ai", "library"];
-/// Where Ollama's Linux service keeps its models.
-const SERVICE_STORE: &str = "/usr/share/ollama/.ollama/models";
+use super::ollama_store::{StoreEntry, find};
 
 const SAMPLING: [&str; 9] = [
     "temperature",
@@ -55,7 +48,8 @@ impl Stored {
 }
 
 pub(super) struct OllamaModel {
-    pub weights: PathBuf,
+    /// At least one: the shards of a split model are a layer each.
+    pub weights: Vec<PathBuf>,
     /// As `ollama list` shows it.
     pub name: String,
     pub stored: Stored,
@@ -63,6 +57,17 @@ pub(super) struct OllamaModel {
 
 #[derive(Deserialize)]
 struct OllamaManifest {
+    layers: Option<Vec<OllamaLayer>>,
+    /// In place of layers: a manifest for each format in which the model was published.
+    #[serde(default)]
+    manifests: Vec<OllamaVariant>,
+}
+
+#[derive(Deserialize)]
+struct OllamaVariant {
+    format: Option<String>,
+    /// Of its blob, unless its layers stand here.
+    digest: Option<String>,
     layers: Option<Vec<OllamaLayer>>,
 }
 
@@ -75,20 +80,18 @@ struct OllamaLayer {
 
 pub(super) fn resolve(name: &str) -> Result<OllamaModel, SourceError> {
     let refuse = |why| SourceError::Ollama { name: name.to_owned(), why };
-    let (store, manifest) = find(name).map_err(refuse)?;
-    let layers = read_json::<OllamaManifest>(&store.join("manifests").join(&manifest)).map_err(refuse)?.layers;
+    let entry = find(name).map_err(refuse)?;
     let (mut weights, mut stored, mut system, mut obstacle) = (Vec::new(), Stored::default(), None, None);
-    for OllamaLayer { media_type, digest } in layers.unwrap_or_default() {
-        if !digest.bytes().all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b':' | b'-')) {
-            return Err(refuse(format!("its manifest has the malformed digest {digest:?}; pull it again")));
-        }
-        let blob = store.join("blobs").join(digest.replace(':', "-"));
+    for OllamaLayer { media_type, digest } in layers(&entry).map_err(refuse)? {
+        let blob = blob(&entry.store, &digest).map_err(refuse)?;
         match media_type.trim_start_matches("application/vnd.ollama.image.") {
             "model" => weights.push(blob),
             "params" => stored = read_json(&blob).map_err(refuse)?,
             "system" => system = Some(fs::read_to_string(&blob).map_err(at(&blob))?),
             "template" | "prompt" => {
-                tracing::warn!("{name}: its Go template is unused; chats go through the Jinja template in the GGUF")
+                tracing::warn!(
+                    "{name}: its Go template is unused; chats go through the GGUF's Jinja template, or a built-in one"
+                )
             }
             "adapter" => obstacle = Some("a LoRA adapter".to_owned()),
             "messages" => obstacle = Some("stored messages".to_owned()),
@@ -96,11 +99,15 @@ pub(super) fn resolve(name: &str) -> Result<OllamaModel, SourceError> {
             kind => tracing::warn!("{name}: its {kind} layer is unused"),
         }
     }
-    let Ok([path]) = <[PathBuf; 1]>::try_from(weights) else {
-        return Err(refuse("its weights are not one GGUF file; cloud and safetensors models cannot be served".into()));
+    let Some(path) = weights.first() else {
+        return Err(refuse(
+            "its weights are not GGUF; cloud and safetensors models cannot be served, so pull another tag".into(),
+        ));
     };
-    if !path.try_exists().map_err(at(&path))? {
-        return Err(refuse(format!("its weights, {}, are missing; run `ollama pull {name}`", path.display())));
+    for path in &weights {
+        if !path.try_exists().map_err(at(path))? {
+            return Err(refuse(format!("its weights, {}, are missing; run `ollama pull {name}`", path.display())));
+        }
     }
     for (key, value) in &stored.others {
         let off = OTHER_SAMPLERS.iter().find(|(sampler, _)| sampler == key).map(|&(_, off)| off);
@@ -118,68 +125,34 @@ pub(super) fn resolve(name: &str) -> Result<OllamaModel, SourceError> {
     if stored.system.is_some() {
         tracing::info!("{name}: its system prompt opens every chat that has none of its own");
     }
-    Ok(OllamaModel { weights: path, name: short_name(&manifest), stored })
+    Ok(OllamaModel { weights, name: entry.name, stored })
 }
 
-/// The store that has the model, and the path of its manifest there. Ollama ignores the case of names.
-fn find(name: &str) -> Result<(PathBuf, String), String> {
-    let stores: Vec<PathBuf> = match variable("OLLAMA_MODELS") {
-        Some(store) => vec![store.into()],
-        None => {
-            env::home_dir().map(|home| home.join(".ollama/models")).into_iter().chain([SERVICE_STORE.into()]).collect()
-        }
-    };
-    let (wanted, mut seen) = (manifest_path(name), Vec::new());
-    for store in stores {
-        let shown = store.display().to_string();
-        seen.push(match files_in(&store.join("manifests"), 3) {
-            Ok(mut manifests) => {
-                if let Some(index) = manifests.iter().position(|manifest| manifest.eq_ignore_ascii_case(&wanted)) {
-                    return Ok((store, manifests.swap_remove(index)));
-                }
-                manifests.sort_unstable();
-                let names: Vec<_> = manifests.iter().map(|manifest| short_name(manifest)).collect();
-                format!("{shown} has [{}]", names.join(", "))
+fn layers(StoreEntry { store, manifest, .. }: &StoreEntry) -> Result<Vec<OllamaLayer>, String> {
+    let OllamaManifest { layers, manifests } = read_json(manifest)?;
+    let mut variants = manifests.into_iter().filter(|variant| variant.format.as_deref() == Some("gguf"));
+    // A pull brings only the variants that the machine can run.
+    let is_here = |digest: &str| blob(store, digest).is_ok_and(|path| path.exists());
+    let layers =
+        match variants.find(|variant| variant.layers.is_some() || variant.digest.as_deref().is_some_and(is_here)) {
+            Some(OllamaVariant { layers: None, digest: Some(digest), .. }) => {
+                read_json::<OllamaManifest>(&blob(store, &digest)?)?.layers
             }
-            Err(error) => format!("{shown}: {error}"),
-        });
-    }
-    Err(format!("not in Ollama's store ({}); run `ollama pull {name}`, or set OLLAMA_MODELS", seen.join("; ")))
+            Some(variant) => variant.layers,
+            None => layers,
+        };
+    Ok(layers.unwrap_or_default())
 }
 
-fn manifest_path(name: &str) -> String {
-    // A colon before the last slash is a host's port.
-    let (model, tag) = name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((name, "latest"));
-    let left_out = USUAL_PLACE.len().saturating_sub(model.matches('/').count());
-    [&USUAL_PLACE[..left_out], &[model, tag]].concat().join("/")
-}
-
-/// The name that `ollama list` shows.
-fn short_name(manifest: &str) -> String {
-    let (mut model, tag) = manifest.rsplit_once('/').unwrap_or((manifest, ""));
-    for usual in USUAL_PLACE {
-        let Some(rest) = model.strip_prefix(usual).and_then(|rest| rest.strip_prefix('/')) else { break };
-        model = rest;
+fn blob(store: &Path, digest: &str) -> Result<PathBuf, String> {
+    if !digest.bytes().all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b':' | b'-')) {
+        return Err(format!("its manifest has the malformed digest {digest:?}; pull it again"));
     }
-    format!("{model}:{tag}")
+    Ok(store.join("blobs").join(digest.replace(':', "-")))
 }
 
 fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, String> {
     let bytes = fs::read(path).map_err(|error| error.to_string());
     let value = bytes.and_then(|bytes| serde_json::from_slice(&bytes).map_err(|error| error.to_string()));
     value.map_err(|error| format!("cannot read {}: {error}; pull or create the model again", path.display()))
-}
-
-#[test]
-fn names_and_manifest_paths_correspond() {
-    let cases = [
-        ("qwen3:8b", "registry.ollama.ai/library/qwen3/8b"),
-        ("someone/model:latest", "registry.ollama.ai/someone/model/latest"),
-        ("hf.co/org/repo:Q8_0", "hf.co/org/repo/Q8_0"),
-        ("host:5000/library/model:latest", "host:5000/library/model/latest"),
-    ];
-    for (name, path) in cases {
-        assert_eq!((manifest_path(name), short_name(path)), (path.to_owned(), name.to_owned()));
-        assert_eq!(manifest_path(name.trim_end_matches(":latest")), path);
-    }
 }

@@ -3,92 +3,211 @@
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
+use indicatif::HumanBytes;
+
 use super::cache::{self, RepositoryCache};
+use super::convert;
 use super::download::Download;
 use super::error::SourceError;
-use super::folder::files_in;
-use super::hub::{HubClient, Listing, is_plain};
+use super::holdings::Holding;
+use super::hub::{HubClient, Listing, RemoteFile, is_plain};
+use super::remote::RemoteReader;
 use super::selection::{self, FileSelection};
+use crate::gguf::Gguf;
 
-pub(super) struct Repository<'a> {
-    pub(super) id: &'a str,
-    pub(super) cache: RepositoryCache,
-    quant: Option<&'a str>,
+/// The first range of a header that is asked for.
+const HEADER_RANGE: u64 = 1 << 18;
+
+pub(super) struct Repository {
+    id: String,
+    revision: String,
+    quant: Option<String>,
+    cache: RepositoryCache,
 }
 
-impl<'a> Repository<'a> {
-    pub(super) fn named(name: &'a str) -> Result<Self, SourceError> {
-        let (id, quant) = name.split_once(':').map_or((name, None), |(id, quant)| (id, Some(quant)));
-        if !id.split_once('/').is_some_and(|(owner, name)| is_plain(owner) && is_plain(name)) || quant == Some("") {
+/// A repository's model, and where its files are or will be.
+pub(super) struct HubModel {
+    repository: Repository,
+    selection: FileSelection,
+    holding: Holding,
+    /// None if the files are all here.
+    pending: Option<PendingFiles>,
+}
+
+struct PendingFiles {
+    hub: HubClient,
+    listing: Listing,
+    /// One for each file of the selection.
+    remotes: Vec<RemoteFile>,
+}
+
+impl Repository {
+    /// `ORG/REPO[@REVISION][:QUANT]`, in which the last two may change places.
+    pub fn named(name: &str) -> Result<Self, SourceError> {
+        let part = |mark| name.split_once(mark).map(|(_, rest)| rest.split(['@', ':']).next().unwrap_or(rest));
+        let (id, revision, quant) =
+            (name.split(['@', ':']).next().unwrap_or(name), part('@').unwrap_or("main"), part(':'));
+        let is_id = id.split_once('/').is_some_and(|(owner, name)| is_plain(owner) && is_plain(name));
+        let is_once = |mark| name.matches(mark).count() <= 1;
+        if !(is_id && revision.split('/').all(is_plain) && is_once('@') && is_once(':')) || quant == Some("") {
             return Err(SourceError::BadName(format!("hf:{name}")));
         }
-        Ok(Repository { id, cache: RepositoryCache::new(id)?, quant })
+        let (cache, quant) = (RepositoryCache::new(id)?, quant.map(str::to_owned));
+        Ok(Repository { id: id.to_owned(), revision: revision.to_owned(), quant, cache })
     }
 
-    /// The folder that holds the chosen files, once they are all there.
-    pub(super) fn fetch(&self, offline: bool) -> Result<(PathBuf, FileSelection), SourceError> {
-        if let Some(cached) = self.cached_as_listed() {
-            return Ok(cached);
-        }
-        let (hub, listing) = match HubClient::connect(offline).and_then(|hub| hub.list(self.id).map(|list| (hub, list)))
+    /// Chooses the files, and downloads none.
+    pub fn find(self, offline: bool) -> Result<HubModel, SourceError> {
+        let kept = fs::read(self.listing_path()?).ok().and_then(|json| serde_json::from_slice::<Listing>(&json).ok());
+        let commit = self.cache.commit(&self.revision);
+        // The revision may have moved on since one of its quantizations was fetched.
+        let mut commits = Vec::from_iter(commit.clone());
+        commits.extend(
+            kept.iter()
+                .flat_map(|kept| [&kept.sha].into_iter().chain(&kept.earlier))
+                .filter(|sha| Some(*sha) != commit.as_ref())
+                .cloned(),
+        );
+        if let Some(selection) =
+            kept.filter(|kept| Some(&kept.sha) == commit.as_ref()).and_then(|kept| self.choose(&kept).ok())
+            && let Some(holding) = self.holdings(&commits).find(|holding| holding.has_all(&selection))
         {
+            return Ok(HubModel { repository: self, selection, holding, pending: None });
+        }
+        let list = |hub: HubClient| hub.list(&self.id, &self.revision).map(|listing| (hub, listing));
+        let (hub, mut listing) = match HubClient::connect(offline).and_then(list) {
             Ok(answer) => answer,
-            Err(why) => {
-                let Some((commit, selection)) = self.cached_by_anyone() else { return Err(self.failure("", why)) };
-                if let Some(file) = selection.files().iter().find(|file| !self.cache.has(&commit, file)) {
-                    let why = format!("the cached copy is missing or does not match its hash, and {why}");
-                    return Err(self.failure(file, why));
-                }
-                tracing::info!("using the cached files of hf:{} without asking the hub: {why}", self.id);
-                return Ok((self.cache.snapshot(&commit), selection));
-            }
+            Err(why) => return self.without_the_hub(&commits, why),
         };
+        listing.earlier = commits.into_iter().filter(|earlier| *earlier != listing.sha).collect();
         let selection =
             self.choose(&listing).map_err(|why| SourceError::NoModel { place: format!("hf:{}", self.id), why })?;
-        let snapshot = self.cache.snapshot(&listing.sha);
-        for file in selection.files().iter().filter(|file| !self.cache.has(&listing.sha, file)) {
-            self.download(&hub, &listing.sha, file)?;
+        let held = self.holdings(std::slice::from_ref(&listing.sha)).find(|holding| holding.has_all(&selection));
+        if let Some(holding) = held {
+            self.keep(&listing)?;
+            return Ok(HubModel { repository: self, selection, holding, pending: None });
         }
-        let json = serde_json::to_vec(&listing).expect("strings serialize");
-        cache::write_atomically(&self.listing_path()?, &json)?;
-        self.cache.set_commit(&listing.sha)?;
-        Ok((snapshot, selection))
+        let describe =
+            |file: &String| hub.describe(&self.id, &listing.sha, file).map_err(|why| self.failure(file, why));
+        let remotes = selection.files().iter().map(describe).collect::<Result<_, _>>()?;
+        let holding = Holding::Snapshot(self.cache.clone(), listing.sha.clone());
+        Ok(HubModel { repository: self, selection, holding, pending: Some(PendingFiles { hub, listing, remotes }) })
+    }
+
+    /// The best choice among the files that any client has downloaded.
+    fn without_the_hub(self, commits: &[String], why: String) -> Result<HubModel, SourceError> {
+        let choose =
+            |holding: Holding| Some((selection::in_repository(&holding.files(), self.quant.as_deref()).ok()?, holding));
+        let (whole, broken): (Vec<_>, Vec<_>) =
+            self.holdings(commits).filter_map(choose).partition(|(selection, holding)| holding.has_all(selection));
+        if let Some((selection, holding)) = whole.into_iter().next() {
+            tracing::info!("using the cached files of hf:{} without asking the hub: {why}", self.id);
+            return Ok(HubModel { repository: self, selection, holding, pending: None });
+        }
+        Err(
+            match broken
+                .iter()
+                .find_map(|(selection, holding)| selection.files().iter().find(|file| !holding.has(file)))
+            {
+                Some(file) => {
+                    self.failure(file, format!("the cached copy is missing or does not match its hash, and {why}"))
+                }
+                None => self.failure("", why),
+            },
+        )
+    }
+
+    fn holdings(&self, commits: &[String]) -> std::vec::IntoIter<Holding> {
+        let own = commits.iter().map(|commit| Holding::Snapshot(self.cache.clone(), commit.clone()));
+        Vec::from_iter(own.chain(Holding::of_llama_cpp(&self.id, &self.revision, &self.cache))).into_iter()
     }
 
     fn choose(&self, listing: &Listing) -> Result<FileSelection, String> {
         let stays_inside =
             |name: &String| Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
         let files: Vec<_> = listing.siblings.iter().map(|file| file.rfilename.clone()).filter(stays_inside).collect();
-        selection::in_repository(&files, self.quant)
+        selection::in_repository(&files, self.quant.as_deref())
+    }
+
+    /// What the names of candor's own files for this revision end in.
+    fn suffix(&self) -> String {
+        if self.revision == "main" { String::new() } else { format!("@{}", self.revision.replace('/', "--")) }
     }
 
     fn listing_path(&self) -> Result<PathBuf, SourceError> {
-        Ok(cache::assets()?.join("listings").join(format!("{}.json", self.id)))
+        Ok(cache::assets()?.join("listings").join(format!("{}{}.json", self.id, self.suffix())))
     }
 
-    fn cached_as_listed(&self) -> Option<(PathBuf, FileSelection)> {
-        let listing: Listing = serde_json::from_slice(&fs::read(self.listing_path().ok()?).ok()?).ok()?;
-        let commit = self.cache.commit().filter(|commit| *commit == listing.sha)?;
-        let selection = self.choose(&listing).ok()?;
-        let complete = selection.files().iter().all(|file| self.cache.has(&commit, file));
-        complete.then(|| (self.cache.snapshot(&commit), selection))
-    }
-
-    /// The cached commit, and the best choice among its files, which another client may have downloaded.
-    fn cached_by_anyone(&self) -> Option<(String, FileSelection)> {
-        let commit = self.cache.commit()?;
-        let selection = selection::in_repository(&files_in(&self.cache.snapshot(&commit), 4).ok()?, self.quant).ok()?;
-        Some((commit, selection))
-    }
-
-    fn download(&self, hub: &HubClient, commit: &str, file: &str) -> Result<(), SourceError> {
-        let remote = hub.describe(self.id, commit, file).map_err(|why| self.failure(file, why))?;
-        let name = format!("{file} of hf:{}", self.id);
-        self.cache.add(commit, file, &remote.etag, |partial| Download { hub, remote: &remote, name, partial }.run())
+    fn keep(&self, listing: &Listing) -> Result<(), SourceError> {
+        cache::write_atomically(&self.listing_path()?, &serde_json::to_vec(listing).expect("strings serialize"))?;
+        self.cache.set_commit(&self.revision, &listing.sha)
     }
 
     fn failure(&self, file: &str, why: String) -> SourceError {
         let of = if file.is_empty() { "" } else { " of " };
         SourceError::Hub { what: format!("{file}{of}hf:{}", self.id), why }
+    }
+}
+
+impl HubModel {
+    /// Of a GGUF that is still on the hub, from its headers alone.
+    pub fn outline(&self) -> Option<Result<Gguf, SourceError>> {
+        let (PendingFiles { hub, remotes, .. }, FileSelection::Gguf(files)) = (self.pending.as_ref()?, &self.selection)
+        else {
+            return None;
+        };
+        let name = |file: &String| PathBuf::from(format!("hf:{}/{file}", self.repository.id));
+        let shards: Vec<_> = files.iter().map(name).zip(remotes.iter().map(|remote| remote.size)).collect();
+        Some(
+            Gguf::outline(&shards, |nth, from| RemoteReader::new(hub, &remotes[nth], from, HEADER_RANGE))
+                .map_err(Into::into),
+        )
+    }
+
+    /// Downloads and converts whatever is missing, and gives the GGUF's first file.
+    pub fn fetch(&self) -> Result<PathBuf, SourceError> {
+        let HubModel { repository, selection, holding, pending } = self;
+        if let Some(pending) = pending {
+            self.check_room(&pending.remotes)?;
+            self.download(pending)?;
+        }
+        match selection {
+            FileSelection::Gguf(shards) => Ok(holding.path(&shards[0])),
+            FileSelection::Safetensors(files) => {
+                let mut origin = repository.cache.folder.clone();
+                origin.as_mut_os_string().push(repository.suffix());
+                convert::cached(&holding.path(""), files, &repository.id, &origin)
+            }
+        }
+    }
+
+    fn check_room(&self, remotes: &[RemoteFile]) -> Result<(), SourceError> {
+        let Repository { id, cache, .. } = &self.repository;
+        let sum = |bytes: &dyn Fn(&RemoteFile) -> u64| remotes.iter().map(bytes).fold(0, u64::saturating_add);
+        // A conversion of 16-bit weights takes a little over half of what they do.
+        let converted =
+            if let FileSelection::Safetensors(_) = self.selection { sum(&|remote| remote.size / 32 * 17) } else { 0 };
+        let needed = sum(&|remote| cache.missing_bytes(&remote.etag, remote.size)).saturating_add(converted);
+        match cache.free_bytes().filter(|free| *free < needed).map(HumanBytes) {
+            Some(free) => Err(SourceError::NoRoom {
+                name: id.clone(),
+                path: cache.folder.clone(),
+                needed: HumanBytes(needed),
+                free,
+            }),
+            None => Ok(()),
+        }
+    }
+
+    fn download(&self, PendingFiles { hub, listing, remotes }: &PendingFiles) -> Result<(), SourceError> {
+        let Repository { id, cache, .. } = &self.repository;
+        for (file, remote) in self.selection.files().iter().zip(remotes).filter(|(file, _)| !self.holding.has(file)) {
+            if file.ends_with(".safetensors") {
+                convert::check_config(&self.holding.path(""), id)?;
+            }
+            let name = format!("{file} of hf:{id}");
+            cache.add(&listing.sha, file, &remote.etag, |partial| Download { hub, remote, name, partial }.run())?;
+        }
+        self.repository.keep(listing)
     }
 }

@@ -25,6 +25,9 @@ const PREFERRED: [&str; 14] = [
     "F32",
 ];
 
+/// How the names of draft heads begin. A model that has such a head inside has the word later in its name.
+const DRAFTS: [&str; 4] = ["mtp", "dflash", "eagle3", "dspark"];
+
 #[derive(Debug, PartialEq)]
 pub(super) enum FileSelection {
     /// Every shard, in order.
@@ -86,7 +89,8 @@ pub(super) fn in_repository(files: &[String], wanted: Option<&str>) -> Result<Fi
 fn gguf_models(files: &[String]) -> Vec<&str> {
     let is_model = |file: &&str| {
         let name = file.rsplit('/').next().unwrap_or(file).to_lowercase();
-        let is_companion = name.contains("mmproj") || name.starts_with('.') || name.starts_with("mtp-");
+        let is_draft = |kind: &&str| name.strip_prefix(kind).is_some_and(|rest| rest.starts_with(['-', '_', '.']));
+        let is_companion = name.contains("mmproj") || name.starts_with('.') || DRAFTS.iter().any(is_draft);
         file.ends_with(".gguf") && !is_companion && !name.ends_with("imatrix.gguf") && !name.starts_with("imatrix")
     };
     let mut by_stem = BTreeMap::new();
@@ -169,7 +173,14 @@ mod tests {
 
     #[test]
     fn a_doubtful_choice_is_left_to_the_user() {
-        assert_eq!(choose("model.gguf mmproj.gguf model.safetensors", None).unwrap(), "model.gguf");
+        assert_eq!(
+            choose(
+                "model.gguf mmproj.gguf dflash-m.gguf MTP/mtp-m.gguf EAGLE3_m.gguf dspark.gguf model.safetensors",
+                None
+            )
+            .unwrap(),
+            "model.gguf"
+        );
         let files = "big-Q8_0.gguf small-Q8_0.gguf";
         assert!(choose(files, None).unwrap_err().contains("several"));
         assert_eq!(choose(files, Some("small-Q8_0.gguf")).unwrap(), "small-Q8_0.gguf");

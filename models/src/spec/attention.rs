@@ -4,7 +4,7 @@ use bytes::Bytes;
 use candor_kernels::{Attention, Format, GateActivation, KvCache, Matrix, RmsNorm};
 use half::f16;
 
-use super::block::{Block, slice};
+use super::block::{Block, parts};
 use super::layer::{AttentionKind, Gqa, SelfAttention};
 use super::tensors::ANY;
 use crate::error::{Result, refuse};
@@ -53,8 +53,7 @@ impl Block<'_, '_> {
         let (queries, all_keys, values) = (heads * query_rows, kv_heads * key_dim, kv_heads * value_dim);
         let (mut query, key, value) = if self.has("attn_qkv") {
             let fused = self.linear("attn_qkv", queries + all_keys + values, width)?;
-            let starts = [0, queries, queries + all_keys, fused.weight.rows()];
-            let [query, key, value] = [0, 1, 2].map(|part| slice(&fused, starts[part]..starts[part + 1]));
+            let [query, key, value] = parts(&fused, [queries, all_keys, values]);
             (query, key, Some(value))
         } else {
             let has_values = layout != GqaLayout::KeysAsValues || self.has("attn_v") || value_dim != key_dim;
@@ -72,7 +71,7 @@ impl Block<'_, '_> {
         }
         Ok(SelfAttention {
             norm: self.norm("attn_norm", width)?,
-            kind: AttentionKind::Gqa(Gqa { query, key: Some(key), value, gate }),
+            kind: AttentionKind::Gqa(Gqa { query, key: Some(key), value, gate, joint_norms: None }),
             output: self.linear("attn_output", width, heads * value_dim)?,
             attention: self.attention(heads, key_dim),
             cache: KvCache { value_dim, ..self.cache(kv_heads, key_dim, self.sliding_window.is_some())? },
@@ -95,6 +94,17 @@ impl Block<'_, '_> {
         Ok(self_attn)
     }
 
+    /// Grouped-query attention in which the queries of all the heads are normalized together, and likewise the keys.
+    pub fn jointly_normalized_attention(&mut self) -> Result<SelfAttention> {
+        let mut self_attn = self.grouped_attention(GqaLayout::Plain)?;
+        let [queries, keys] =
+            [self_attn.attention.heads, self_attn.cache.kv_heads].map(|heads| heads * self_attn.cache.key_dim);
+        if let AttentionKind::Gqa(gqa) = &mut self_attn.kind {
+            gqa.joint_norms = Some([self.norm("attn_q_norm", queries)?, self.norm("attn_k_norm", keys)?]);
+        }
+        Ok(self_attn)
+    }
+
     /// Attention whose normalized queries read the cache of an earlier layer that slides as this one does.
     pub fn sharing_attention(&mut self, cache: KvCache) -> Result<SelfAttention> {
         let (width, heads, &KvCache { key_dim, value_dim, .. }) = (self.width, self.heads()?, &cache);
@@ -106,7 +116,7 @@ impl Block<'_, '_> {
         let query = self.linear("attn_q", heads * key_dim, width)?;
         Ok(SelfAttention {
             norm: self.norm("attn_norm", width)?,
-            kind: AttentionKind::Gqa(Gqa { query, key: None, value: None, gate: None }),
+            kind: AttentionKind::Gqa(Gqa { query, key: None, value: None, gate: None, joint_norms: None }),
             output: self.linear("attn_output", width, heads * value_dim)?,
             attention: Attention {
                 query_norm: Some(self.norm("attn_q_norm", key_dim)?),
@@ -116,12 +126,14 @@ impl Block<'_, '_> {
         })
     }
 
-    /// Multi-head latent attention. Its inner norms have a fixed epsilon, as in transformers.
-    pub fn latent_attention(&mut self) -> Result<SelfAttention> {
+    /// Multi-head latent attention. Its inner norms have a fixed epsilon, as in transformers. The keys for the lengths of
+    /// its expanded heads end in `suffix`, if the file has such.
+    pub fn latent_attention(&mut self, suffix: &str) -> Result<SelfAttention> {
         let (keys, width, heads) = (self.keys, self.width, self.heads()?);
         let (rank, rotated) =
             (keys.required_count("attention.kv_lora_rank")?, keys.required_count("rope.dimension_count")?);
-        let expanded = |name: &str| keys.count(&format!("{name}_mla"))?.map_or_else(|| keys.required_count(name), Ok);
+        let expanded =
+            |name: &str| keys.count(&format!("{name}{suffix}"))?.map_or_else(|| keys.required_count(name), Ok);
         let (head_dim, value_dim) = (expanded("attention.key_length")?, expanded("attention.value_length")?);
         if head_dim <= rotated {
             refuse!(

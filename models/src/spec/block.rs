@@ -1,8 +1,6 @@
 //! The words that architectures are written in: each reads one familiar piece of a layer from the file. The larger
 //! ones have files of their own beside this.
 
-use std::ops::Range;
-
 use candor_kernels::{CacheId, Linear, RmsNorm, Vector};
 
 use super::hyper_connection::HyperConnection;
@@ -60,7 +58,7 @@ impl Block<'_, '_> {
         let bias = fused.bias.as_ref().map(|bias| of_runs(bias).into());
         let weight = fused.weight.gather(runs);
         self.tensors.made_bytes += if weight.is_deferred() { weight.size_bytes() as u64 } else { 0 };
-        Linear { weight, bias }
+        Linear { weight, scale: fused.scale.clone(), bias }
     }
 
     pub(super) fn next_cache_id(&mut self) -> CacheId {
@@ -72,17 +70,8 @@ impl Block<'_, '_> {
     pub fn layer(&mut self, mixer: impl Into<Mixer>, feed_forward: FeedForward) -> Result<Layer> {
         let stem =
             if self.has("post_attention_norm") && !self.has("ffn_norm") { "post_attention_norm" } else { "ffn_norm" };
-        let ffn_norm = self.norm(stem, self.width)?;
-        Ok(Layer {
-            mixer: mixer.into(),
-            post_attn_norm: None,
-            ffn_norm,
-            feed_forward,
-            post_ffn_norm: None,
-            hyper_connections: None,
-            per_layer_input: None,
-            output_scale: None,
-        })
+        let feed_forward = Some((self.norm(stem, self.width)?, feed_forward));
+        Ok(Layer { mixer: Some(mixer.into()), feed_forward, ..Layer::default() })
     }
 
     /// Gemma's layer: each half is normalized on the way out too.
@@ -99,10 +88,17 @@ impl Block<'_, '_> {
     }
 }
 
-/// One of the projections in a fused one.
-pub(super) fn slice(fused: &Linear, rows: Range<usize>) -> Linear {
-    let of_each_part = |bias: &Vector| {
-        Vector::from(bias.chunks(fused.weight.rows()).flat_map(|part| &part[rows.clone()]).copied().collect::<Vec<_>>())
-    };
-    Linear { weight: fused.weight.slice(rows.clone()), bias: fused.bias.as_ref().map(of_each_part) }
+/// The projections in a fused one, given the rows of each.
+pub(super) fn parts<const N: usize>(fused: &Linear, lengths: [usize; N]) -> [Linear; N] {
+    let mut end = 0;
+    lengths.map(|len| {
+        end += len;
+        let of_each_part = |bias: &Vector| {
+            Vector::from(Vec::from_iter(
+                bias.chunks(fused.weight.rows()).flat_map(|part| &part[end - len..end]).copied(),
+            ))
+        };
+        let bias = fused.bias.as_ref().map(of_each_part);
+        Linear { weight: fused.weight.slice(end - len..end), scale: fused.scale.clone(), bias }
+    })
 }

@@ -29,7 +29,7 @@ impl Block<'_, '_> {
         let query_down = self.linear("attn_q_a", ANY, width)?;
         let rank = query_down.weight.rows();
         let query = self.linear("attn_q_b", heads * dim, rank)?;
-        let output_down = self.linear("attn_output_a", ANY, heads * dim / groups)?.weight;
+        let output_down = self.tensors.matrix(&self.name("attn_output_a.weight"), [1, ANY, heads * dim / groups])?;
         if !heads.is_multiple_of(groups) || !output_down.rows().is_multiple_of(groups) {
             let key = keys.key("attention.output_group_count");
             refuse!(

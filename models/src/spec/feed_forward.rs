@@ -1,32 +1,47 @@
-//! Reading a layer's feed-forward half: a gated MLP, or experts with their router.
+//! Reading a layer's feed-forward half: an MLP, or experts with their router.
 
-use candor_kernels::{Activation, ExpertGroups, GatedMlp, Router, Routing, Scoring};
+use candor_kernels::{Activation, ExpertGroups, Mlp, Router, Routing, Scoring};
 
-use super::block::{Block, slice};
+use super::block::{Block, parts};
 use super::layer::{Combination, FeedForward, Moe};
 use super::tensors::ANY;
 use crate::error::{Result, refuse};
 
 impl Block<'_, '_> {
     /// `ffn_gate`, `ffn_up` and `ffn_down` with a suffix. The first two may be fused, gate first.
-    fn mlp(&mut self, suffix: &str, parts: usize, activation: Activation) -> Result<GatedMlp> {
-        let width = self.width;
+    fn mlp(&mut self, suffix: &str, shape: [usize; 2], activation: Activation) -> Result<Mlp> {
+        self.mlp_fused_as(self.has(&format!("ffn_gate_up{suffix}")).then_some("gate_up"), suffix, shape, activation)
+    }
+
+    fn mlp_fused_as(
+        &mut self,
+        fused: Option<&str>,
+        suffix: &str,
+        [count, width]: [usize; 2],
+        activation: Activation,
+    ) -> Result<Mlp> {
         let stem = |half: &str| format!("ffn_{half}{suffix}");
-        let fused = self.has(&stem("gate_up"));
-        let mut read = |half, rows, cols| self.tensors.linear(&self.name(&stem(half)), [parts, rows, cols]);
+        let mut read = |half, rows, cols| self.tensors.linear(&self.name(&stem(half)), [count, rows, cols]);
         let down = read("down", width, ANY)?;
         let hidden = down.weight.cols();
-        let (gate, up) = if fused {
-            let both = read("gate_up", 2 * hidden, width)?;
-            (slice(&both, 0..hidden), slice(&both, hidden..2 * hidden))
+        let (gate, up) = if activation == Activation::SquaredRelu {
+            (None, read("up", hidden, width)?)
+        } else if let Some(fused) = fused {
+            let [gate, up] = parts(&read(fused, 2 * hidden, width)?, [hidden; 2]);
+            (Some(gate), up)
         } else {
-            (read("gate", hidden, width)?, read("up", hidden, width)?)
+            (Some(read("gate", hidden, width)?), read("up", hidden, width)?)
         };
-        Ok(GatedMlp { gate, up, down, activation })
+        Ok(Mlp { gate, up, down, activation })
     }
 
     pub fn dense(&mut self, activation: Activation) -> Result<FeedForward> {
-        Ok(FeedForward { dense: Some(self.mlp("", 1, activation)?), moe: None })
+        Ok(FeedForward { dense: Some(self.mlp("", [1, self.width], activation)?), moe: None })
+    }
+
+    /// An MLP whose `ffn_up` starts with the gate.
+    pub fn fused_dense(&mut self, activation: Activation) -> Result<FeedForward> {
+        Ok(FeedForward { dense: Some(self.mlp_fused_as(Some("up"), "", [1, self.width], activation)?), moe: None })
     }
 
     /// Experts, with a shared one if there is one, in a layer that has a router; a dense MLP in any other.
@@ -43,8 +58,14 @@ impl Block<'_, '_> {
         let count = self.keys.required_count("expert_count")?;
         let logits = self.linear("ffn_gate_inp", count, self.width)?;
         let router = Router { logits, routing: self.routing(count, scoring, normalize)? };
-        let shared = self.has("ffn_down_shexp").then(|| self.mlp("_shexp", 1, activation)).transpose()?;
-        let moe = Moe { router, experts: self.mlp("_exps", count, activation)?, combination: Combination::Sum };
+        let shared = self.has("ffn_down_shexp").then(|| self.mlp("_shexp", [1, self.width], activation)).transpose()?;
+        let (mut width, mut combination) = (self.width, Combination::Sum);
+        if self.has("ffn_latent_down") && activation == Activation::SquaredRelu {
+            let down = self.linear("ffn_latent_down", ANY, width)?;
+            width = down.weight.rows();
+            combination = Combination::Latent([down, self.linear("ffn_latent_up", self.width, width)?]);
+        }
+        let moe = Moe { router, experts: self.mlp("_exps", [count, width], activation)?, combination };
         Ok(FeedForward { dense: shared, moe: Some(moe) })
     }
 

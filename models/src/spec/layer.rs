@@ -1,19 +1,20 @@
 //! One layer of the decoder, as data.
 
 use candor_kernels::{
-    Attention, CausalConv, CompressedKv, DeltaRule, GateActivation, GatedMlp, KvCache, Linear, Matrix, RmsNorm, Router,
-    Vector,
+    Attention, CausalConv, CompressedKv, GateActivation, KvCache, Linear, Matrix, Mlp, RmsNorm, Router, Scan, Vector,
 };
 
 use super::hyper_connection::HyperConnection;
 use super::per_layer::PerLayerInput;
 
+/// Most layers have both halves.
+#[derive(Default)]
 pub(crate) struct Layer {
-    pub mixer: Mixer,
+    pub mixer: Option<Mixer>,
     /// Normalizes the mixer's result before it joins the residual.
     pub post_attn_norm: Option<RmsNorm>,
-    pub ffn_norm: RmsNorm,
-    pub feed_forward: FeedForward,
+    /// With the norm of its input.
+    pub feed_forward: Option<(RmsNorm, FeedForward)>,
     pub post_ffn_norm: Option<RmsNorm>,
     /// One for each half, in place of plain residual connections.
     pub hyper_connections: Option<[HyperConnection; 2]>,
@@ -34,6 +35,15 @@ impl From<SelfAttention> for Mixer {
     }
 }
 
+impl Mixer {
+    pub fn output_mut(&mut self) -> &mut Linear {
+        match self {
+            Mixer::Attention(self_attn) => &mut self_attn.output,
+            Mixer::Recurrent(mixer) => &mut mixer.output,
+        }
+    }
+}
+
 /// Projects the residual, convolves that over time, takes it through a recurrence, and projects the result back.
 pub(crate) struct RecurrentMixer {
     pub norm: RmsNorm,
@@ -44,9 +54,12 @@ pub(crate) struct RecurrentMixer {
     pub output: Linear,
 }
 
-/// What follows the convolution, with the further projections of the residual that it reads.
+/// What goes with the convolution, and the further projections of the residual that it reads.
 pub(crate) enum Recurrence {
-    Delta { rule: DeltaRule, z: Linear, beta: Linear, alpha: Linear },
+    /// Only the delta rule has a `beta`.
+    Scan { scan: Scan, z: Linear, beta: Option<Linear>, alpha: Linear },
+    /// A short convolution is its own recurrence. One gate multiplies its input, and one its result.
+    Gates([Linear; 2]),
 }
 
 pub(crate) struct SelfAttention {
@@ -83,6 +96,8 @@ pub(crate) struct Gqa {
     pub value: Option<Linear>,
     /// Multiplies the result.
     pub gate: Option<(Linear, GateActivation)>,
+    /// Norms of the queries and of the keys that take all the heads together. They come with no gate.
+    pub joint_norms: Option<[RmsNorm; 2]>,
 }
 
 pub(crate) struct CompressedAttention {
@@ -101,13 +116,13 @@ pub(crate) struct CompressedAttention {
 
 /// An MLP that sees every token, which beside experts is the shared expert, and a mixture of experts.
 pub(crate) struct FeedForward {
-    pub dense: Option<GatedMlp>,
+    pub dense: Option<Mlp>,
     pub moe: Option<Moe>,
 }
 
 pub(crate) struct Moe {
     pub router: Router,
-    pub experts: GatedMlp,
+    pub experts: Mlp,
     pub combination: Combination,
 }
 
@@ -116,6 +131,8 @@ pub(crate) enum Combination {
     Sum,
     /// The sigmoid of this one-row projection weighs the dense MLP.
     GatedDense(Linear),
+    /// The experts work on narrower vectors, which these projections lead to and back from.
+    Latent([Linear; 2]),
     /// The layer's own norm serves only the dense MLP, and the two results are normalized before they are summed.
     Normalized {
         router_input: RmsNorm,
@@ -127,17 +144,21 @@ pub(crate) enum Combination {
 
 impl Layer {
     pub fn self_attn(&self) -> Option<&SelfAttention> {
-        match &self.mixer {
+        match self.mixer.as_ref()? {
             Mixer::Attention(self_attn) => Some(self_attn),
             Mixer::Recurrent(_) => None,
         }
     }
 
     pub fn self_attn_mut(&mut self) -> Option<&mut SelfAttention> {
-        match &mut self.mixer {
+        match self.mixer.as_mut()? {
             Mixer::Attention(self_attn) => Some(self_attn),
             Mixer::Recurrent(_) => None,
         }
+    }
+
+    pub fn moe(&self) -> Option<&Moe> {
+        self.feed_forward.as_ref()?.1.moe.as_ref()
     }
 
     /// The cache that the layer reads, if an earlier layer writes it.

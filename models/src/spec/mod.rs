@@ -14,7 +14,7 @@ mod tensors;
 
 use std::sync::OnceLock;
 
-use candor_kernels::{BackendNeeds, GatedMlp, Linear, Matrix, RmsNorm};
+use candor_kernels::{BackendNeeds, Linear, Matrix, Mlp, RmsNorm};
 
 use crate::rope::RopeReport;
 pub(crate) use attention::GqaLayout;
@@ -80,12 +80,12 @@ impl Spec {
 
     /// How many layers have a recurrent state in place of a cache.
     pub fn recurrent_layers(&self) -> usize {
-        self.layers.iter().filter(|layer| layer.self_attn().is_none()).count()
+        self.layers.iter().filter(|layer| matches!(layer.mixer, Some(Mixer::Recurrent(_)))).count()
     }
 
     /// A layer's routed experts, unless it is dense.
-    pub fn experts(&self, layer: usize) -> Option<&GatedMlp> {
-        self.layers.get(layer)?.feed_forward.moe.as_ref().map(|moe| &moe.experts)
+    pub fn experts(&self, layer: usize) -> Option<&Mlp> {
+        self.layers.get(layer)?.moe().map(|moe| &moe.experts)
     }
 
     /// The file's window, or the one that the RoPE flags make of it.

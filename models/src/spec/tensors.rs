@@ -7,13 +7,16 @@ use candor_kernels::{Format, Linear, Matrix, Vector};
 use crate::error::{Result, refuse};
 use crate::gguf::{Tensor, type_name};
 
-/// The ends of usual names, each with the spelling in Ollama's blobs.
+/// The ends of usual names, each with another spelling: that of Ollama's blobs, or of LFM2's files.
 const SPELLINGS: &[(&str, &str)] = &[
     ("attn_gate.weight", "attn_g.weight"),
     ("attn_output.weight", "attn_out.weight"),
     ("attn_output.bias", "attn_out.bias"),
     ("attn_sinks.weight", "attn_sinks"),
     ("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale"),
+    ("ffn_latent_down.weight", "ffn_latent_in.weight"),
+    ("ffn_latent_up.weight", "ffn_latent_out.weight"),
+    ("output_norm.weight", "token_embd_norm.weight"),
     ("ssm_dt.bias", "ssm_dt"),
 ];
 
@@ -134,11 +137,14 @@ impl<'a> Tensors<'a> {
         self.has(name).then(|| self.vector(name, runs, len)).transpose()
     }
 
-    /// `stem.weight`, with `stem.bias` if the file has it.
+    /// `stem.weight`, with `stem.scale` and `stem.bias` if the file has them.
     pub fn linear(&mut self, stem: &str, shape: [usize; 3]) -> Result<Linear> {
         let weight = self.matrix(&format!("{stem}.weight"), shape)?;
         let bias = self.optional_vector(&format!("{stem}.bias"), weight.parts(), weight.rows())?;
-        Ok(Linear { weight, bias })
+        let scale = self.optional_vector(&format!("{stem}.scale"), 1, weight.parts())?;
+        // This one is for rounding activations to four bits, which candor does not do.
+        self.set_aside(&format!("{stem}.input_scale"));
+        Ok(Linear { weight, scale, bias })
     }
 
     pub fn set_aside(&mut self, name: &str) {

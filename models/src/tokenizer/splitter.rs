@@ -52,6 +52,34 @@ const DEEPSEEK3: [Stage; 3] = [
         r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     )),
 ];
+const LINE_BREAK: Stage = Stage::Isolate(r"[\r\n]");
+const ASIAN: Stage = Stage::Isolate("[\u{800}-\u{9fa5}\u{ac00}-\u{d7ff}]+");
+const DEEPSEEK_CODER: [Stage; 5] =
+    [LINE_BREAK, Stage::Isolate(r"\s?\p{L}+"), Stage::Isolate(r"\s?\p{P}+"), ASIAN, Stage::Isolate(r"\p{N}")];
+const DEEPSEEK_LLM: [Stage; 6] = [
+    LINE_BREAK,
+    // The publisher lists the letters that have a case, but for these.
+    Stage::Isolate(concat!(
+        r"\s?[\p{LC}--[\u{560}-\u{588}\u{10c7}-\u{10ff}\u{1c80}-\u{1c8f}\u{2d00}-\u{2d2d}\u{a790}-\u{a7ff}",
+        r"\u{ab30}-\u{ab68}\u{10570}-\u{105bc}\u{10d50}-\u{10d85}\u{16e40}-\u{1dfff}]]+"
+    )),
+    Stage::Isolate("\\s?[!-/:-~\u{ff01}-\u{ff0f}\u{ff1a}-\u{ff5e}\u{2018}-\u{201f}\u{3000}-\u{3002}]+"),
+    Stage::Isolate(r"\s+$"),
+    ASIAN,
+    Stage::Isolate(r"\p{N}+"),
+];
+const KIMI_K2: Stage = Stage::Isolate(concat!(
+    r"\p{Han}+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}--\p{Han}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}--\p{Han}]+",
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}--\p{Han}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}--\p{Han}]*",
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+));
+const SEED_CODER: Stage = Stage::Isolate(concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}",
+    r"| ?[^\s\p{L}\p{N}]+|\s*[\r\n]+|\s+(?!\S)|\s+"
+));
+const THREE_DIGITS: Stage = Stage::Isolate("[0-9]{3}");
+const DEFAULT: [Stage; 4] = [Stage::Isolate(r"[\p{P}$+<=>^~|]+"), GPT2, Stage::Isolate(r"\p{N}+"), THREE_DIGITS];
 
 pub(crate) struct PreTokenizer {
     /// The usual name first, then the others for the same behaviour.
@@ -73,7 +101,22 @@ const fn like_llama3(names: &'static [&'static str], stages: &'static [Stage]) -
 }
 
 const PRE_TOKENIZERS: &[PreTokenizer] = &[
-    plain(&["gpt-2", "phi-2", "gigachat", "a.x-4.0", "mellum", "exaone4", "mpt", "olmo", "jais", "trillion"], &[GPT2]),
+    plain(
+        &[
+            "gpt-2",
+            "phi-2",
+            "gigachat",
+            "a.x-4.0",
+            "mellum",
+            "exaone4",
+            "mpt",
+            "olmo",
+            "jais",
+            "trillion",
+            "granite-docling",
+        ],
+        &[GPT2],
+    ),
     plain(
         &["smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b", "mellum2"],
         &[Stage::Isolate(r"\p{N}"), GPT2],
@@ -88,6 +131,13 @@ const PRE_TOKENIZERS: &[PreTokenizer] = &[
     like_llama3(&["tekken", "pixtral"], &[TEKKEN]),
     plain(&["deepseek-v3", "joyai-llm", "hunyuan-dense"], &DEEPSEEK3),
     plain(&["laguna"], &[Stage::StartAt(r"(?:\r?\n)+"), QWEN2]),
+    plain(&["deepseek-coder"], &DEEPSEEK_CODER),
+    plain(&["deepseek-llm"], &DEEPSEEK_LLM),
+    PreTokenizer { whole_words: true, ..plain(&["kimi-k2"], &[KIMI_K2]) },
+    PreTokenizer { whole_words: true, ..plain(&["minicpm5"], &[Stage::Isolate(r"\p{N}{1,3}"), LLAMA3]) },
+    plain(&["seed-coder"], &[SEED_CODER]),
+    plain(&["falcon"], &[Stage::Isolate(r"[\p{P}$+<=>^~|`]+"), GPT2, THREE_DIGITS]),
+    plain(&["default"], &DEFAULT),
 ];
 
 impl PreTokenizer {

@@ -16,7 +16,7 @@ pub(crate) const END_IDS: &str = "tokenizer.ggml.eos_token_ids";
 pub(super) const SPACE_MARK: char = '▁';
 
 /// Tokens that end a generation in every vocabulary that has them as special tokens. Files name at most three by id.
-const END_SPELLINGS: [&str; 19] = [
+const END_SPELLINGS: [&str; 23] = [
     "</s>",
     "<eos>",
     "<EOT>",
@@ -36,6 +36,10 @@ const END_SPELLINGS: [&str; 19] = [
     "<turn|>",
     "<|tool_response>",
     "<｜end▁of▁sentence｜>",
+    "<|observation|>",
+    "[EOS]",
+    "[EOT]",
+    "[e~[",
 ];
 
 /// Of those, the ones that are ordinary text elsewhere: Gemma has `</s>` among its tokens for HTML. They end a
@@ -91,12 +95,18 @@ impl Scheme {
             }
             "gpt2" => {
                 let is_llama3 = texts.get(128009).is_some_and(|text| *text == b"<|eot_id|>");
+                let settled = family_pre_tokenizer(architecture);
                 let name = match (architecture, metadata.string(PRE)?) {
                     ("gptoss", _) => "gpt-4o",
-                    ("mistral3", None | Some("default")) => "tekken",
+                    (_, None | Some("default")) if settled.is_some() => settled.unwrap_or_default(),
                     ("llama", None | Some("default")) if is_llama3 => "llama-bpe",
                     _ => required(PRE)?,
                 };
+                if name == "default" {
+                    tracing::warn!(
+                        "{PRE} is \"default\", which converters write for a tokenizer that they do not know; text may be cut otherwise than in training"
+                    );
+                }
                 let pre = PreTokenizer::named(name).ok_or_else(|| TokenizerError::UnknownPreTokenizer(name.into()))?;
                 Ok(Scheme::ByteLevel {
                     pre,
@@ -131,6 +141,20 @@ impl Scheme {
             _ => out.extend_from_slice(text),
         }
     }
+}
+
+/// For the architectures whose models all have the same one.
+fn family_pre_tokenizer(architecture: &str) -> Option<&'static str> {
+    Some(match architecture {
+        "mistral3" | "nemotron_h" | "nemotron_h_moe" | "nemotron_h_omni" => "tekken",
+        "qwen2" | "qwen25vl" | "qwen3" | "qwen3moe" | "qwen3next" | "qwen3vl" | "qwen3vlmoe" => "qwen2",
+        "qwen35" | "qwen35moe" => "qwen35",
+        "glm4moe" | "glm4moelite" => "glm4",
+        "lfm2" | "lfm2moe" => "lfm2",
+        "gpt-oss" => "gpt-4o",
+        "laguna" => "laguna",
+        _ => return None,
+    })
 }
 
 pub(super) struct Vocabulary {

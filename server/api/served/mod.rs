@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use candor_models::gguf::{FileWatch, Metadata};
+use candor_models::source::read_text;
 use candor_models::tokenizer::Tokenizer;
 
 pub(crate) use self::loaded::{LoadedModel, WeightsSummary};
@@ -29,7 +30,10 @@ pub(super) struct ServedArgs {
     /// Refuse a chat that is too long, or drop its oldest messages and say so. A request may choose for itself
     #[arg(long, value_enum, default_value = "error", value_name = "POLICY")]
     on_overflow: OnOverflow,
-    /// A Jinja chat template to use in place of the model's own
+    /// A built-in chat template by its name, or Jinja itself, to use in place of the model's own
+    #[arg(long, value_name = "NAME", overrides_with = "chat_template_file")]
+    chat_template: Option<String>,
+    /// The same from a file
     #[arg(long, value_name = "FILE")]
     chat_template_file: Option<PathBuf>,
     /// Read control-token spellings in messages as control tokens, as llama-server does
@@ -45,7 +49,13 @@ impl ServedArgs {
         metadata: &Metadata,
         tokenizer: &Arc<Tokenizer>,
     ) -> Result<Templates, TemplateError> {
-        Templates::load(metadata, tokenizer, self.chat_template_file.as_deref(), self.parse_special)
+        let read = |path: &PathBuf| match read_text(path) {
+            Ok(source) => Ok((path.display().to_string(), source)),
+            Err(cause) => Err(TemplateError::Unreadable { path: path.clone(), cause }),
+        };
+        let named = self.chat_template.clone().map(|source| ("--chat-template".to_owned(), source));
+        let chosen = self.chat_template_file.as_ref().map(read).transpose()?.or(named);
+        Templates::load(metadata, tokenizer, chosen, self.parse_special)
     }
 }
 

@@ -79,6 +79,7 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
     (Becomes("--repeat-penalty"), &["--repeat-penalty VALUE $REPEAT_PENALTY"]),
     (Becomes("--presence-penalty"), &["--presence-penalty VALUE $PRESENCE_PENALTY"]),
     (Becomes("--frequency-penalty"), &["--frequency-penalty VALUE $FREQUENCY_PENALTY"]),
+    (Becomes("--chat-template"), &["--chat-template VALUE $CHAT_TEMPLATE"]),
     (Becomes("--chat-template-file"), &["--chat-template-file VALUE $CHAT_TEMPLATE_FILE"]),
     (Becomes(VARIABLES), &["--chat-template-kwargs VALUE $CHAT_TEMPLATE_KWARGS"]),
     (Becomes("--reasoning-format"), &["--reasoning-format VALUE $THINK"]),
@@ -263,8 +264,10 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
     ),
     (Refused("--ctx is the window of every request"), &["--kv-unified-per-slot VALUE $KV_UNIFIED_PER_SLOT =0"]),
     (
-        Refused("Chats go through the file's Jinja template, or the one in --chat-template-file"),
-        &["--no-jinja $NO_JINJA", "--chat-template VALUE $CHAT_TEMPLATE", "--prefill-assistant $PREFILL_ASSISTANT"],
+        Refused(
+            "Chats go through the file's Jinja template, or the one that --chat-template or --chat-template-file gives",
+        ),
+        &["--no-jinja $NO_JINJA", "--prefill-assistant $PREFILL_ASSISTANT"],
     ),
     (
         Refused("candor only reads and generates text, without control tokens"),

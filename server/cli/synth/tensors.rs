@@ -19,10 +19,19 @@ pub(super) enum Recipe {
     Q4_0,
     IQ4_XS,
     MXFP4_MOE,
+    IQ1_S,
+    IQ1_M,
+    IQ2_XXS,
+    IQ2_XS,
+    IQ2_S,
+    IQ3_XXS,
+    IQ3_S,
+    NVFP4,
 }
 
 impl Recipe {
-    /// The type that llama-quantize gives a tensor when it has no importance matrix.
+    /// The type that llama-quantize gives a tensor when it has no importance matrix. Below four bits it has one,
+    /// and these recipes give every matrix but the output their own format.
     fn format(self, shape: &Shape, layer: usize, stem: &str) -> Format {
         use Recipe::*;
         let eighth = shape.layers / 8;
@@ -41,6 +50,14 @@ impl Recipe {
             Q5_K_M => Format::Q5_K,
             Q4_0 => Format::Q4_0,
             IQ4_XS => Format::IQ4_XS,
+            IQ1_S => Format::IQ1_S,
+            IQ1_M => Format::IQ1_M,
+            IQ2_XXS => Format::IQ2_XXS,
+            IQ2_XS => Format::IQ2_XS,
+            IQ2_S => Format::IQ2_S,
+            IQ3_XXS => Format::IQ3_XXS,
+            IQ3_S => Format::IQ3_S,
+            NVFP4 => Format::NVFP4,
         }
     }
 }

@@ -5,6 +5,7 @@ mod grammar;
 mod json;
 mod limits;
 mod parsing;
+mod python;
 
 use candor_models::Token;
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
@@ -14,7 +15,31 @@ use super::*;
 use crate::engine::{Constraint, GrammarCompiler};
 
 /// A syntax's name, a sign of it, and a reply that calls `write` and then, if the model can, `now`.
-const REPLIES: [(&str, &str, &str); 14] = [
+const REPLIES: [(&str, &str, &str); 19] = [
+    (
+        "Kimi K2",
+        "<|tool_calls_section_begin|>",
+        "<|tool_calls_section_begin|><|tool_call_begin|>functions.write:0<|tool_call_argument_begin|>ARGS<|tool_call_end|>\
+         <|tool_call_begin|>functions.now:12<|tool_call_argument_begin|>{}<|tool_call_end|><|tool_calls_section_end|>",
+    ),
+    (
+        "MiniMax-M2",
+        "<minimax:tool_call>",
+        "<minimax:tool_call>\n<invoke name=\"write\">\n<parameter name=\"text\">TEXT</parameter>\n\
+         <parameter name=\"mode\">644</parameter>\n<parameter name=\"lines\">[1, 2]</parameter>\n</invoke>\n\
+         <invoke name=\"now\">\n</invoke>\n</minimax:tool_call>",
+    ),
+    ("LFM2", LFM, "<|tool_call_start|>[write(text=QUOTED, mode=\"644\", lines=[1, 2]), now()]<|tool_call_end|>"),
+    (
+        "Nemotron",
+        "<TOOLCALL>",
+        r#"<TOOLCALL>[{"name": "write", "arguments": ARGS}, {"name": "now", "arguments": {}}]</TOOLCALL>"#,
+    ),
+    (
+        "Granite 3",
+        "<|tool_call|>",
+        r#"<|tool_call|>[{"name": "write", "arguments": ARGS}, {"name": "now", "arguments": {}}]"#,
+    ),
     (
         "Gemma 4",
         GEMMA,
@@ -71,6 +96,7 @@ const REPLIES: [(&str, &str, &str); 14] = [
     ),
 ];
 const GEMMA: &str = "<|tool_call>call:<channel|>";
+const LFM: &str = "List of tools: ";
 const LLAMA: &str = r#"{"name": "probe_tool", "parameters": {"probe_key""#;
 const INVOKE: &str = "<｜DSML｜invoke name=\"write\">\n\
     <｜DSML｜parameter name=\"text\" string=\"true\">TEXT</｜DSML｜parameter>\n\
@@ -117,7 +143,11 @@ fn replies() -> impl Iterator<Item = (String, &'static str, String)> {
             "Gemma 4" => "<|channel>thought\nUse <tool_call>.\n<channel|>",
             _ => "<think>\nUse <tool_call>.\n</think>\n\n",
         };
-        let calls = calls.replace("INVOKE", INVOKE).replace("[ARGS]", "[A]").replace("TEXT", TEXT);
+        let calls = calls
+            .replace("INVOKE", INVOKE)
+            .replace("[ARGS]", "[A]")
+            .replace("TEXT", TEXT)
+            .replace("QUOTED", &json!(TEXT).to_string());
         (format!("{signs}<think>"), thought, calls.replace("ARGS", &arguments().to_string()).replace("[A]", "[ARGS]"))
     })
 }

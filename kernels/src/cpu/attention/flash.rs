@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use super::scratch::BLOCK_PAGES;
 use crate::cpu::kv_cache::{CpuKvCache, SCALES, TILE};
-use crate::cpu::rowwise::{add_scaled, scale};
+use crate::cpu::rowwise::{add_scaled, scale, soft_cap};
 use crate::cpu::simd::{Simd, with_const};
 use crate::{KvType, PageId};
 
@@ -69,6 +69,8 @@ pub(super) struct FlashAttention<'a> {
     pub positions: &'a [usize],
     /// Rotated, scaled to powers of two, and padded with zeros to whole tiles.
     pub queries: &'a [f32],
+    /// The soft cap of scores, in powers of two.
+    pub cap: Option<f32>,
 }
 
 /// Tiles to multiply by, each with one to fetch meanwhile.
@@ -141,6 +143,11 @@ impl FlashAttention<'_> {
                 vectorized!(s, {
                     for (row, &position) in positions.iter().enumerate() {
                         let scores = &mut scores[row * BLOCK_TOKENS..][..seen.len() * TILE];
+                        if let Some(cap) = self.cap {
+                            for scores in scores.chunks_exact_mut(S::LANES) {
+                                s.set(scores, soft_cap(s, s.get(scores), cap));
+                            }
+                        }
                         let index = |position: usize| position.saturating_sub(first * TILE).min(seen.len() * TILE);
                         let visible = index(spec.first_visible(position))..index(position + 1);
                         weigh(

@@ -92,7 +92,8 @@ impl CpuState {
                     }
                 });
                 let block_table = &chunks[run.chunk].block_tables[spec.group][..run.pages.end];
-                let flash = FlashAttention { cache, kv_head, block_table, positions: &positions[..count], queries };
+                let (positions, cap) = (&positions[..count], attention.logit_cap.map(|cap| cap * LOG2_E));
+                let flash = FlashAttention { cache, kv_head, block_table, positions, queries, cap };
                 if run.is_split() {
                     let pages = run.pages_of(listed.partitions_in(run, wave).start + nth);
                     // SAFETY: each partition of each head is one task's.

@@ -1,5 +1,6 @@
 //! Matrix multiplication, a tile at a time, by the kernel for the weights' format.
 
+mod codebooks;
 mod floats;
 mod quantized;
 mod staged;
@@ -11,7 +12,7 @@ use super::simd::Simd;
 use crate::Format;
 pub(super) use quantized::PANEL_BYTES;
 pub(super) use staged::{InputForm, StagedInput};
-pub(super) use tile::{MatmulTile, TILE_ROWS, add_bias, tile_count, tile_rows};
+pub(super) use tile::{MatmulTile, TILE_ROWS, scale_and_bias, tile_count, tile_rows};
 
 impl MatmulTile<'_> {
     /// Writes `TILE_ROWS` values for each token. Those past the matmul's rows are unspecified.
@@ -23,14 +24,18 @@ impl MatmulTile<'_> {
             return out;
         }
         macro_rules! by_format {
-            ($($float:ident)*; $($packed:ident)*) => {
+            ($($float:ident)*; $($module:ident: $($packed:ident)*;)*) => {
                 match self.format {
                     $(Format::$float => floats::multiply::<_, { Format::$float as u32 }>(s.floats(), self, out),)*
-                    $(Format::$packed => quantized::multiply::<S, unpack::$packed>(s, self, out, panel),)*
+                    $($(Format::$packed => quantized::multiply::<S, $module::$packed>(s, self, out, panel),)*)*
                 }
             };
         }
-        by_format!(F32 F16 BF16; Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4);
+        by_format!(
+            F32 F16 BF16;
+            unpack: Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 NVFP4;
+            codebooks: IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S;
+        );
         out
     }
 }

@@ -21,14 +21,15 @@ pub(crate) enum InputForm {
 pub(super) struct BlockQ8 {
     pub steps: [i8; 32],
     pub step: f32,
-    /// Of the rounded values, for the weights' min.
+    /// Of the rounded values, for the weights' min, and of the first 16 of them.
     pub sum: f32,
+    pub half_sum: f32,
     /// What to start a sum of products from, with codes whose zero is 128. Read as a float, the sum is then the true
     /// one plus [`SHIFTER`], which saves converting it and taking off the codes' zero.
     pub start: u32,
 }
 
-/// 256 activations as bytes, for K-quants.
+/// 256 activations as bytes, for K-quants and the formats with codebooks.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct BlockQ8K {
@@ -56,7 +57,8 @@ impl InputForm {
         match weights {
             Format::F32 | Format::F16 | Format::BF16 => InputForm::Floats,
             Format::Q8_0 | Format::IQ4_NL | Format::IQ4_XS if !S::WIDE_BYTE_SUMS => InputForm::Q12,
-            Format::Q2_K | Format::Q3_K | Format::Q4_K | Format::Q5_K | Format::Q6_K => InputForm::Q8K,
+            Format::IQ4_XS => InputForm::Q8,
+            _ if weights.block_weights() == 256 => InputForm::Q8K,
             _ => InputForm::Q8,
         }
     }
@@ -100,8 +102,8 @@ impl StagedInput {
             InputForm::Q8 => {
                 for (out, values) in bytemuck::cast_slice_mut::<_, BlockQ8>(out).iter_mut().zip(values.as_chunks().0) {
                     out.step = round_to_bytes(values, &mut out.steps);
-                    let sum = sum(&out.steps);
-                    out.sum = f32::from(sum) * out.step;
+                    let (half_sum, sum) = (sum(&out.steps[..16]), sum(&out.steps));
+                    (out.sum, out.half_sum) = (f32::from(sum) * out.step, f32::from(half_sum) * out.step);
                     out.start = SHIFTER.to_bits().wrapping_add_signed(-128 * i32::from(sum));
                 }
             }

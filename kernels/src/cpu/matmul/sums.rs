@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 use std::mem::offset_of;
 
 use super::staged::{BlockQ8, BlockQ8K, BlockQ12};
-use super::unpack::CodeKind;
+use super::unpack::{CodeKind, FP4_CENTRE};
 use crate::cpu::simd::Simd;
 
 /// A value for each token and vector of rows.
@@ -137,9 +137,33 @@ impl<S: Simd, C: CodeKind, const R: usize, const T: usize> Sums<S, C, R, T> {
         });
     }
 
-    /// Adds a block of 32 weights. `factors(r, 0)` is its scale and `factors(r, 1)` its min.
+    /// Adds 32 weights whose halves each have a scale, and whose codes have their zero at [`FP4_CENTRE`].
+    #[inline(always)]
+    fn add_halves(&mut self, operands: impl Fn(usize, usize) -> S::I, scales: impl Fn(usize, usize) -> S::F) {
+        let (s, mut sums) = (self.s, [[self.s.splat_int(0); R]; T]);
+        unrolled!(HALF in [0, 1] {
+            unrolled!(STEP in [0, 1, 2, 3] {
+                self.step(&mut sums, &operands, 4 * HALF + STEP, STEP == 0);
+            });
+            count!(t in T => {
+                let (step, first) = (self.number(t, offset_of!(BlockQ8, step)), self.number(t, offset_of!(BlockQ8, half_sum)));
+                let own = if HALF == 0 { first } else { s.sub(self.number(t, offset_of!(BlockQ8, sum)), first) };
+                let excess = s.mul(own, s.splat(FP4_CENTRE.into()));
+                count!(r in R => {
+                    let negated = s.mul_sub_from(s.int_to_float(s.widen(sums[t][r])), step, excess);
+                    Self::set(self.results, t, r, s.mul_sub_from(negated, scales(r, HALF), Self::get(self.results, t, r)));
+                });
+            });
+        });
+        self.offset += Self::BLOCK_BYTES;
+    }
+
+    /// Adds a block of 32 weights, with the `factors(r, _)` that [`super::unpack::GroupSink::short`] was given.
     #[inline(always)]
     pub fn add_short(&mut self, operands: impl Fn(usize, usize) -> S::I, factors: impl Fn(usize, usize) -> S::F) {
+        if const { C::HALVES } {
+            return self.add_halves(operands, factors);
+        }
         let (s, mut sums) = (self.s, [[self.s.splat_int(0); R]; T]);
         if const { Self::SHIFTED } {
             count!(t in T => {

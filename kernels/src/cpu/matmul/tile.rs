@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::staged::StagedInput;
-use crate::cpu::rowwise::add_scaled;
+use crate::cpu::rowwise::{add_scaled, scale};
 use crate::weights::CONTIGUOUS_ROWS;
 use crate::{Format, Linear, Matrix};
 
@@ -44,9 +44,12 @@ impl<'a> MatmulTile<'a> {
     }
 }
 
-/// Adds a linear layer's bias to one token's results for a tile.
+/// Applies a linear layer's scale and bias to one token's results for a tile.
 #[inline(always)]
-pub(crate) fn add_bias(results: &mut [f32], linear: &Linear, part: usize, tile: usize) {
+pub(crate) fn scale_and_bias(results: &mut [f32], linear: &Linear, part: usize, tile: usize) {
+    if let Some(scales) = &linear.scale {
+        scale(results, scales[part]);
+    }
     if let Some(bias) = &linear.bias {
         add_scaled(results, 1.0, &bias[part * linear.weight.rows()..][tile_rows(&linear.weight, tile)]);
     }

@@ -3,7 +3,10 @@
 
 use crate::Format;
 use crate::cpu::simd::{SHIFTER, Simd, ZERO};
-use crate::format::{IQ4_LEVELS, MXFP4_LEVELS};
+use crate::format::{FP4_LEVELS, IQ4_LEVELS};
+
+/// What makes all of [`FP4_LEVELS`] positive.
+pub(super) const FP4_CENTRE: u8 = 12;
 
 /// How a format's codes can be summed.
 pub(super) trait CodeKind {
@@ -16,7 +19,7 @@ pub(super) trait CodeKind {
     const CHAIN: usize;
     /// Whether blocks are a K-quant's: eight groups, with whole numbers for scales.
     const LONG: bool = false;
-    /// Whether each half of such a group has its own scale and min.
+    /// Whether each half of a group has its own scale, and in a K-quant its own min.
     const HALVES: bool = false;
     const MIN_PAIRS: usize = if Self::HALVES { 8 } else { 4 };
     /// Whether codes are whole signed bytes.
@@ -48,11 +51,16 @@ codes! {
     SixBitHalves like SmallHalves, SixBitHalves {
         const CHAIN: usize = 2; const LONG: bool = true; const HALVES: bool = true;
     }
+    LongSevenBits like LongFourBits, LongSevenBits { const CHAIN: usize = 1; const LONG: bool = true; }
+    SevenBitHalves like SmallHalves, SevenBitHalves {
+        const CHAIN: usize = 1; const LONG: bool = true; const HALVES: bool = true;
+    }
+    ShortHalves like ShortHalves, ShortHalves { const CHAIN: usize = 4; const HALVES: bool = true; }
 }
 
 /// Takes weights in order, 32 at a time. `codes(j)` has the codes of weights `4j..4j + 4`, one to a byte.
 pub(super) trait GroupSink<S: Simd> {
-    /// A weight is `scale · code - min`, unless these come from [`BlockRows::centred`].
+    /// A weight is `scale · code - min`, unless these come from [`BlockRows::centred`] or are two halves' scales.
     fn short(&mut self, scale_and_min: [S::F; 2], codes: impl Fn(usize) -> S::I);
 
     /// A group of a K-quant, with the scale of each half as [`BlockRows::scale`] gives it.
@@ -70,12 +78,21 @@ pub(super) trait Unpack {
     fn unpack<S: Simd>(block: BlockRows<S>, sink: &mut impl GroupSink<S>);
 }
 
+#[inline(always)]
+pub(super) const fn raised(levels: [i8; 16], centre: u8) -> [u8; 16] {
+    let mut table = [0; 16];
+    count!(at in 16 => {
+        table[at] = centre.wrapping_add_signed(levels[at]);
+    });
+    table
+}
+
 type EightBytes<S> = [<S as Simd>::I; 2];
 
 /// One block in each of `LANES` rows.
 #[derive(Clone, Copy)]
 pub(super) struct BlockRows<S> {
-    s: S,
+    pub s: S,
     start: *const u8,
     stride: usize,
     bytes: usize,
@@ -91,27 +108,27 @@ impl<S: Simd> BlockRows<S> {
 
     /// Sixteen bytes, four to a vector.
     #[inline(always)]
-    fn sixteen(self, at: usize) -> [S::I; 4] {
+    pub fn sixteen(self, at: usize) -> [S::I; 4] {
         assert!(at + 16 <= self.bytes);
         // SAFETY: the bytes are inside the block.
         unsafe { self.s.columns(self.start.add(at), self.stride) }
     }
 
     #[inline(always)]
-    fn thirty_two(self, at: usize) -> [S::I; 8] {
+    pub fn thirty_two(self, at: usize) -> [S::I; 8] {
         let ([a, b, c, d], [e, f, g, h]) = (self.sixteen(at), self.sixteen(at + 16));
         [a, b, c, d, e, f, g, h]
     }
 
     /// The `f16` at byte `at` of a vector's lanes.
     #[inline(always)]
-    fn half(self, lanes: S::I, at: usize) -> S::F {
+    pub fn half(self, lanes: S::I, at: usize) -> S::F {
         self.s.half_to_float(self.s.shr(lanes, 8 * at))
     }
 
     /// From every byte, `width` bits that start at bit `from`, moved to bit `to`.
     #[inline(always)]
-    fn bits(self, bytes: S::I, from: usize, width: usize, to: usize) -> S::I {
+    pub fn bits(self, bytes: S::I, from: usize, width: usize, to: usize) -> S::I {
         let s = self.s;
         let moved = if from >= to { s.shr(bytes, from - to) } else { s.shl(bytes, to - from) };
         s.and(moved, s.splat_int(0x0101_0101 * (((1 << width) - 1) << to)))
@@ -123,7 +140,7 @@ impl<S: Simd> BlockRows<S> {
         self.s.int_to_float(self.s.and(self.s.shr(lanes, from), self.s.splat_int((1 << width) - 1)))
     }
 
-    /// CodeKind `4j..4j + 4` from sixteen bytes whose low nibbles come first.
+    /// Codes `4j..4j + 4` from sixteen bytes whose low nibbles come first.
     #[inline(always)]
     fn nibbles(self, bytes: [S::I; 4], j: usize) -> S::I {
         self.bits(bytes[j % 4], j / 4 * 4, 4, 0)
@@ -139,7 +156,7 @@ impl<S: Simd> BlockRows<S> {
 
     /// The units of a K-quant whose codes have their zero at `centre`.
     #[inline(always)]
-    fn units(self, unit: S::F, centre: f32) -> [S::F; 2] {
+    pub fn units(self, unit: S::F, centre: f32) -> [S::F; 2] {
         [unit, self.s.mul(unit, self.s.splat(centre))]
     }
 
@@ -166,10 +183,8 @@ impl<S: Simd> BlockRows<S> {
         narrow_centre: u8,
         bytes: [S::I; 4],
     ) {
-        let (centre, mut table) = (if S::WIDE_BYTE_SUMS { 128 } else { narrow_centre }, [0; 16]);
-        for (entry, level) in table.iter_mut().zip(levels) {
-            *entry = centre.wrapping_add_signed(level);
-        }
+        let centre = if S::WIDE_BYTE_SUMS { 128 } else { narrow_centre };
+        let table = raised(levels, centre);
         self.centred(sink, scale, centre, inlined!(|j| self.s.look_up(table, self.nibbles(bytes, j))));
     }
 
@@ -230,6 +245,7 @@ macro_rules! unpackers {
         })*
     };
 }
+pub(super) use unpackers;
 
 unpackers! {
     Q8_0, SignedBytes, |s, block, sink| {
@@ -350,6 +366,22 @@ unpackers! {
 
     MXFP4, CentredFiveBits, |s, block, sink| {
         let power = s.bits_to_float(s.shl(s.and(block.sixteen(0)[0], s.splat_int(255)), 23));
-        block.looked_up(sink, s.mul(power, s.splat(0.5)), MXFP4_LEVELS, 12, block.sixteen(1));
+        block.looked_up(sink, s.mul(power, s.splat(0.5)), FP4_LEVELS, FP4_CENTRE, block.sixteen(1));
+    }
+
+    NVFP4, ShortHalves, |s, block, sink| {
+        let (bytes, table) = (block.sixteen(0)[0], const { raised(FP4_LEVELS, FP4_CENTRE) });
+        // Scales of 0x7f count as zero. Only they carry into a top bit that was clear.
+        let low = block.bits(bytes, 0, 7, 0);
+        let nans = block.bits(s.and(s.add_int(low, s.splat_int(0x0101_0101)), s.xor(bytes, s.splat_int(!0))), 7, 1, 0);
+        let bytes = s.xor(low, s.mul_int(nans, s.splat_int(0x7f)));
+        let scale = inlined!(|nth: u8| {
+            s.mul(s.half_to_float(s.shr(s.pick_bytes(bytes, [ZERO, nth, ZERO, ZERO]), 1)), s.splat(128.0))
+        });
+        unrolled!(G in [0, 1] {
+            let codes = block.sixteen(4 + 16 * G);
+            let levels = inlined!(|j: usize| s.look_up(table, block.bits(codes[j / 4 * 2 + j % 2], j / 2 % 2 * 4, 4, 0)));
+            sink.short([scale(2 * G as u8), scale(2 * G as u8 + 1)], levels);
+        });
     }
 }

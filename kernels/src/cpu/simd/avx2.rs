@@ -105,6 +105,10 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn look_up(table: [u8; 16], a: __m256i) -> __m256i {
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), a)
         }
+        fn gather(table: &[[u8; 4]], a: __m256i) -> __m256i {
+            let last = _mm256_set1_epi32(table[1..].len() as i32);
+            _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), _mm256_and_si256(a, last))
+        }
         fn raise_low_bytes(a: __m256i) -> __m256i { _mm256_slli_epi16::<8>(a) }
         fn lower_signed_bytes(a: __m256i) -> __m256i { _mm256_srai_epi16::<8>(a) }
         fn pick_bytes(a: __m256i, bytes: [u8; 4]) -> __m256i {

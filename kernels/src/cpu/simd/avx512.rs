@@ -73,6 +73,10 @@ impl Simd for Avx512 {
         fn look_up(table: [u8; 16], a: __m512i) -> __m512i {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), a)
         }
+        fn gather(table: &[[u8; 4]], a: __m512i) -> __m512i {
+            let last = _mm512_set1_epi32(table[1..].len() as i32);
+            _mm512_i32gather_epi32::<4>(_mm512_and_si512(a, last), table.as_ptr().cast())
+        }
         fn raise_low_bytes(a: __m512i) -> __m512i { _mm512_slli_epi16::<8>(a) }
         fn lower_signed_bytes(a: __m512i) -> __m512i { _mm512_srai_epi16::<8>(a) }
         fn pick_bytes(a: __m512i, bytes: [u8; 4]) -> __m512i {

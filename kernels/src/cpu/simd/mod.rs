@@ -64,6 +64,8 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
     fn shr_signed(self, a: Self::I, bits: usize) -> Self::I;
     /// Replaces each byte, which is below 16, with that entry of `table`.
     fn look_up(self, table: [u8; 16], a: Self::I) -> Self::I;
+    /// Replaces each lane with an entry of `table`, whose length is a power of two. Higher bits of the lane are ignored.
+    fn gather(self, table: &[[u8; 4]], a: Self::I) -> Self::I;
     /// Moves the low byte of each 16-bit word to its high byte, and clears the low one.
     fn raise_low_bytes(self, a: Self::I) -> Self::I;
     /// Replaces each 16-bit word with its high byte, signed.

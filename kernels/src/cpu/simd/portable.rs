@@ -104,6 +104,11 @@ impl Simd for Portable {
     }
 
     #[inline(never)]
+    fn gather(self, table: &[[u8; 4]], a: I) -> I {
+        a.map(|lane| u32::from_le_bytes(table[lane as usize & (table.len() - 1)]))
+    }
+
+    #[inline(never)]
     fn half_to_float(self, a: I) -> F {
         let mut floats = [0.0; LANES];
         a.map(|lane| f16::from_bits(lane as u16)).convert_to_f32_slice(&mut floats);

@@ -26,6 +26,7 @@ pub(super) fn all() -> Vec<CheckCase> {
         let attention = Attention {
             query_norm: odd.then(|| norm(key_dim)),
             temperature: odd.then_some(Temperature { beta: 0.1, length: 1 }),
+            logit_cap: (index % 3 == 2).then_some(1.0),
             sinks: (!odd).then(|| vec![].into()),
             ..Attention::plain([16, 2, 3, 5, 20, 2, 6, 1, 4, 2][index], key_dim)
         };
@@ -50,6 +51,7 @@ pub(super) fn like(attention: &Attention, cache: &KvCache, kv: KvType) -> CheckC
     let attention = Attention {
         query_norm: attention.query_norm.as_ref().map(|real| norm(real.weight.len())),
         temperature: attention.temperature.map(|_| Temperature { beta: 0.1, length: 30 }),
+        logit_cap: attention.logit_cap.map(|_| 1.5),
         sinks: attention.sinks.as_ref().map(|_| SynthRng(1).values(heads).into()),
         ..Attention::plain(heads, key_dim)
     };
@@ -65,7 +67,9 @@ pub(super) fn like(attention: &Attention, cache: &KvCache, kv: KvType) -> CheckC
         value_norm,
         ..KvCache::plain(CacheId(0), kv_heads, key_dim, Arc::new(rope))
     };
-    let name = format!("{heads} heads on {kv_heads}, {key_dim} and {value_dim} wide, window {window:?}, {kv}");
+    let features =
+        format!("{} rotated pairs, window {window:?}, cap {:?}", cache.rope.frequencies.len(), attention.logit_cap);
+    let name = format!("{heads} heads on {kv_heads}, {key_dim} and {value_dim} wide, {features}, {kv}");
     let mut case = CheckCase::new(name, LONG, if kv == KvType::F16 { 0.02 } else { 0.2 }, move |backend| {
         let (mut rng, mut results) = (SynthRng(2), Vec::new());
         let mut starts = [0, 0];

@@ -8,7 +8,7 @@ use crate::cuda::host_experts::{HostExperts, host_experts_layout};
 use crate::cuda::weights::GpuWeights;
 use crate::error::Result;
 use crate::{
-    Allocation, Backend, BackendNeeds, Buffer, Chunk, GatedMlp, KvType, Limits, PageId, Recorder, Reference, RmsNorm,
+    Allocation, Backend, BackendNeeds, Buffer, Chunk, KvType, Limits, Mlp, PageId, Recorder, Reference, RmsNorm,
     SynthRng,
 };
 
@@ -31,7 +31,7 @@ pub(super) struct CheckCase {
     pub name: String,
     pub kv: KvType,
     /// Experts that the card is not given.
-    pub on_host: Option<GatedMlp>,
+    pub on_host: Option<Mlp>,
     batch_tokens: usize,
     tolerance: f32,
     run: Box<CaseOperations>,
@@ -60,7 +60,7 @@ impl CheckCase {
         let (host_layout, mut error) = (host_experts_layout(&layout), 0f32);
         // Launches are split only where they would leave some of the card idle.
         for busy_blocks in [0, 24] {
-            let host = |stack: &GatedMlp| -> Result<_> {
+            let host = |stack: &Mlp| -> Result<_> {
                 let backend = Box::new(Reference::new(Allocation { layout: &host_layout, pages: &[], ..allocation })?);
                 Ok(HostExperts { stacks: vec![stack.clone()], backend })
             };

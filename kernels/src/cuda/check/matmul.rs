@@ -5,7 +5,7 @@ use crate::cuda::matmul::BLAS_ROWS;
 use crate::cuda::scratch::FEW_ROWS;
 use crate::error::Result;
 use crate::{
-    Activation, Backend, Buffer, Chunk, ExpertGroups, Factor, Format, GateActivation, GatedMlp, Input, Linear, Matrix,
+    Activation, Backend, Buffer, Chunk, ExpertGroups, Factor, Format, GateActivation, Input, Linear, Matrix, Mlp,
     Output, Router, Routing, Scoring, SynthRng,
 };
 
@@ -29,7 +29,9 @@ pub(super) fn all() -> Vec<CheckCase> {
     let routed = [
         experts(&plain, 4, [Q4_K, Q6_K, Q8_0]),
         experts(&plain, 12, [MXFP4; 3]),
-        experts(&Routing { logit_scale: 0.25, expert_scales: Some(vec![].into()), ..plain.clone() }, 12, [F32; 3]),
+        experts(&Routing { logit_scale: 0.25, ..plain.clone() }, 12, [F32; 3]),
+        without_gates(Q8_0),
+        without_gates(F32),
         experts(&plain, 5, [Q4_K, Q4_K, Q6_K]),
         experts_on_host(&plain, 12, [Q4_K, Q4_K, Q6_K]),
         experts_on_host(&grouped(1, Scoring::Softmax), 16, [MXFP4; 3]),
@@ -50,7 +52,11 @@ pub(super) fn all() -> Vec<CheckCase> {
 }
 
 fn linear(rng: &mut SynthRng, format: Format, shape: [usize; 3]) -> Linear {
-    Linear { weight: rng.matrix(format, shape), bias: Some(rng.values(shape[0] * shape[1]).into()) }
+    Linear {
+        weight: rng.matrix(format, shape),
+        scale: Some(norm(shape[0]).weight),
+        bias: Some(rng.values(shape[0] * shape[1]).into()),
+    }
 }
 
 /// Whole blocks, and for floats a number that needs padding.
@@ -99,12 +105,7 @@ pub(super) fn format(format: Format) -> Vec<CheckCase> {
     cases
 }
 
-fn mlp(
-    rng: &mut SynthRng,
-    formats: [Format; 3],
-    [parts, width, hidden]: [usize; 3],
-    activation: Activation,
-) -> GatedMlp {
+fn mlp(rng: &mut SynthRng, formats: [Format; 3], [parts, width, hidden]: [usize; 3], activation: Activation) -> Mlp {
     let [mut gate, mut up] = [formats[0], formats[1]].map(|format| linear(rng, format, [parts, hidden, width]));
     // The error of rounding to bytes goes with the largest value of a run. These biases keep that near the others.
     if formats[2].block_weights() > 1 {
@@ -112,7 +113,8 @@ fn mlp(
             |shift: fn(f32) -> f32| Some(Vec::from_iter(rng.values(parts * hidden).into_iter().map(shift)).into());
         (gate.bias, up.bias) = (biases(|value| value + 1.5), biases(|value| value + 3f32.copysign(value)));
     }
-    GatedMlp { gate, up, down: linear(rng, formats[2], [parts, width, hidden]), activation }
+    let gate = (activation != Activation::SquaredRelu).then_some(gate);
+    Mlp { gate, up, down: linear(rng, formats[2], [parts, width, hidden]), activation }
 }
 
 /// What surrounds the matmuls: norms, sums, activations, heads, and the way to the outputs.
@@ -162,34 +164,38 @@ pub(super) fn fused(format: Format) -> Vec<CheckCase> {
 }
 
 pub(super) fn experts(routing: &Routing, count: usize, formats: [Format; 3]) -> CheckCase {
-    mixture(routing, count, formats).0
+    mixture(routing, count, formats, Activation::Silu).0
+}
+
+/// Experts and a dense MLP that have no gates.
+pub(super) fn without_gates(format: Format) -> CheckCase {
+    mixture(&Routing::plain(3, Scoring::Softmax), 6, [format; 3], Activation::SquaredRelu).0
 }
 
 /// The host computes them for the smaller batches, and the largest streams them.
 fn experts_on_host(routing: &Routing, count: usize, formats: [Format; 3]) -> CheckCase {
-    let (mut case, experts) = mixture(routing, count, formats);
+    let (mut case, experts) = mixture(routing, count, formats, Activation::Silu);
     case.name += ", on the host";
     case.on_host = Some(experts);
     case
 }
 
 /// The router's logits are exact in any arithmetic, so that no rounding can change a pick.
-fn mixture(routing: &Routing, count: usize, formats: [Format; 3]) -> (CheckCase, GatedMlp) {
+fn mixture(routing: &Routing, count: usize, formats: [Format; 3], activation: Activation) -> (CheckCase, Mlp) {
     let (mut rng, width) = (SynthRng(200), formats[0].block_weights().max(64));
     let Routing { used, scoring, groups, normalize, .. } = *routing;
     let bias = (routing.bias.is_some() || groups.is_some())
         .then(|| rng.values(count).iter().map(|value| value / count as f32).collect::<Vec<_>>().into());
     let table = (0..TOKEN_IDS * used).map(|at| f32::from_bits((at % count) as u32));
     let by_token = routing.by_token.as_ref().map(|_| table.collect::<Vec<_>>().into());
-    let expert_scales = routing.expert_scales.as_ref().map(|_| norm(count).weight);
-    let features = (scoring, groups, normalize, bias.is_some(), by_token.is_some(), expert_scales.is_some());
+    let features = (scoring, groups, normalize, bias.is_some(), by_token.is_some(), activation);
     let name = format!("{used} of {count} experts in {formats:?}, {features:?}");
     let router: Vec<f32> = (0..count * width).map(|_| (rng.value() * 100.0).round() / 1024.0).collect();
     let logits = Matrix::new(Format::F32, [1, count, width], bytemuck::cast_slice(&router).to_vec().into()).into();
-    let router = Router { logits, routing: Routing { bias, by_token, expert_scales, ..routing.clone() } };
+    let router = Router { logits, routing: Routing { bias, by_token, ..routing.clone() } };
     let hidden = hidden_width(formats[2]);
-    let stack = mlp(&mut rng, formats, [count, width, hidden], Activation::Silu);
-    let dense = groups.is_none().then(|| mlp(&mut rng, formats, [1, width, 2 * hidden], Activation::Silu));
+    let stack = mlp(&mut rng, formats, [count, width, hidden], activation);
+    let dense = groups.is_none().then(|| mlp(&mut rng, formats, [1, width, 2 * hidden], activation));
     let inputs = [1, 3, 90].map(|tokens| signs(&mut rng, tokens * width));
     let experts = stack.clone();
     let case = CheckCase::new(name, 90, BYTES, move |backend| {
@@ -217,6 +223,7 @@ pub(super) fn products() -> CheckCase {
         backend.write(Z, 1, &shared);
         backend.multiply(X, width..2 * width, Factor::Gate(Y, GateActivation::Gelu), Output::Set(OUT));
         backend.multiply(X, 1..width + 1, Factor::Gate(Z, GateActivation::Sigmoid), Output::Add(OUT));
+        backend.multiply(OUT, 0..width, Factor::Gate(Y, GateActivation::Identity), Output::Set(OUT));
         backend.multiply(OUT, 0..width, Factor::Scalar(&scalar), Output::Set(OUT));
         backend.rms_norm(OUT, &norm, Output::Add(Y));
         Ok(vec![read(backend, OUT)?, read(backend, Y)?])

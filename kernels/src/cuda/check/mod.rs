@@ -16,7 +16,7 @@ use super::modules::{HeadWidths, Module};
 use super::recurrent::check_width;
 use crate::error::{Result, fail};
 use crate::recorder::KernelUse;
-use crate::{BackendNeeds, Format, KvType};
+use crate::{Activation, BackendNeeds, Format, KvType};
 pub use case::CheckOutcome;
 
 impl Gpu {
@@ -50,10 +50,19 @@ impl Gpu {
                     modules.push(Module::Recurrent);
                     cases.push(recurrent::conv(conv.kernel, conv.bias.is_some(), conv.silu));
                 }
-                KernelUse::DeltaRule(rule) => {
-                    check_width(rule).map_err(|error| self.blame(error))?;
+                KernelUse::Mlp(Activation::SquaredRelu) => {
+                    modules.extend([Module::Experts, Module::Matmul(Format::F32)]);
+                    cases.push(matmul::without_gates(Format::F32));
+                }
+                KernelUse::Mlp(_) => {}
+                KernelUse::Scan(scan) => {
+                    check_width(scan).map_err(|error| self.blame(error))?;
                     modules.push(Module::Recurrent);
-                    cases.push(recurrent::delta_rule(rule.key_dim, rule.value_dim(), rule.tiled));
+                    cases.push(recurrent::scan(
+                        scan.key_dim,
+                        scan.value_dim,
+                        scan.skip().is_none().then(|| scan.is_tiled()),
+                    ));
                 }
                 KernelUse::HyperConnection(hc_mult) => {
                     modules.push(Module::HyperConnection);

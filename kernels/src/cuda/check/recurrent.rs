@@ -2,7 +2,7 @@
 
 use super::case::{CheckCase, OUT, SPARE, X, Y, Z, chunk, norm, read};
 use crate::error::Result;
-use crate::{Backend, CacheId, CausalConv, DeltaRule, StateSlot, SynthRng};
+use crate::{Backend, CacheId, CausalConv, Scan, ScanRule, StateSlot, SynthRng};
 
 /// Each step's new tokens in two sequences.
 const STEPS: [[usize; 2]; 5] = [[1, 0], [19, 2], [1, 1], [2, 3], [3, 1]];
@@ -10,9 +10,9 @@ const MOST_TOKENS: usize = 21;
 
 pub(super) fn all() -> Vec<CheckCase> {
     let convs = [(4, false, true), (3, true, false), (8, true, true), (1, false, false)];
-    let rules = [(128, 128, true), (64, 40, false), (22, 7, true)];
+    let rules = [(128, 128, Some(true)), (64, 40, Some(false)), (22, 7, Some(true)), (128, 64, None), (22, 7, None)];
     let convs = convs.into_iter().map(|(kernel, has_bias, silu)| conv(kernel, has_bias, silu));
-    convs.chain(rules.map(|(key_dim, value_dim, tiled)| delta_rule(key_dim, value_dim, tiled))).collect()
+    convs.chain(rules.map(|(key_dim, value_dim, tiled)| scan(key_dim, value_dim, tiled))).collect()
 }
 
 /// Runs `operation` on each step, given its rows.
@@ -56,19 +56,25 @@ pub(super) fn conv(kernel: usize, has_bias: bool, silu: bool) -> CheckCase {
     })
 }
 
-pub(super) fn delta_rule(key_dim: usize, value_dim: usize, tiled: bool) -> CheckCase {
-    let (key_heads, heads) = (2, 4);
-    let (a, dt_bias) = (vec![-0.05, -0.3, -2.0, -0.01].into(), SynthRng(501).values(heads).into());
-    let rule = DeltaRule { id: CacheId(0), key_heads, key_dim, tiled, a, dt_bias, norm: norm(value_dim) };
+/// The delta rule, with whether its heads are `tiled`, or else a selective scan.
+pub(super) fn scan(key_dim: usize, value_dim: usize, tiled: Option<bool>) -> CheckCase {
+    let (key_heads, heads, mut rng) = (2, 4, SynthRng(501));
+    let (a, dt_bias) = (vec![-0.05, -0.3, -2.0, -0.01].into(), rng.values(heads).into());
+    let (name, rule, norm) = match tiled {
+        Some(tiled) => (format!("the delta rule, tiled {tiled}"), ScanRule::Delta { tiled }, norm(value_dim)),
+        None => {
+            ("a selective scan".into(), ScanRule::Selective { skip: rng.values(heads).into() }, norm(heads * value_dim))
+        }
+    };
+    let scan = Scan { id: CacheId(0), rule, key_heads, key_dim, value_dim, a, dt_bias, norm };
     let widths = [2 * key_heads * key_dim + heads * value_dim, heads * value_dim, heads, heads];
-    let name = format!("the delta rule, {key_dim} and {value_dim} wide, tiled {tiled}");
-    CheckCase::new(name, MOST_TOKENS, 1e-3, move |backend| {
+    CheckCase::new(format!("{name}, {key_dim} and {value_dim} wide"), MOST_TOKENS, 1e-3, move |backend| {
         let (mut rng, inputs) = (SynthRng(2), [X, Y, Z, SPARE]);
         steps(backend, |backend, rows| {
             for (input, width) in inputs.into_iter().zip(widths) {
                 backend.write(input, width, &rng.values(rows * width));
             }
-            backend.delta_rule(&rule, inputs, OUT);
+            backend.scan(&scan, inputs, OUT);
             read(backend, OUT)
         })
     })

@@ -21,14 +21,18 @@ struct StagedForms {
     i64 cols;
 };
 
-enum Activation { NO_ACTIVATION, SILU, GELU, CLAMPED_SILU, BOUNDED_SILU };
+enum Activation { NO_ACTIVATION, SILU, GELU, CLAMPED_SILU, BOUNDED_SILU, SQUARED_RELU };
 
 struct Gating {
     int activation;
     float limit;
 
-    // Each activation is up * gate * sigmoid(slope * gate).
+    DEVICE bool has_gate() const { return activation != NO_ACTIVATION && activation != SQUARED_RELU; }
+    DEVICE float without_gate(float up) const { return activation == SQUARED_RELU ? up * fmaxf(up, 0.0f) : up; }
+
+    // Each activation with a gate is up * gate * sigmoid(slope * gate).
     DEVICE float apply(float gate, float up) const {
+        if (!has_gate()) return without_gate(up);
         float slope = activation == GELU ? gelu_slope(gate) : 1.0f;
         if (activation == CLAMPED_SILU) gate = fminf(gate, 7.0f), up = clamp(up, 7.0f) + 1.0f, slope = 1.702f;
         if (activation == BOUNDED_SILU) gate = fminf(gate, limit), up = clamp(up, limit);

@@ -94,6 +94,8 @@ struct AttentionParams {
     AttentionOutputs result;
     SplitKv parts;
     int key_dim, window;
+    // The soft cap of logits in base 2, or zero.
+    float cap, unused;
 };
 
 template <int SHARING>
@@ -157,7 +159,7 @@ DEVICE void attend_tile(const AttentionParams& p, Prepare prepare) {
         if (STAGES == 1) finish_copies(), __syncthreads();
         const int step = next + 1 - STAGES, ages[2] = {positions[0] - step * STEP, positions[1] - step * STEP};
         if (step < tile.begin || (SHARING == 1 && flash.first_query() >= tile.count)) continue;
-        flash.add_step(tokens[step % STAGES], ages, p.window);
+        flash.add_step(tokens[step % STAGES], ages, p.window, p.cap);
     }
     write_results(flash, tile, p);
 }

@@ -49,14 +49,16 @@ DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
 DEVICE float clamp(float value, float limit) { return fminf(fmaxf(value, -limit), limit); }
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + exp2f(-LOG2_E * x)); }
 DEVICE float softplus(float x) { return fmaxf(x, 0.0f) + log1pf(exp2f(-LOG2_E * fabsf(x))); }
+DEVICE float capped(float x, float cap) { return cap * (2.0f * sigmoid(2.0f * x / cap) - 1.0f); }
 DEVICE float gelu_slope(float x) { return 1.5957691f * (1.0f + 0.044715f * x * x); }
 DEVICE int divide_up(int count, int size) { return (count + size - 1) / size; }
 DEVICE int padded(int width) { return (width + 31) & ~31; }
 
 // The same as in layers.rs.
-enum GateActivation { SIGMOID_GATE, SOFTPLUS_GATE, GELU_GATE };
+enum GateActivation { SIGMOID_GATE, SOFTPLUS_GATE, GELU_GATE, IDENTITY_GATE };
 
 DEVICE float gate_factor(int activation, float gate) {
+    if (activation == IDENTITY_GATE) return gate;
     if (activation == SOFTPLUS_GATE) return softplus(gate);
     return activation == GELU_GATE ? gate * sigmoid(gelu_slope(gate) * gate) : sigmoid(gate);
 }

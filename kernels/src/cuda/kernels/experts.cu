@@ -7,7 +7,6 @@ struct RoutingParams {
     const float* bias;
     // If it is not null, each token id's experts.
     const int* by_token;
-    const float* expert_scales;
     i64 normalize;
     int experts, used, scoring;
     int groups, groups_used, rated_by;
@@ -78,8 +77,7 @@ KERNEL(32) route(const Row* rows, const float* logits, RoutingParams routing, in
         chosen += scores[best];
     }
     for (int pick = lane(); pick < routing.used; pick += 32) {
-        const float own = routing.expert_scales ? routing.expert_scales[parts[pick]] : 1.0f;
-        weights[pick] *= own * routing.scale / (routing.normalize ? chosen : 1.0f);
+        weights[pick] *= routing.scale / (routing.normalize ? chosen : 1.0f);
     }
 }
 

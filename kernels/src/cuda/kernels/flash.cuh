@@ -74,8 +74,9 @@ struct FlashAttention {
         for (int k = 0; k < KEYS / 16; k++) load_matrices(queries[k], own + 16 * k);
     }
 
-    // `ages` are the two queries' positions less that of the step's first token. The whole block must call this.
-    DEVICE void add_step(const u16* tokens, const int (&ages)[2], u32 window) {
+    // `ages` are the two queries' positions less that of the step's first token, and a `cap` of zero is none.
+    // The whole block must call this.
+    DEVICE void add_step(const u16* tokens, const int (&ages)[2], u32 window, float cap) {
         float logits[STEP / 8][4] = {};
         const u16* const keys = tokens + (lane() / 16 * 8 + lane() % 8) * TOKEN_STRIDE + first_key() + lane() / 8 % 2 * 8;
         u32 a[4], b[4];
@@ -87,6 +88,10 @@ struct FlashAttention {
             multiply_add(logits[2 * n + 1], queries[k], b[2], b[3]);
         }
         if constexpr (SHARING > 1) add_up_shares(logits);
+        if (cap > 0.0f) {
+#pragma unroll
+            for (int i = 0; i < STEP / 2; i++) logits[i / 4][i % 4] = capped(logits[i / 4][i % 4], cap);
+        }
         softmax(logits, ages, window);
         const u16* const values = tokens + lane() % 16 * TOKEN_STRIDE + WIDTH - (LATENT ? KEY : VALUE) + first_value();
 #pragma unroll

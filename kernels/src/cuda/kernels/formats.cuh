@@ -32,6 +32,14 @@ constexpr BlockFormat Q6_K = {256, 210, 16, 32};
 constexpr BlockFormat IQ4_NL = {32, 18, 32};
 constexpr BlockFormat IQ4_XS = {256, 136, 32};
 constexpr BlockFormat MXFP4 = {32, 17, 32};
+constexpr BlockFormat NVFP4 = {64, 36, 16};
+constexpr BlockFormat IQ1_S = {256, 50, 32};
+constexpr BlockFormat IQ1_M = {256, 56, 16};
+constexpr BlockFormat IQ2_XXS = {256, 66, 32};
+constexpr BlockFormat IQ2_XS = {256, 74, 16};
+constexpr BlockFormat IQ2_S = {256, 82, 16};
+constexpr BlockFormat IQ3_XXS = {256, 98, 32};
+constexpr BlockFormat IQ3_S = {256, 110, 32};
 
 constexpr int BLOCK_WEIGHTS = FORMAT.weights, REST_BYTES = FORMAT.bytes % 16, BODY_BYTES = FORMAT.bytes - REST_BYTES;
 constexpr int SCALE_WEIGHTS = FORMAT.scale_weights, CENTRE = FORMAT.centre;
@@ -125,29 +133,36 @@ DEVICE Quad fifth_bits(u32 packed) {
 
 DEVICE u32 word(int a, int b, int c, int d) { return (u8)a | (u8)b << 8 | (u8)c << 16 | (u32)(u8)d << 24; }
 
-// The levels of the low or the high nibbles. A byte permutation looks four up at once among eight levels.
-DEVICE Quad look_up(Quad bytes, int run) {
-#if FORMAT_MXFP4
+// The levels of a word's low or high nibbles. A byte permutation looks four up at once among eight levels.
+DEVICE u32 look_up(u32 bytes, int high) {
+#ifdef CODEBOOK
+    const u32 levels[4] = {LEVELS};
+#elif FORMAT_MXFP4 || FORMAT_NVFP4
     const u32 levels[4] = {word(0, 1, 2, 3), word(4, 6, 8, 12), word(0, -1, -2, -3), word(-4, -6, -8, -12)};
 #else
     const u32 levels[4] = {word(-127, -104, -83, -65), word(-49, -35, -22, -10), word(1, 13, 25, 38),
                            word(53, 69, 89, 113)};
 #endif
+    u32 pairs[2];
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-        u32 pairs[2];
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            u32 nibbles = bytes.words[i] >> 16 * half;
-            u32 lower = __byte_perm(levels[0], levels[1], nibbles & 0x7777);
-            u32 upper = __byte_perm(levels[2], levels[3], nibbles & 0x7777);
-            pairs[half] = __byte_perm(lower, upper, 0x3210 | (nibbles & 0x8888) >> 1);
-        }
-        bytes.words[i] = __byte_perm(pairs[0], pairs[1], run ? 0x7531 : 0x6420);
+    for (int half = 0; half < 2; half++) {
+        u32 nibbles = bytes >> 16 * half;
+        u32 lower = __byte_perm(levels[0], levels[1], nibbles & 0x7777);
+        u32 upper = __byte_perm(levels[2], levels[3], nibbles & 0x7777);
+        pairs[half] = __byte_perm(lower, upper, 0x3210 | (nibbles & 0x8888) >> 1);
     }
+    return __byte_perm(pairs[0], pairs[1], high ? 0x7531 : 0x6420);
+}
+
+DEVICE Quad look_up(Quad bytes, int high) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) bytes.words[i] = look_up(bytes.words[i], high);
     return bytes;
 }
 
+#ifdef CODEBOOK
+#include "codebooks.cuh"
+#else
 DEVICE Raw fetch(Planes row, int unit) {
     const Planes block = row.from_block((u32)unit / UNITS);
     [[maybe_unused]] const u8 *body = block.body, *rest = block.rest;
@@ -167,6 +182,8 @@ DEVICE Raw fetch(Planes row, int unit) {
     raw.low = load_quad(body + 16 * i), raw.units = both.x, raw.scales[0] = both.y;
 #elif FORMAT_MXFP4
     raw.low = load_quad(body), raw.units = load<u8>(rest);
+#elif FORMAT_NVFP4
+    raw.low = load_quad(body + 16 * i), raw.units = load<u16>(rest + 2 * i);
 #elif FORMAT_Q4_K
     raw.head = load_quad(body), raw.low = load_quad(body + 16 + 16 * i);
 #elif FORMAT_Q5_K
@@ -213,6 +230,11 @@ DEVICE Run decode(const Raw& raw, int unit, int run) {
     // Two to the power of the byte less 128, of which the first two are subnormal.
     return {look_up(raw.low, run), __uint_as_float(raw.units < 2 ? 0x00200000u << raw.units : (raw.units - 1) << 23),
             0.0f};
+#elif FORMAT_NVFP4
+    // A scale is a float of four and three bits, whose NaN counts as zero.
+    const u32 a = raw.low.words[2 * run], b = raw.low.words[2 * run + 1], scale = (u8)(raw.units >> 8 * run);
+    return {{{look_up(a, 0), look_up(b, 0), look_up(a, 1), look_up(b, 1)}},
+            scale == 0x7f ? 0.0f : 128.0f * half_to_float((scale & 0x7f) << 7), 0.0f};
 #elif FORMAT_Q4_K || FORMAT_Q5_K
     // Both runs' six-bit scales and mins are found at once, a byte each.
     const int shift = i / 2 % 2 * 16;
@@ -234,6 +256,7 @@ DEVICE Run decode(const Raw& raw, int unit, int run) {
     return {codes, first * byte_to_float(raw.scales[run], i % 4), 0.0f};
 #endif
 }
+#endif
 
 DEVICE void dequantize(const Raw& raw, int unit, int run, float (&out)[16]) {
     const Run weights = decode(raw, unit, run);

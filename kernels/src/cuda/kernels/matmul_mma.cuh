@@ -10,6 +10,9 @@ constexpr int TILE_ROWS = 128, TILE_THREADS = 256;
 constexpr int STEP_UNITS = FLOATS ? 2 : 4, THREAD_UNITS = TILE_ROWS * STEP_UNITS / TILE_THREADS;
 // What one mma takes of a row: 32 bytes.
 constexpr int SLICE_WEIGHTS = FLOATS ? 16 : 32;
+// Formats that look their levels up and scale each sixteen have no registers for the next step's values. Those are
+// loaded while the weights are decoded.
+constexpr bool VALUES_AHEAD = SCALE_WEIGHTS == 32 || CENTRE || HAS_MIN;
 
 struct TileSlots {
     // For experts: the slots sorted by part, and cut into tiles. Otherwise null, and slots take `heads` parts in turn.
@@ -35,7 +38,7 @@ struct alignas(16) SharedStep {
     // A weight's scale and min, and a value's step and the sum of its run's codes.
     float2 weight_scales[128 / SCALE_WEIGHTS][TILE_ROWS], value_scales[4][TILE_SLOTS];
     // These wait here for the end, because the loop has no registers to spare.
-    int slots[TILE_SLOTS], run, part;
+    int slots[TILE_SLOTS], run, part, count;
 };
 
 // A warp's 16 rows in one slice: 32 columns of bytes, or 16 of halves.
@@ -167,12 +170,13 @@ DEVICE void write_tile(const float (&sums)[TILE_SLOTS / 8][4], const SharedStep&
     const int row = (shared.run - target.first_run) * TILE_ROWS + 16 * warp() + lane() / 4;
     if (row >= target.rows) return;
     const float biases[2] = {target.bias_of(shared.part, row), target.bias_of(shared.part, row + 8)};
+    const float scale = target.scale_of(shared.part);
 #pragma unroll
     for (int i = 0; i < TILE_SLOTS / 4; i++) {
         const int index = i / 2 * 8 + lane() % 4 * 2 + i % 2;
         if (index >= count) break;
         const int slot = shared.slots[index];
-        const float factor = FLOATS ? __ldg(factors + slot / sharing) : 1.0f;
+        const float factor = FLOATS ? scale * __ldg(factors + slot / sharing) : scale;
         target.write(slot, row, factor * sums[i / 2][i % 2] + biases[0]);
         target.write(slot, row + 8, factor * sums[i / 2][2 + i % 2] + biases[1]);
     }
@@ -199,28 +203,32 @@ KERNEL(TILE_THREADS, 2) matmul_mma(MatmulTargets targets, TileSlots slots, Stage
     const bool carries_slot = own_slot < (tile.count <= 16 ? 16 : tile.count <= 32 ? 32 : TILE_SLOTS);
     const u32 first_slice = slot / slots.sharing * (cols / SLICE_WEIGHTS);
     if (own_slice == 0) shared.slots[own_slot] = slot;
-    if (threadIdx.x == 0) shared.run = run, shared.part = tile.part;
+    if (threadIdx.x == 0) shared.run = run, shared.part = tile.part, shared.count = tile.count;
     const Planes weights = target.row(tile.part - slots.first_part, first_row + threadIdx.x / 2, cols);
     const bool has_rows = first_row + 16 * warp() < target.rows;
     Raw raws[THREAD_UNITS];
     Quad values[2];
     float2 scale;
-    const auto fetch_step = [&](u32 step) {
-#pragma unroll
-        for (int i = 0; i < THREAD_UNITS; i++) {
-            raws[i] = fetch(weights, UNITS % STEP_UNITS ? min(own_unit(step, i), units - 1u) : own_unit(step, i));
-        }
+    const auto fetch_values = [&](u32 step) {
         if (!carries_slot) return;
         const u32 slice = first_slice + min(4 * (int)step + own_slice, cols / SLICE_WEIGHTS - 1);
         const u8* const from = (FLOATS ? (const u8*)x.halves : (const u8*)x.codes) + 32 * (i64)slice;
         values[0] = load_quad(from), values[1] = load_quad(from + 16);
         if (!FLOATS) scale = __ldg(x.scales + slice);
     };
+    const auto fetch_step = [&](u32 step) {
+#pragma unroll
+        for (int i = 0; i < THREAD_UNITS; i++) {
+            raws[i] = fetch(weights, UNITS % STEP_UNITS ? min(own_unit(step, i), units - 1u) : own_unit(step, i));
+        }
+        if (VALUES_AHEAD) fetch_values(step);
+    };
 
     float sums[TILE_SLOTS / 8][4] = {};
     fetch_step(begin);
 #pragma unroll 1
     for (u32 step = begin; step < end; step++) {
+        if (!VALUES_AHEAD) fetch_values(step);
 #pragma unroll
         for (int i = 0; i < THREAD_UNITS; i++) share_unit(shared, threadIdx.x / 2, raws[i], own_unit(step, i));
         if (carries_slot) {
@@ -236,6 +244,6 @@ KERNEL(TILE_THREADS, 2) matmul_mma(MatmulTargets targets, TileSlots slots, Stage
         else add_step<TILE_SLOTS>(sums, shared, slices);
         __syncthreads();
     }
-    if (gridDim.y > 1 && !join_splits(sums, split, tile.count)) return;
-    write_tile(sums, shared, targets, tile.count, x.factors, slots.sharing);
+    if (gridDim.y > 1 && !join_splits(sums, split, shared.count)) return;
+    write_tile(sums, shared, targets, shared.count, x.factors, slots.sharing);
 }

@@ -14,7 +14,7 @@ struct VectorSlots {
     const float* weights;
     // `used` is the slots of one token.
     int heads, used;
-    // With an activation, a run is one row of the first target, the gate, and the same row of the second.
+    // With a gate, a run is one row of the first target, the gate, and the same row of the second.
     Gating gating;
     i64 runs;
 };
@@ -89,9 +89,10 @@ struct SharedRow {
 };
 #endif
 
-// Puts `count` rows side by side in shared memory, each times its `weights` if there are any. Rounding does not depend
-// on a common factor, so that of the norm is only returned, for the results to be multiplied by.
-DEVICE float share_rows(SharedRow shared, RowSource x, int count, const float* weights) {
+// Puts `count` rows side by side in shared memory, each times its `weight_of`. Rounding does not depend on a common
+// factor, so that of the norm is only returned, for the results to be multiplied by.
+template <class Weight>
+DEVICE float share_rows(SharedRow shared, RowSource x, int count, Weight weight_of) {
     // Loads in flight for each thread.
     constexpr int AT_ONCE = 2;
     const int cols = padded(x.cols);
@@ -105,7 +106,7 @@ DEVICE float share_rows(SharedRow shared, RowSource x, int count, const float* w
             const int row = blockIdx.y * count + nth;
             load_four(v[n], x.row(row), at - nth * cols, x.cols);
 #pragma unroll
-            for (int i = 0; i < 4; i++) factors[n][i] = weights ? __ldg(weights + row) : 1.0f;
+            for (int i = 0; i < 4; i++) factors[n][i] = weight_of(row);
             if (x.norm.len > 0) load_four(factors[n], x.norm.weight, at, x.cols);
         }
 #pragma unroll
@@ -129,7 +130,7 @@ struct VectorTask {
 
     DEVICE VectorTask(const MatmulTargets& all, VectorSlots slots, int task) {
         const int pick = slots.used == 1 ? 0 : task / (int)slots.runs, run = task - pick * (int)slots.runs;
-        const bool gated = slots.gating.activation != NO_ACTIVATION;
+        const bool gated = slots.gating.has_gate();
         slot = blockIdx.y * slots.used + pick;
         part = slots.parts ? __ldg(slots.parts + slot) : slots.heads == 1 ? 0 : slot % slots.heads;
         targets[0] = gated ? all.first : all.at(run), targets[1] = gated ? all.second : targets[0];
@@ -150,10 +151,11 @@ DEVICE void write_task(const MatmulTargets& targets, VectorSlots slots, int task
         return;
     }
     const VectorTask t(targets, slots, task);
-    sums[0] += t.targets[0].bias_of(t.part, t.rows[0]), sums[1] += t.targets[1].bias_of(t.part, t.rows[1]);
-    const bool gated = slots.gating.activation != NO_ACTIVATION;
-    t.targets[0].write(t.slot, t.rows[0], gated ? slots.gating.apply(sums[0], sums[1]) : sums[0]);
-    if (!gated) t.targets[0].write(t.slot, t.rows[1], sums[1]);
+#pragma unroll
+    for (int i = 0; i < 2; i++) sums[i] = sums[i] * t.targets[i].scale_of(t.part) + t.targets[i].bias_of(t.part, t.rows[i]);
+    const bool gated = slots.gating.has_gate();
+    t.targets[0].write(t.slot, t.rows[0], slots.gating.apply(sums[0], gated ? sums[1] : sums[0]));
+    if (!gated) t.targets[0].write(t.slot, t.rows[1], slots.gating.without_gate(sums[1]));
 }
 
 // To COMBINE is to add up a token's experts as they are computed: their rows are read as one long row.
@@ -187,7 +189,9 @@ DEVICE void multiply_vector(const MatmulTargets& targets, VectorSlots slots, Row
         }
     };
     fetch_ahead();
-    const float factor = share_rows(shared, x, joined, COMBINE ? slots.weights : nullptr);
+    const float factor = share_rows(shared, x, joined, [&](int slot) {
+        return COMBINE ? __ldg(slots.weights + slot) * targets.first.scale_of(__ldg(slots.parts + slot)) : 1.0f;
+    });
 
     // Each lane keeps the results of one task, so that up to 32 are written at once.
     float sums[2] = {}, kept[2] = {};

@@ -61,11 +61,14 @@ KERNEL(64) causal_conv(const Chunk* chunks, StateParams states, ConvParams conv,
     }
 }
 
-struct DeltaParams {
+struct ScanParams {
     const float* a;
     const float* dt_bias;
+    const float* skip;
     int key_heads, key_dim, value_heads, value_dim, tiled;
-    float epsilon;
+    // Where the queries, the keys and the values start in a row.
+    int starts[3];
+    float epsilon, unused;
 };
 
 // A lane's part of a key, a query, or a column of the state.
@@ -88,53 +91,71 @@ struct KeyPart {
     }
 };
 
-struct DeltaToken {
+struct ScanToken {
     KeyPart query, key;
-    float value, beta, alpha;
+    // The gate is the delta rule's beta, or a selective scan's z.
+    float value, gate, alpha;
 };
 
-// A block has 16 columns of one head of one chunk. Each token is loaded while the one before it is computed, and the
-// lengths of its query and key are applied to the sums that they take part in.
-KERNEL(128)
-delta_rule(const Chunk* chunks, StateParams states, DeltaParams rule, const float* qkv, const float* beta,
-           const float* alpha, float* out) {
-    const Chunk chunk = chunks[blockIdx.z];
-    const int head = blockIdx.y, own = thread_in_grid() / COLUMN_LANES, column = min(own, rule.value_dim - 1);
-    const int key_head = rule.tiled ? head % rule.key_heads : head / (rule.value_heads / rule.key_heads);
-    const int keys = rule.key_heads * rule.key_dim, values = rule.value_heads * rule.value_dim;
-    const int value_at = head * rule.value_dim + column;
-    float* const stored = states.of(chunk) + (head * padded(rule.value_dim) + own) * rule.key_dim;
-    const float a = LOG2_E * rule.a[head], dt_bias = rule.dt_bias[head], scale = rsqrtf(rule.key_dim);
+// A block has 16 columns of one head of one chunk. Each token is loaded while the one before it is computed. In the delta
+// rule, the lengths of its query and key are applied to the sums that they take part in.
+template <bool DELTA>
+DEVICE void scan_columns(Chunk chunk, StateParams states, const ScanParams& scan, const float* qkv, const float* gates,
+                         const float* alpha, float* out) {
+    const int head = blockIdx.y, own = thread_in_grid() / COLUMN_LANES, column = min(own, scan.value_dim - 1);
+    const int key_head = scan.tiled ? head % scan.key_heads : head / (scan.value_heads / scan.key_heads);
+    const int keys = scan.key_heads * scan.key_dim, values = scan.value_heads * scan.value_dim;
+    const int value_at = head * scan.value_dim + column;
+    float* const stored = states.of(chunk) + (head * padded(scan.value_dim) + own) * scan.key_dim;
+    const float a = LOG2_E * scan.a[head], dt_bias = scan.dt_bias[head];
+    const float scale = rsqrtf(scan.key_dim), skip = DELTA ? 0.0f : scan.skip[head];
     KeyPart state;
-    state.load(stored, chunk.start > 0 ? rule.key_dim : 0);
-    DeltaToken token = {}, next = {};
+    state.load(stored, chunk.start > 0 ? scan.key_dim : 0);
+    ScanToken token = {}, next = {};
 #pragma unroll 1
     for (int nth = -1; nth < chunk.count; nth++, token = next) {
         const i64 row = chunk.first_row + nth;
         if (nth + 1 < chunk.count) {
             const float* const from = qkv + (row + 1) * (2 * keys + values);
-            next.query.load(from + key_head * rule.key_dim, rule.key_dim);
-            next.key.load(from + keys + key_head * rule.key_dim, rule.key_dim);
-            next.value = from[2 * keys + value_at];
-            next.beta = beta[(row + 1) * rule.value_heads + head], next.alpha = alpha[(row + 1) * rule.value_heads + head];
+            next.query.load(from + scan.starts[0] + key_head * scan.key_dim, scan.key_dim);
+            next.key.load(from + scan.starts[1] + key_head * scan.key_dim, scan.key_dim);
+            next.value = from[scan.starts[2] + value_at], next.alpha = alpha[(row + 1) * scan.value_heads + head];
+            next.gate = gates[DELTA ? (row + 1) * scan.value_heads + head : (row + 1) * values + value_at];
         }
         if (nth < 0) continue;
-        const float decay = exp2f(a * softplus(token.alpha + dt_bias));
-        const float per_key = rsqrtf(token.key.dot(token.key) + rule.epsilon);
-        const float per_query = scale * rsqrtf(token.query.dot(token.query) + rule.epsilon);
-        const float delta = (token.value - decay * per_key * state.dot(token.key)) * sigmoid(token.beta) * per_key;
+        const float dt = softplus(token.alpha + dt_bias), decay = exp2f(a * dt);
+        float written = token.value * dt;
+        if (DELTA) {
+            const float per_key = rsqrtf(token.key.dot(token.key) + scan.epsilon);
+            written = (token.value - decay * per_key * state.dot(token.key)) * sigmoid(token.gate) * per_key;
+        }
 #pragma unroll
         for (int i = 0; i < 4 * RUNS; i++) {
-            state.runs[i / 4][i % 4] = decay * state.runs[i / 4][i % 4] + delta * token.key.runs[i / 4][i % 4];
+            state.runs[i / 4][i % 4] = decay * state.runs[i / 4][i % 4] + written * token.key.runs[i / 4][i % 4];
         }
-        const float result = per_query * state.dot(token.query);
+        float result = state.dot(token.query);
+        if (DELTA) result *= scale * rsqrtf(token.query.dot(token.query) + scan.epsilon);
+        else result = (result + skip * token.value) * token.gate * sigmoid(token.gate);
         if (own == column && lane() % COLUMN_LANES == 0) out[row * values + value_at] = result;
     }
 #pragma unroll
     for (int i = 0; i < 4 * RUNS; i++) {
         const int at = KeyPart::place(i / 4) + i % 4;
-        if (at < rule.key_dim) stored[at] = state.runs[i / 4][i % 4];
+        if (at < scan.key_dim) stored[at] = state.runs[i / 4][i % 4];
     }
+}
+
+KERNEL(128)
+delta_rule(const Chunk* chunks, StateParams states, ScanParams scan, const float* qkv, const float* beta,
+           const float* alpha, float* out) {
+    scan_columns<true>(chunks[blockIdx.z], states, scan, qkv, beta, alpha, out);
+}
+
+// out may be z: the lanes of a column have all read its gate when they add up the result that replaces it.
+KERNEL(128)
+selective_scan(const Chunk* chunks, StateParams states, ScanParams scan, const float* qkv, const float* z,
+               const float* alpha, float* out) {
+    scan_columns<false>(chunks[blockIdx.z], states, scan, qkv, z, alpha, out);
 }
 
 // x = norm(x) * silu(z). A warp has one of the `count` heads.

@@ -2,7 +2,7 @@
 #include "activations.cuh"
 
 // Sorts the bytes of a file's rows into the planes that formats.cuh reads, and pads rows of floats with zeros.
-// A block's body starts at its byte `body_at`.
+// A block's body starts at its byte `body_at`, and its rest is what stands before and after that.
 KERNEL(256)
 split_blocks(const u8* from, int row_bytes, int row_blocks, int blocks, int body_at, int body_bytes, int rest_bytes,
              u8* body, u8* rest) {
@@ -18,7 +18,7 @@ split_blocks(const u8* from, int row_bytes, int row_blocks, int blocks, int body
     }
     store_quad(body + 16 * (i64)thread_in_grid(), bytes);
     for (int i = quad; i < rest_bytes; i += quads) {
-        rest[(i64)block * rest_bytes + i] = row[start + (body_at ? 0 : body_bytes) + i];
+        rest[(i64)block * rest_bytes + i] = row[start + (i < body_at ? 0 : body_bytes) + i];
     }
 }
 
@@ -80,8 +80,10 @@ KERNEL(256) stage(RowSource source, const float* ups, Gating gating, StagedForms
     }
 }
 
-KERNEL(256) rms_norm(const float* x, int width, NormParams norm, float* out, int add) {
-    x += (i64)blockIdx.x * width, out += (i64)blockIdx.x * width;
+// Rows take `groups` runs of the weights in turn.
+KERNEL(256) rms_norm(const float* x, NormParams norm, int groups, float* out, int add) {
+    const int width = norm.len;
+    x += (i64)blockIdx.x * width, out += (i64)blockIdx.x * width, norm.weight += blockIdx.x % groups * width;
     const float factor = norm_factor(norm, x);
 #pragma unroll 4
     for (int at = threadIdx.x; at < width; at += blockDim.x) {
@@ -104,15 +106,15 @@ multiply(const float* x, int x_stride, int cols, const float* scalar, const floa
 KERNEL(256) soft_cap(float* logits, int count, float cap) {
     if (thread_in_grid() >= count) return;
     const float logit = logits[thread_in_grid()];
-    logits[thread_in_grid()] = cap * (2.0f * sigmoid(2.0f * logit / cap) - 1.0f) + 0.0f * logit;
+    logits[thread_in_grid()] = capped(logit, cap) + 0.0f * logit;
 }
 
-// out = x * the row's factor + bias, where either may be null, and x may be out. Blocks along y share a row.
+// out = x * the row's factor * scale + bias, where any of those may be null, and x may be out. Blocks along y share a row.
 KERNEL(256)
-copy_columns(const float* x, int x_stride, int cols, const float* factors, const float* bias, float* out,
-             int out_stride, int add) {
+copy_columns(const float* x, int x_stride, int cols, const float* factors, const float* scale, const float* bias,
+             float* out, int out_stride, int add) {
     const int first = 4 * blockIdx.y * blockDim.x + threadIdx.x;
-    const float factor = factors ? factors[blockIdx.x] : 1.0f;
+    const float factor = (factors ? factors[blockIdx.x] : 1.0f) * (scale ? *scale : 1.0f);
     x += (i64)blockIdx.x * x_stride, out += (i64)blockIdx.x * out_stride;
     float v[4] = {};
 #pragma unroll

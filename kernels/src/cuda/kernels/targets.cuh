@@ -8,6 +8,7 @@
 
 struct MatmulTarget {
     Planes weights;
+    const float* scale;
     const float* bias;
     float* out;
     int rows, out_stride, add;
@@ -18,6 +19,8 @@ struct MatmulTarget {
     DEVICE Planes row(int part, int row, int cols) const {
         return weights.from_block(((i64)part * rows + min(row, rows - 1)) * ((u32)cols / BLOCK_WEIGHTS));
     }
+
+    DEVICE float scale_of(int part) const { return scale ? __ldg(scale + part) : 1.0f; }
 
     DEVICE float bias_of(int part, int row) const {
         return bias && row < rows ? __ldg(bias + part * rows + row) : 0.0f;

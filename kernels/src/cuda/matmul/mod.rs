@@ -31,6 +31,7 @@ const LAUNCH_TARGETS: usize = 3;
 parameters! {
     pub(super) struct MatmulTarget {
         pub weights: Planes,
+        scale: DevicePtr,
         bias: DevicePtr,
         out: DevicePtr,
         rows: i32,
@@ -93,8 +94,8 @@ impl CudaState {
             fail!("a matrix does not match its input of {cols} values");
         }
         let [rows, out_stride, add] = [linear.weight.rows(), out.stride, out.add.into()].map(int);
-        let bias = self.weights.vector(linear.bias.as_ref())?;
-        Ok(MatmulTarget { weights, bias, out: out.start, rows, out_stride, add, first_run: 0 })
+        let (scale, bias) = (self.weights.vector(linear.scale.as_ref())?, self.weights.vector(linear.bias.as_ref())?);
+        Ok(MatmulTarget { weights, scale, bias, out: out.start, rows, out_stride, add, first_run: 0 })
     }
 
     fn targets(&self, projections: &[Projection], cols: usize) -> Result<[MatmulTarget; LAUNCH_TARGETS]> {
@@ -167,7 +168,7 @@ impl CudaState {
         }
         let (from, rest) =
             (values.after::<f32>(cols), Destination { start: out.start.after::<f32>(stack.rows()), ..out });
-        copy_columns(&mut self.queue, (from, head_in), [count, head_in - cols], [DevicePtr::NULL; 2], rest)
+        copy_columns(&mut self.queue, (from, head_in), [count, head_in - cols], [DevicePtr::NULL; 3], rest)
     }
 }
 
@@ -175,7 +176,7 @@ pub(super) fn copy_columns(
     queue: &mut Queue,
     (x, stride): (DevicePtr, usize),
     [rows, cols]: [usize; 2],
-    [factors, bias]: [DevicePtr; 2],
+    [factors, scale, bias]: [DevicePtr; 3],
     out: Destination,
 ) -> Result<()> {
     let [stride, width, out_stride, add] = [stride, cols, out.stride, out.add.into()].map(int);
@@ -184,6 +185,6 @@ pub(super) fn copy_columns(
         Module::Rows,
         "copy_columns",
         config,
-        arguments![x, stride, width, factors, bias, out.start, out_stride, add],
+        arguments![x, stride, width, factors, scale, bias, out.start, out_stride, add],
     )
 }

@@ -53,7 +53,7 @@ impl CudaState {
                 let left = MatmulTarget { weights, bias, out: out.start, rows: int(matrix.rows() - first), ..whole };
                 return self.multiply_tiles(x, TileSlots::each_row(x), matrix.format(), &[left]);
             }
-            copy_columns(&mut self.queue, raw, [x.rows, rows], [x.forms.factors, bias], out)?;
+            copy_columns(&mut self.queue, raw, [x.rows, rows], [x.forms.factors, whole.scale, bias], out)?;
         }
         Ok(())
     }

@@ -19,7 +19,7 @@ parameters! {
         pub weights: DevicePtr,
         pub heads: i32,
         pub used: i32,
-        /// If this is set, two projections are a gate and its up, and only the first is written.
+        /// If this has a gate, two projections are a gate and its up, and only the first is written.
         pub gating: Gating,
         pub runs: i64,
     }
@@ -59,7 +59,7 @@ impl CudaState {
     ) -> Result<()> {
         let (matrix, used) = (&projections[0].0.weight, slots.used as usize);
         let (targets, pairs) = in_runs(&self.targets(projections, source.cols as usize)?[..projections.len()], 2);
-        let runs = if slots.gating.is_set() { matrix.rows() } else { pairs };
+        let runs = if slots.gating.has_gate() { matrix.rows() } else { pairs };
         let (name, joined, tasks) = match slots.weights {
             DevicePtr::NULL => ("matmul_vec", 1, runs * used),
             _ => ("matmul_combine", used, runs),

@@ -17,7 +17,7 @@ use tempfile::TempPath;
 use super::cache;
 use super::error::{SourceError, at};
 use super::folder::files_in;
-use crate::gguf::{Metadata, write_header};
+use crate::gguf::{Gguf, Metadata, write_header};
 use crate::tokenizer::Tokenizer;
 use config::Config;
 use description::ConvertError;
@@ -43,12 +43,13 @@ pub(super) fn cached(folder: &Path, files: &[String], name: &str, origin: &Path)
         fingerprint::of_path(origin)
     ));
     let target = home.join(format!("{}-Q8_0.gguf", fingerprint::of_files(RECIPE, &stamps)));
-    if target.exists() {
+    let is_whole = || Gguf::open(&target).is_ok();
+    if is_whole() {
         return Ok(target);
     }
 
     let _lock = cache::lock(&home.join("lock"))?;
-    if !target.exists() {
+    if !is_whole() {
         tracing::info!("converting {name} to Q8_0, once, as {}", target.display());
         for stale in files_in(&home, 0).map_err(at(&home))?.iter().filter(|file| *file != "lock") {
             fs::remove_file(home.join(stale)).map_err(at(&home))?;
@@ -59,6 +60,16 @@ pub(super) fn cached(folder: &Path, files: &[String], name: &str, origin: &Path)
         partial.persist(&target).map_err(|failure| at(&target)(failure.error))?;
     }
     Ok(target)
+}
+
+/// Refuses what `config.json` shows that no conversion could serve.
+pub(super) fn check_config(folder: &Path, name: &str) -> Result<(), SourceError> {
+    let check = || -> Result<_, ConvertError> {
+        let (config, mut metadata) = (Config::read(folder)?, Metadata::default());
+        config.describe(&mut metadata)?;
+        config.describe_rope(&mut metadata).map(drop)
+    };
+    check().map_err(|why| SourceError::Convert { name: name.to_owned(), why: why.to_string() })
 }
 
 fn convert(folder: &Path, files: &[String], name: &str, target: &Path) -> Result<(), ConvertError> {

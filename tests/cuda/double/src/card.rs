@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::mem;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
-use crate::memory::GlobalMemory;
+use crate::memory::{GlobalMemory, Mapping};
 use crate::{Result, fault, require, settings};
 
 pub const MIB: usize = 1 << 20;
@@ -60,6 +60,15 @@ impl Card {
 
     pub fn free_bytes(&self) -> usize {
         self.total_bytes.saturating_sub(self.allocated_bytes + self.taken_bytes)
+    }
+
+    /// Gives the address. No two cards have one in common.
+    pub fn map(&mut self, mapping: Mapping) -> u64 {
+        while self.memory.0.len() % CARDS.len() != self.ordinal {
+            self.memory.0.push(Mapping::FREED);
+        }
+        self.memory.0.push(mapping);
+        GlobalMemory::address(self.memory.0.len() - 1)
     }
 
     /// Whether there was room.

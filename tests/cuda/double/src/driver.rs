@@ -170,12 +170,7 @@ extern "C" fn cuMemAlloc_v2(start: &mut u64, bytes: usize) -> Status {
         rounded => card.allocated_bytes += rounded,
     }
     trace("allocated");
-    // No two cards have an address in common.
-    while card.memory.0.len() % CARDS.len() != card.ordinal {
-        card.memory.0.push(Mapping::FREED);
-    }
-    card.memory.0.push(Mapping::new(bytes));
-    give(start, GlobalMemory::address(card.memory.0.len() - 1))
+    give(start, card.map(Mapping::new(bytes)))
 }
 
 #[unsafe(no_mangle)]
@@ -243,7 +238,12 @@ unsafe extern "C" fn cuModuleLoadData(loaded: &mut *mut LoadedModule, image: *co
     if let Some((old, new)) = settings::text("PLANT").as_ref().and_then(|plant| plant.split_once("=>")) {
         text = text.replace(old, new).into();
     }
-    let (module, mut card) = (Module::parse(&text).unwrap_or_else(|why| fault(why)), Card::idle());
+    let place_global = |bytes: &[u8]| {
+        let mut mapping = Mapping::new(bytes.len());
+        mapping.copy_from_slice(bytes);
+        Card::idle().map(mapping)
+    };
+    let (module, mut card) = (Module::parse(&text, place_global).unwrap_or_else(|why| fault(why)), Card::idle());
     match module.target {
         target if target > capability() => Status::InvalidPtx,
         _ if !card.take(MODULE_BYTES) => Status::OutOfMemory,

@@ -41,6 +41,7 @@ pub fn step(parts: &[&str], o: Operands) -> Option<Step> {
         ["mov", "b32"] if matches!(o.list, [_, Operand::Vector(_)]) => {
             lanewise!(o, |low: u16, high: u16| u32::from(high) << 16 | u32::from(low))
         }
+        ["popc", "b32"] => lanewise!(o, |a: u32| a.count_ones()),
         ["cvta", "to", "global", "u64"] => lanewise!(o, |a: u64| a),
         ["cvt", rest @ ..] => conversion(rest, o),
         ["dp4a", "s32", "s32"] => lanewise!(o, |a: i32, b: i32, c: i32| {

@@ -65,8 +65,8 @@ enum Action {
 }
 
 impl Module {
-    pub fn parse(text: &str) -> Result<Module> {
-        let (target, entries) = syntax::parse(text)?;
+    pub fn parse(text: &str, place_global: impl FnMut(&[u8]) -> u64) -> Result<Module> {
+        let (target, entries) = syntax::parse(text, place_global)?;
         Ok(Module { target, kernels: entries.into_iter().map(Kernel::new).collect::<Result<_>>()? })
     }
 }

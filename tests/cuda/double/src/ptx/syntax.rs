@@ -28,7 +28,7 @@ pub struct Statement {
 #[derive(Clone)]
 pub enum Operand {
     Register(usize),
-    /// The bits of a literal, or the address of a parameter or a shared variable.
+    /// The bits of a literal, or the address of a parameter or a variable.
     Number(u64),
     /// `{a, b}` or `a|b`.
     Vector(Vec<Operand>),
@@ -38,10 +38,11 @@ pub enum Operand {
     Name(String),
 }
 
-/// A module's target and its kernels.
-pub fn parse(text: &str) -> Result<(usize, Vec<Entry>)> {
+/// A module's target and its kernels. `place` is given each global variable's bytes, and gives it an address.
+pub fn parse(text: &str, mut place: impl FnMut(&[u8]) -> u64) -> Result<(usize, Vec<Entry>)> {
     let text = text.lines().map(|line| line.split("//").next().unwrap_or("")).collect::<Vec<_>>().join("\n");
     let (mut rest, mut target, mut shared, mut entries) = (text.as_str(), 0, HashMap::new(), Vec::new());
+    let mut globals = HashMap::new();
     while let Some((line, after)) = rest.split_once('\n') {
         rest = after;
         let line = line.trim();
@@ -49,9 +50,14 @@ pub fn parse(text: &str) -> Result<(usize, Vec<Entry>)> {
             target = number(capability)? as usize;
         } else if line.starts_with(".shared") || line.starts_with(".extern .shared") {
             shared.extend([variable(line.trim_end_matches(';'))?]);
+        } else if let Some((declaration, values)) = line.split_once(" = ").filter(|_| line.starts_with(".global")) {
+            let ((name, size), values) = (variable(declaration)?, values.trim_matches(['{', '}', ';']).split(", "));
+            let mut bytes = values.map(|byte| Ok(number(byte)? as u8)).collect::<Result<Vec<_>>>()?;
+            bytes.resize(size.ok_or("a global variable has no size")?, 0);
+            globals.insert(name, Operand::Number(place(&bytes)));
         } else if let Some(name) = line.strip_prefix(".visible .entry ") {
             let entry = Entry { name: name.trim_end_matches('(').into(), most_threads: 1024, ..Entry::default() };
-            let mut reader = EntryReader { entry, scopes: vec![HashMap::new()], shared: shared.clone() };
+            let mut reader = EntryReader { entry, scopes: vec![globals.clone()], shared: shared.clone() };
             rest = reader.read(rest)?;
             entries.push(reader.entry);
         }

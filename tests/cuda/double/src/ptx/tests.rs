@@ -12,12 +12,15 @@ fn run(body: &str, words: &[[u32; 10]]) -> Result<Vec<[u32; 10]>> {
         |line: &str| (0..10).map(|i| line.replace('I', &i.to_string()).replace('O', &(4 * i).to_string())).collect();
     let [loads, stores]: [String; 2] =
         ["ld.global.u32 %rI, [%data+O];", "st.global.u32 [%data+O], %rI;"].map(each_word);
-    let module = Module::parse(&format!(
-        ".visible .entry test(\n.param .u64 start\n)\n{{
+    let module = Module::parse(
+        &format!(
+            ".visible .entry test(\n.param .u64 start\n)\n{{
         .reg .b32 %r<10>; .reg .b32 %t, %x; .reg .b64 %data, %rd; .reg .pred %p; .shared .align 16 .b8 tile[512];
         mov.u32 %t, %tid.x; ld.param.u64 %data, [start]; mul.wide.u32 %rd, %t, 40; add.s64 %data, %data, %rd;
         {loads} {body} {stores} ret; }}\n"
-    ))?;
+        ),
+        |_| 0,
+    )?;
     let mut memory = GlobalMemory::default();
     memory.0.push(Mapping::new(40 * words.len()));
     memory.0[0].copy_from_slice(&words.as_flattened().iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>());
