@@ -71,6 +71,7 @@ fn every_yarn_key_changes_the_result_of_every_architecture() {
             for old in open(model).metadata().keys().filter(|old| old.starts_with(&key(""))) {
                 file.remove(old);
             }
+            file.remove_tensor("rope_factors_long.weight").remove_tensor("rope_factors_short.weight");
             file.set(&key("type"), "yarn").set(&key("factor"), 8f32).set(&key("original_context_length"), 1024u32)
         });
         let usual = logits(&yarn);

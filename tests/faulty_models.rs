@@ -28,9 +28,7 @@ fn an_unknown_architecture_is_refused_with_the_known_ones() {
 #[test]
 fn a_faulty_tensor_is_named() {
     const UP: &str = "blk.1.ffn_up.weight";
-    assert_refused(BYTE_MODEL, &[UP, "IQ2_XXS", "Q4_K"], |file| {
-        file.set_tensor(UP, &[256, 128], 16, vec![0; 66 * 128])
-    });
+    assert_refused(BYTE_MODEL, &[UP, "TQ2_0", "Q4_K"], |file| file.set_tensor(UP, &[256, 128], 35, vec![0; 66 * 128]));
     assert_refused(BYTE_MODEL, &[UP, "type 200"], |file| file.set_tensor(UP, &[64, 128], 200, vec![0; 64]));
     assert_refused(BYTE_MODEL, &[UP, "[128, 64]", "[64, 128]"], |file| {
         file.set_tensor(UP, &[128, 64], 1, vec![0; 16384])

@@ -135,7 +135,7 @@ fn a_template_that_is_only_a_name_is_the_one_that_it_names() {
         assert_eq!(prompt(&serving(name, &[]), json!({"messages": messages})), expected, "{name}");
     }
     let error = serving("vicuna-orca", &[]).chat(messages, json!({})).error(400);
-    assert!(error["message"].as_str().unwrap().contains("neither Jinja nor one of chatml"), "{error}");
+    assert!(error["message"].as_str().unwrap().contains("neither Jinja nor one of gpt-oss, "), "{error}");
 }
 
 #[test]

@@ -136,7 +136,7 @@ impl ReplyRules<'_> {
         let list = match syntax.list {
             Some([before, _, after]) if single => format!("{} {call} {}", mark(before), mark(after)),
             Some([before, between, after]) => {
-                format!("{} {call} ({} {call})* {}", mark(before), mark(between), mark(after))
+                format!("{} {call} ({} SPACE? {call})* {}", mark(before), mark(between), mark(after))
             }
             None => call,
         };

@@ -196,7 +196,9 @@ fn ollamas_blobs_get_their_familys_settings() {
             [&*blob.set("general.architecture", architecture), &usual].map(|m| Tokenizer::new(m).unwrap());
         assert_eq!((blob.encode(TEXT, false), blob.adds_bos()), (usual.encode(TEXT, false), usual.adds_bos()));
     }
-    assert!(Tokenizer::new(byte_level("default", &[], &[]).set("general.architecture", "llama")).is_err());
+    // In any other file, `default` is a pattern of its own, which takes digits in threes and apart from the space.
+    let mut other = byte_level("default", &["Ġ 1", "1 2", "3 4"], &[]);
+    assert_eq!(pieces(other.set("general.architecture", "llama"), " 1234"), [" ", "12", "3", "4"]);
     assert_eq!(pieces(sentence_piece().set("general.architecture", "gemma3"), "a"), ["a"]);
 
     let mut listed = byte_level("gpt-2", &[], &[("<one>", Control), ("<two>", Control), ("<three>", Control)]);
