@@ -61,7 +61,7 @@ fn main() -> Result<()> {
     for &format in Format::ALL.iter().filter(|format| wanted(&format!("{format:?}"))) {
         bench.matmul(format)?;
     }
-    for kv in [KvType::F16, KvType::Q8_0].into_iter().filter(|_| wanted("attention")) {
+    for kv in [KvType::F16, KvType::BF16, KvType::Q8_0, KvType::Q4_0].into_iter().filter(|_| wanted("attention")) {
         for (heads, kv_heads, dim) in [(32, 8, 64), (16, 8, 128), (32, 4, 128)] {
             bench.attention(kv, heads, kv_heads, dim)?;
         }

@@ -32,13 +32,13 @@ pub fn weather() -> Value {
 }
 
 /// A whole reply to a question with tools, unless the object `fields` says otherwise.
-fn ask(server: &Server, mut fields: Value) -> crate::harness::Reply {
+pub fn ask(server: &Server, mut fields: Value) -> crate::harness::Reply {
     let usual = [("tools", json!([weather()])), ("max_tokens", json!(300))];
     usual.into_iter().for_each(|(name, value)| _ = fields.as_object_mut().unwrap().entry(name).or_insert(value));
     server.chat(vec![user("Weather?")], fields)
 }
 
-fn arguments(body: &Value) -> Vec<Value> {
+pub fn arguments(body: &Value) -> Vec<Value> {
     let calls = body["choices"][0]["message"]["tool_calls"].as_array().into_iter().flatten();
     calls.map(|call| serde_json::from_str(call["function"]["arguments"].as_str().unwrap()).unwrap()).collect()
 }
@@ -172,7 +172,6 @@ fn what_cannot_be_enforced_is_refused() {
         let error = ask(&server, fields).error(400);
         assert!(error["param"] == param && error["message"].as_str().unwrap().contains(phrase), "{error}");
     }
-    assert_eq!(ask(&Server::start(BYTE_MODEL, &[]), json!({})).error(400)["param"], "tools");
 }
 
 /// With `--parallel 1` the pool holds one window, so the side requests and the loop compete for it.

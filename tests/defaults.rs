@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::agents::{TEMPLATE, saying};
 use crate::harness::{BYTE_MODEL, Reply, Server, TempFile, candor, refusal, rewrite, user};
 
-fn codes(reply: &Value) -> Vec<&str> {
+pub fn codes(reply: &Value) -> Vec<&str> {
     reply["warnings"].as_array().unwrap().iter().map(|warning| warning["code"].as_str().unwrap()).collect()
 }
 

@@ -12,7 +12,7 @@ fn caller() -> Server {
     Server::start(&saying(&REPLY, TEMPLATE), &["--ctx", "1024"])
 }
 
-fn with(mut body: Value, fields: Value) -> Value {
+pub fn with(mut body: Value, fields: Value) -> Value {
     body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
     body
 }
@@ -110,7 +110,7 @@ fn messages_tells_a_reply_in_blocks() {
         ending(json!({"tool_choice": {"type": "auto", "disable_parallel_tool_use": true}})),
         "tool_use tool_calls_dropped"
     );
-    assert_eq!(ending(json!({"thinking": {"type": "disabled"}})), "tool_use reasoning_not_set");
+    assert_eq!(ending(json!({"thinking": {"type": "disabled"}, "max_tokens": 11})), "max_tokens");
     assert_eq!(ending(json!({"thinking": {"type": "enabled", "budget_tokens": 1}})), "tool_use reasoning_over_budget");
 }
 
@@ -220,17 +220,13 @@ fn what_a_dialect_cannot_do_is_refused_by_name() {
     let cases = [
         (MESSAGES, json!({"messages": []}), "`messages`"),
         (MESSAGES, json!({"messages": image("image")}), "`messages[0].content[0]`"),
-        (MESSAGES, json!({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}), "`tools[0]`"),
         (MESSAGES, json!({"tool_choice": {"type": "any"}}), "`tool_choice`"),
         (MESSAGES, json!({"system": 1}), "`system`"),
-        (MESSAGES, json!({"context_management": {"edits": [{"type": "compact_20260112"}]}}), "`context_management`"),
         (MESSAGES, json!({"n": 2}), "`n`"),
         (RESPONSES, json!({"input": null}), "`input`"),
         (RESPONSES, json!({"input": image("input_image")}), "`input[0].content[0]`"),
-        (RESPONSES, json!({"input": [{"type": "item_reference", "id": "a"}]}), "`input[0]`"),
+        (RESPONSES, json!({"input": [{"type": "item_reference", "id": "a"}]}), "`input`"),
         (RESPONSES, json!({"previous_response_id": "resp_1"}), "`previous_response_id`"),
-        (RESPONSES, json!({"tools": [{"type": "web_search"}]}), "`tools[0]`"),
-        (RESPONSES, json!({"reasoning": {"effort": "low"}}), "reasoning.effort"),
     ];
     for (path, fields, name) in cases {
         let error = server.post(path, &with(json!({"messages": [user("Hi")], "input": "Hi"}), fields)).error(400);

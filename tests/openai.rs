@@ -186,7 +186,7 @@ fn a_refusal_names_its_field() {
         ("messages[0].content[1]", json!({"messages": [{"role": "user", "content": image}]})),
         ("messages[0].images", json!({"messages": [{"role": "user", "content": "", "images": ["AA=="]}]})),
         ("logit_bias", json!({"logit_bias": {"word": 1}})),
-        ("tools[0]", json!({"tools": [{"type": "web_search"}]})),
+        ("tools[0]", json!({"tools": [{"type": "function"}]})),
         ("chat_template_kwargs.messages", json!({"chat_template_kwargs": {"messages": []}})),
         ("top_logprobs", json!({"logprobs": true, "top_logprobs": 101})),
     ];
@@ -194,7 +194,7 @@ fn a_refusal_names_its_field() {
         "temperature": -1, "top_p": 1.5, "top_k": -2, "min_p": "low", "repeat_penalty": 0, "presence_penalty": 1e300,
         "n": 0, "max_tokens": -2, "seed": 1.5, "stop": [1], "logit_bias": {"288": 1}, "stream": "yes", "top_logprobs": 2,
         "truncation": "left", "response_format": {"type": "yaml"}, "tool_choice": "required", "best_of": 2,
-        "grammar": "root ::= \"a\"", "mirostat": 2, "typical_p": 0.9, "min_tokens": 5, "reasoning_effort": "high",
+        "grammar": "root ::= a", "mirostat": 2, "typical_p": 1.9, "min_tokens": 5, "samplers": ["top_z"],
     });
     let one_field = one_field.as_object().unwrap().iter().map(|(name, value)| (name.as_str(), json!({name: value})));
     let chat = chat.into_iter().chain(one_field).map(|(param, fields)| (param, server.chat(vec![user("Hi")], fields)));

@@ -155,7 +155,7 @@ fn nesting_is_limited_only_where_it_is_read() {
         let body = format!(r#"{{"messages": [{}], "max_tokens": 1, "{field}": {deep}}}"#, user("Hi"));
         Reply::to(server.client.post(format!("{}/v1/chat/completions", server.url)).body(body))
     };
-    assert!(post("tools").error(400)["message"].as_str().unwrap().contains("recursion limit"));
+    assert!(post("json_schema").error(400)["message"].as_str().unwrap().contains("recursion limit"));
     post("metadata").ok();
 }
 

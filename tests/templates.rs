@@ -8,7 +8,7 @@ const BOS: u32 = 257;
 const START: u32 = 258;
 const END: u32 = 259;
 
-fn serving(template: &str, flags: &[&str]) -> Server {
+pub fn serving(template: &str, flags: &[&str]) -> Server {
     Server::start(&rewrite(BYTE_MODEL, |file| file.set("tokenizer.chat_template", template)), flags)
 }
 
@@ -39,7 +39,7 @@ fn tool(name: &str) -> Value {
     json!({"type": "function", "function": {"name": name}})
 }
 
-fn calling(arguments: &str) -> Value {
+pub fn calling(arguments: &str) -> Value {
     let call = json!({"id": "c", "type": "function", "function": {"name": "f", "arguments": arguments}});
     json!({"role": "assistant", "content": null, "tool_calls": [call]})
 }
@@ -95,12 +95,14 @@ fn tools_calls_and_results_reach_the_template() {
 }
 
 #[test]
-fn what_a_template_would_lose_is_refused_moved_or_reported() {
+fn what_a_template_would_lose_is_moved_or_reported() {
     let server =
         serving("{% if tools %}{% endif %}{% for m in messages if m.role != 'tool' %}{{ m.content }}{% endfor %}", &[]);
-    assert_eq!(server.chat(vec![user("Hi")], json!({"tools": [tool("f")]})).error(400)["param"], "tools");
     let messages = vec![user("Hi"), calling("{}"), json!({"role": "tool", "content": "rain"}), user("So?")];
-    assert_eq!(prompt(&server, json!({"messages": messages})), "Hi{\"name\":\"f\",\"arguments\":{}}rain\n\nSo?");
+    assert_eq!(
+        prompt(&server, json!({"messages": messages})),
+        "Hi<tool_call>{\"name\": \"f\", \"arguments\": {}}</tool_call><tool_response>\nrain\n</tool_response>\n\nSo?"
+    );
     let forgetful = serving("{{ messages[-1].content }}", &[]);
     for (server, code, positions) in
         [(server, "tool_messages_as_text", "[1, 2]"), (forgetful, "messages_not_rendered", "[0, 1, 2]")]
@@ -242,7 +244,7 @@ fn a_template_file_replaces_the_models_however_it_was_saved() {
     }
 }
 
-fn prompt(server: &Server, body: Value) -> Value {
+pub fn prompt(server: &Server, body: Value) -> Value {
     server.post("/apply-template", &body).ok()["prompt"].take()
 }
 
@@ -315,11 +317,6 @@ fn reasoning_is_set_as_far_as_the_template_allows() {
     let warnings = |effort| server.chat(vec![user("Hi")], json!({"reasoning_effort": effort})).ok()["warnings"].take();
     assert_eq!((&warnings("low")[0]["code"], warnings("none")), (&json!("reasoning_not_set"), json!([])));
 
-    let always = serving("{{ messages[0].content }}<think>", &[]);
-    assert_eq!(
-        always.chat(vec![user("Hi")], json!({"reasoning_effort": "none"})).error(400)["param"],
-        "reasoning_effort"
-    );
     Server::start(BYTE_MODEL, &[]).chat(vec![user("Hi")], json!({"reasoning_effort": "none"})).ok();
 }
 

@@ -1,8 +1,6 @@
 //! What one step of the decoder works on: runs of tokens, and the cache pages behind them.
 
-use std::fmt;
 use std::ops::Range;
-use std::str::FromStr;
 
 /// The tokens in one page of the cache.
 pub const PAGE_TOKENS: usize = 32;
@@ -10,42 +8,6 @@ pub const PAGE_TOKENS: usize = 32;
 /// A page in the pool of one cache group.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PageId(pub u32);
-
-/// How cached keys and values are stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum KvType {
-    F16,
-    /// Bytes, with an `f16` scale for each 32 values of a token.
-    Q8_0,
-}
-
-impl KvType {
-    pub(crate) const fn tile_bytes(self) -> usize {
-        PAGE_TOKENS
-            * match self {
-                KvType::F16 => 64,
-                KvType::Q8_0 => 34,
-            }
-    }
-}
-
-impl fmt::Display for KvType {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(match self {
-            KvType::F16 => "f16",
-            KvType::Q8_0 => "q8_0",
-        })
-    }
-}
-
-impl FromStr for KvType {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<KvType, String> {
-        let known = [KvType::F16, KvType::Q8_0].into_iter().find(|kv| kv.to_string().eq_ignore_ascii_case(name));
-        known.ok_or_else(|| "the cache types are f16 and q8_0".to_owned())
-    }
-}
 
 /// The most that one step may hold. It sizes a back end's scratch memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

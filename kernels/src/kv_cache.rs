@@ -126,12 +126,13 @@ impl KvCache {
     }
 
     pub(crate) fn packed_page_bytes(&self, kv: KvType) -> usize {
-        self.kv_heads * self.tiles_per_head() * kv.tile_bytes()
+        self.kv_heads * self.head_bytes(kv)
     }
 
     /// A packed page holds each head's keys and values in tiles of 32 tokens by 32 dimensions.
-    pub(crate) fn tiles_per_head(&self) -> usize {
-        self.key_dim.div_ceil(32) + if self.latent { 0 } else { self.value_dim.div_ceil(32) }
+    pub(crate) fn head_bytes(&self, kv: KvType) -> usize {
+        let value_tiles = if self.latent { 0 } else { self.value_dim.div_ceil(32) };
+        self.key_dim.div_ceil(32) * kv.keys.tile_bytes() + value_tiles * kv.values.tile_bytes()
     }
 
     /// The packed page and the slot of an entry whose last token is in `page`.

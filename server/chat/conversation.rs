@@ -1,6 +1,6 @@
 //! A chat as every dialect reads it, before any template has seen it.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::{Map, Value};
 
 /// Everything that a request hands to the chat template.
@@ -33,14 +33,14 @@ pub(crate) struct Thinking {
     pub(crate) enabled: Option<bool>,
     /// A level such as `low`, or `none` for no reasoning.
     pub(crate) effort: Option<String>,
-    /// The field to refuse if the template has no place for these. `None` for hints, which then earn a warning.
-    pub(crate) binding: Option<&'static str>,
+    /// The tokens after which it is ended.
+    pub(crate) budget: Option<usize>,
 }
 
 impl Thinking {
-    /// A level turns reasoning on, unless it is only a hint.
-    pub(crate) fn is_on(&self) -> Option<bool> {
-        self.enabled.or(self.binding.and(self.effort.as_ref()).map(|effort| effort != "none"))
+    /// A level also turns reasoning on or off, unless that is said apart.
+    pub(crate) fn at(enabled: Option<bool>, effort: Option<String>) -> Thinking {
+        Thinking { enabled: enabled.or(effort.as_ref().map(|effort| effort != "none")), effort, budget: None }
     }
 }
 
@@ -64,6 +64,8 @@ pub(crate) struct Message {
     pub(crate) reasoning: Option<String>,
     /// Whether it came with reasoning that only another provider can read.
     pub(crate) has_sealed_reasoning: bool,
+    /// The request's field for an image or the like that its last part came with.
+    pub(crate) omitted: Option<String>,
     pub(crate) tool_calls: Vec<ToolCall>,
     /// On a tool's result, the call that it answers.
     pub(crate) tool_call_id: Option<String>,
@@ -71,7 +73,7 @@ pub(crate) struct Message {
     pub(crate) origins: Vec<usize>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Role {
     System,
@@ -90,14 +92,14 @@ pub(crate) struct ToolCall {
 }
 
 impl Role {
-    pub(super) fn instructs(self) -> bool {
+    pub(crate) fn instructs(self) -> bool {
         matches!(self, Role::System | Role::Developer)
     }
 }
 
 impl Message {
     /// Makes one message of two, with a paragraph for each.
-    pub(super) fn append(&mut self, next: Message) {
+    pub(crate) fn append(&mut self, next: Message) {
         let join = |text: &mut String, more: String| {
             *text += if text.is_empty() || more.is_empty() { "" } else { "\n\n" };
             *text += &more;
@@ -106,6 +108,7 @@ impl Message {
         if let Some(reasoning) = next.reasoning {
             join(self.reasoning.get_or_insert_default(), reasoning);
         }
+        self.omitted = next.omitted;
         self.has_sealed_reasoning |= next.has_sealed_reasoning;
         self.tool_calls.extend(next.tool_calls);
         self.origins.extend(next.origins);

@@ -52,10 +52,22 @@ pub(super) fn normalize(source: &str) -> String {
         let name = tag.split_once("%}").map(|(inside, _)| inside.trim_matches(['-', '+']).trim());
         match name {
             Some("generation" | "endgeneration") => tag.replacen("generation", "with", 1),
-            _ => tag.to_owned(),
+            Some(statement) => tag.replacen(statement, &without_mutation(statement).unwrap_or(statement.into()), 1),
+            None => tag.to_owned(),
         }
     };
     source.split_inclusive("{%").map(rename).collect()
+}
+
+/// Lists cannot be changed here. Kimi's templates keep a queue in a namespace, where it can be replaced.
+fn without_mutation(statement: &str) -> Option<String> {
+    let (variable, call) = statement.strip_prefix("set ")?.strip_suffix(')')?.split_once(" = ")?;
+    let (method, argument) = call.split_once('(')?;
+    match (method.rsplit_once('.').filter(|(list, _)| list.contains('.'))?, argument) {
+        ((list, "append"), item) => Some(format!("set {list} = ({list} + [{item}]) | list")),
+        ((list, "pop"), "0") => Some(format!("set {variable} = {list}[0] %}}{{% set {list} = {list}[1:] | list")),
+        _ => None,
+    }
 }
 
 fn invalid(cause: impl ToString) -> Error {
@@ -88,6 +100,10 @@ mod tests {
             ("  {% if true %}\n a\n  {% endif %}\nb\n", " a\nb"),
             ("{% if true %}\r\na\r\n{{ 'b\r\nc' }}\rd{% endif %}\r\n", "a\nb\nc\nd"),
             ("a {%- generation -%} generation {%- endgeneration %}\nb", "agenerationb"),
+            (
+                "{% set q = namespace(l=[1]) %}{% set _ = q.l.append(2) %}{% set a = q.l.pop(0) %}{{ a }}{{ q.l }}",
+                "1[2]",
+            ),
             ("{% for n in range(9) %}{% if n == 2 %}{% break %}{% endif %}{{ n }}{% endfor %}", "01"),
         ];
         for (source, expected) in cases {

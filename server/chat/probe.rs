@@ -20,9 +20,10 @@ const ROLES: [Role; 5] = [Role::User, Role::Assistant, Role::System, Role::Devel
 const SIGN: &str = "probe_sign";
 
 /// Each repair, with a change to [`sample`] that calls for it.
-const REPAIRS: [(Repair, Repair); 4] = [
+const REPAIRS: [(Repair, Repair); 5] = [
     (quote_arguments, |_| {}),
     (complete_tools, |chat| chat.tools = vec![json!({"type": "function", "function": {"name": "probe_tool"}})]),
+    (number_calls, |chat| (chat.messages[1].tool_calls[0].id, chat.messages[2].tool_call_id) = (None, None)),
     (shorten_ids, |chat| ids(chat).for_each(|id| *id = "call_with_a_long_id".into())),
     (fold_remarks, |chat| {
         chat.messages[1].content = "text".into();
@@ -100,6 +101,19 @@ fn find_gaps(template: &mut Template) {
     try_gaps(&shows_instructions, &[|gaps| gaps.later_instructions = true, |gaps| gaps.instructions = true]);
     let (calls, results) = (|gaps: &mut Gaps| gaps.calls = true, |gaps: &mut Gaps| gaps.results = true);
     try_gaps(&shows_calls, &[calls, results, |gaps| (gaps.calls, gaps.results) = (true, true)]);
+    let renders = |roles: &'static [&[Role]]| {
+        move |template: &Template| roles.iter().all(|roles| render(template, plain(roles)).is_some())
+    };
+    use Role::{Assistant, System, Tool, User};
+    let takes_any_order = |template: &Template| {
+        let mut interrupted = sample();
+        interrupted.messages.push(message(User));
+        renders(&[&[User, User, Assistant, Assistant, User], &[Assistant, User]])(template)
+            && render(template, interrupted).is_some()
+    };
+    try_gaps(&takes_any_order, &[|gaps| gaps.turns = true]);
+    try_gaps(&renders(&[&[System]]), &[|gaps| gaps.silence = true]);
+    try_gaps(&renders(&[&[User, Assistant, Tool]]), &[|gaps| gaps.stray_results = true]);
 }
 
 /// Whether the template writes [`SIGN`] once `change` has put it in a message of this role, other than by printing a
@@ -192,6 +206,22 @@ fn complete_tools(chat: &mut Conversation) {
     for function in chat.tools.iter_mut().filter_map(|tool| tool.get_mut("function").and_then(Value::as_object_mut)) {
         function.entry("description").or_insert(json!(""));
         function.entry("parameters").or_insert(json!({"type": "object", "properties": {}}));
+    }
+}
+
+/// Ollama's clients may give neither calls nor results an id. Results come in the order of their calls.
+fn number_calls(chat: &mut Conversation) {
+    let (mut calls, mut results) = (0, 0);
+    let fill = |id: &mut Option<String>, count: &mut usize| {
+        *count += 1;
+        id.get_or_insert_with(|| format!("{count:0SHORT_ID$}"));
+    };
+    for message in &mut chat.messages {
+        match message.role {
+            Role::Tool => fill(&mut message.tool_call_id, &mut results),
+            _ => results = calls,
+        }
+        message.tool_calls.iter_mut().for_each(|call| fill(&mut call.id, &mut calls));
     }
 }
 

@@ -12,6 +12,7 @@ use serde_json::{Value as Json, json};
 use super::conversation::{Conversation, Ending, Message, Role, Thinking, ToolCall};
 use super::fuel::Fuel;
 use super::template::{NAME, Template, TemplateError};
+use super::tool_prompt::tool_prompt;
 use super::trim::CutPoints;
 use super::{jinja, python};
 use crate::allowance::work::{self, Interrupted};
@@ -93,6 +94,7 @@ pub(crate) struct Renderer<'a> {
     /// The variables other than `messages`. A later one replaces an earlier one of its name.
     context: Vec<(Value, Value)>,
     values: Vec<Value>,
+    describes_tools: bool,
 }
 
 impl<'a> Renderer<'a> {
@@ -104,7 +106,7 @@ impl<'a> Renderer<'a> {
         let Conversation { messages, tools, variables, thinking, ending, .. } = &conversation;
         let mut converter = Converter { guard, template, bytes: 0 };
         let mut context = vec![("documents", Value::from(()))];
-        context.extend(template.switch.zip(thinking.is_on().map(Value::from)));
+        context.extend(template.switch.zip(thinking.enabled.map(Value::from)));
         context.extend(variables.iter().map(|(name, value)| (name.as_str(), converter.json(value))));
         context.push(("add_generation_prompt", Value::from(*ending == Ending::NewTurn)));
         context.extend(thinking.effort.as_ref().map(|effort| ("reasoning_effort", converter.text(effort))));
@@ -112,38 +114,51 @@ impl<'a> Renderer<'a> {
         context.push(("tools", if tools.is_empty() { Value::from(()) } else { definitions.collect() }));
         let context = context.into_iter().map(|(name, value)| (Value::from(name), value)).collect();
         let values = messages.iter().map(|message| converter.message(message)).collect();
-        Renderer { converter, conversation, context, values }
+        Renderer { converter, conversation, context, values, describes_tools: false }
     }
 
-    /// Refuses a conversation with a field that the template has no place for.
-    pub(super) fn check(&self) -> Result<(), TemplateError> {
-        let (Conversation { tools, thinking, .. }, template) = (&self.conversation, self.converter.template);
-        if let Some(field) = thinking.binding.filter(|_| template.switch.is_none() && self.unheeded().is_some()) {
-            return Err(TemplateError::NoPlaceFor(field));
-        }
+    /// Describes the tools in the system prompt, unless the template shows them.
+    pub(super) fn with_tools_shown(mut self) -> Result<Self, TemplateError> {
         let shows_tools = |dropped: &[usize]| {
             let messages = self.shown(dropped);
             let without = self.run(messages.clone(), Some(("tools", ().into())), Fuel::Full);
             self.run(messages, None, Fuel::Full).map(|with| without.ok() != Some(with))
         };
         // The shortest form of the chat nearly always settles it.
-        if tools.is_empty() || shows_tools(CutPoints::new(self.messages()).most()).is_ok_and(|shows| shows) {
-            return Ok(());
+        let is_shown = || shows_tools(CutPoints::new(self.messages()).most()).or_else(|_| shows_tools(&[]));
+        if self.conversation.tools.is_empty() || is_shown()? {
+            return Ok(self);
         }
-        if shows_tools(&[])? { Ok(()) } else { Err(TemplateError::NoPlaceFor("tools")) }
+        let Conversation { messages, tools, .. } = &mut self.conversation;
+        if !messages.first().is_some_and(|first| first.role.instructs()) {
+            messages.insert(0, Message { role: Role::System, ..Message::default() });
+            self.values.insert(0, Value::UNDEFINED);
+        }
+        messages[0]
+            .append(Message { content: tool_prompt(tools, self.converter.template.syntax), ..Message::default() });
+        self.values[0] = self.converter.message(&messages[0]);
+        Ok(Renderer { describes_tools: true, ..self })
+    }
+
+    pub(crate) fn describes_tools(&self) -> bool {
+        self.describes_tools
     }
 
     /// What the request asks about reasoning that the template cannot pass on.
     pub(crate) fn unheeded(&self) -> Option<&'static str> {
         let (Thinking { enabled, effort, .. }, template) = (&self.conversation.thinking, self.converter.template);
-        match (self.conversation.thinking.is_on(), effort) {
+        match (enabled, effort) {
             (Some(true) | None, Some(_)) if !template.knows_effort => Some("how much the model reasons"),
-            (_, Some(_)) if template.knows_effort && enabled.is_none() => None,
-            (Some(on), _) if template.switch.is_none() && on != template.syntax.reasons() => {
+            (Some(true), None) if template.switch.is_none() && !template.syntax.reasons() => {
                 Some("whether the model reasons")
             }
             _ => None,
         }
+    }
+
+    /// Whether the request wants no reasoning, and the template has no way to say so.
+    pub(crate) fn must_cut_reasoning(&self) -> bool {
+        self.conversation.thinking.enabled == Some(false) && self.converter.template.switch.is_none()
     }
 
     pub(crate) fn messages(&self) -> &[Message] {
@@ -208,14 +223,24 @@ impl<'a> Renderer<'a> {
         let template = self.converter.template;
         // The client will send the reply back, and a second call in it would have every later turn refused.
         output.single_call |= template.single_call;
-        OutputFormat::new(template.syntax, start, self.conversation.tools, output)
+        let syntax = if self.describes_tools { template.syntax.with_calls() } else { template.syntax };
+        OutputFormat::new(syntax, start, self.conversation.tools, output)
     }
 
     /// The tool calls and results that the template has no place for, and that the model sees as plain text.
     pub(crate) fn given_as_text(&self, dropped: &[usize]) -> Vec<usize> {
-        self.kept(dropped)
-            .filter(|&index| self.converter.template.gaps.makes_text_of(&self.messages()[index]))
-            .collect()
+        self.kept(dropped).filter(|&index| self.converter.template.gaps.makes_text_of(self.messages(), index)).collect()
+    }
+
+    /// The messages that were out of turn, for a template that wants turns.
+    pub(crate) fn out_of_turn(&self, dropped: &[usize]) -> Vec<usize> {
+        let Template { gaps, syntax, .. } = self.converter.template;
+        let placed = |index: usize| Message { origins: vec![index], ..self.messages()[index].clone() };
+        if gaps.affect(self.messages()) {
+            gaps.rearrange(self.kept(dropped).map(placed), *syntax).1
+        } else {
+            Vec::new()
+        }
     }
 
     /// The messages with a `name` that the model does not see. A result's name says nothing that its call does not.
@@ -267,7 +292,7 @@ impl<'a> Renderer<'a> {
 
     fn convert(&self, messages: impl Iterator<Item = Message>) -> Value {
         let mut converter = self.converter;
-        let messages = converter.template.gaps.rearrange(messages);
+        let (messages, _) = converter.template.gaps.rearrange(messages, converter.template.syntax);
         messages.iter().map(|message| converter.message(message)).collect()
     }
 

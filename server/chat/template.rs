@@ -22,8 +22,6 @@ pub(crate) enum TemplateError {
     Metadata(#[from] GgufError),
     #[error("{0}. Start the server with a working --chat-template-file, or send raw prompts to /v1/completions")]
     Unusable(String),
-    #[error("the chat template has no place for {0}, so the model would never see that field. Leave it out")]
-    NoPlaceFor(&'static str),
     #[error("the chat template refused these messages: {0}")]
     Refused(String),
     #[error("the chat template was stopped because it did too much work on these messages")]

@@ -66,14 +66,14 @@ impl Templates {
     pub(crate) fn renderer(&self, conversation: Conversation) -> Result<Renderer<'_>, TemplateError> {
         let template = self.tool_use.as_ref().filter(|_| !conversation.tools.is_empty()).unwrap_or(&self.default);
         let template = template.as_ref().map_err(|reason| TemplateError::Unusable(reason.clone()))?;
-        let renderer = Renderer::new(template, self.guard.as_deref(), conversation);
-        renderer.check().map(|()| renderer)
+        Renderer::new(template, self.guard.as_deref(), conversation).with_tools_shown()
     }
 
     /// Whether the model can be given tools, and its calls be read.
     pub(crate) fn calls_tools(&self) -> bool {
         let template = self.tool_use.as_ref().unwrap_or(&self.default);
-        template.as_ref().is_ok_and(|template| template.syntax.has_calls()) && self.renderer(probe::sample()).is_ok()
+        let has_syntax = template.as_ref().is_ok_and(|template| template.syntax.has_calls());
+        self.renderer(probe::sample()).is_ok_and(|renderer| has_syntax || renderer.describes_tools())
     }
 
     pub(crate) fn reasons(&self) -> bool {
@@ -83,7 +83,7 @@ impl Templates {
     /// The control tokens that mark reasoning or tool calls. A chat's reply must spell them out to be parsed.
     pub(crate) fn markers(&self, tokenizer: &Tokenizer) -> Vec<Token> {
         let templates = self.default.iter().chain(self.tool_use.iter().flatten());
-        let markers = templates.flat_map(|template| template.syntax.markers());
+        let markers = templates.flat_map(|template| template.syntax.with_calls().markers());
         let mut tokens: Vec<_> = markers.flat_map(|marker| tokenizer.markers_in(marker)).collect();
         tokens.retain(|&token| tokenizer.piece(token).is_empty() && !tokenizer.end_tokens().contains(&token));
         tokens

@@ -93,11 +93,13 @@ impl<'a> Hardware<'a> {
         let backends = CpuBackends::new(threads, tier);
         // The host is measured before a card's driver has taken any of it.
         let host = CpuDevice::new(spec, backends.clone(), flags.assume_host_memory.or(flags.assume_memory))?;
-        let found = match (args.device, flags.gpu_layers) {
+        let found = match (&args.device, flags.gpu_layers) {
             (DeviceKind::Cpu, _) => Err(NoGpu::Absent("--device cpu".into())),
             (_, GpuLayers::Last(0)) => Err(NoGpu::Absent("--gpu-layers 0".into())),
-            _ => CudaDevice::find(spec, &backends)
-                .or_else(|error| may_assume_card.then(|| vec![CudaDevice::assumed(spec, &backends)]).ok_or(error)),
+            _ => {
+                CudaDevice::find(spec, &backends, if let DeviceKind::Cuda(names) = &args.device { names } else { &[] })
+                    .or_else(|error| may_assume_card.then(|| vec![CudaDevice::assumed(spec, &backends)]).ok_or(error))
+            }
         };
         let mut hardware = Self { model, facts, host, cards: Vec::new(), no_cards: NoGpu::Absent(String::new()) };
         match found {

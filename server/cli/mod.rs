@@ -6,6 +6,7 @@ mod check_gpu;
 mod experts;
 mod hardware;
 mod inspect;
+mod key_override;
 mod llama;
 mod log;
 mod model;

@@ -13,6 +13,7 @@ use tracing::subscriber::NoSubscriber;
 
 use super::experts::{ExpertArgs, ExpertRules};
 use super::hardware::Hardware;
+use super::key_override::KeyOverride;
 use super::window::{self, context, tokens};
 use crate::plan::{Context, GpuLayers, PlanFlags};
 
@@ -25,6 +26,9 @@ pub(super) struct ModelArgs {
     /// Use only the cached files of a hub model
     #[arg(long)]
     offline: bool,
+    /// Give a key of the file another value, such as llama.context_length=int:8192. May be repeated
+    #[arg(long, value_name = "KEY=TYPE:VALUE", value_delimiter = ',', value_parser = KeyOverride::parse)]
+    override_kv: Vec<KeyOverride>,
 
     /// The window: auto (the trained window, or what fits), max (the trained window), or tokens, such as 32k
     /// [default: auto]
@@ -33,7 +37,8 @@ pub(super) struct ModelArgs {
     /// Refuse to start with a smaller window than this
     #[arg(long, help_heading = "Window", value_name = "N", value_parser = tokens)]
     min_ctx: Option<usize>,
-    /// How the cache stores keys and values: f16, or q8_0 in about half the memory
+    /// How the cache stores keys and values: f16, bf16, q8_0 in about half the memory, or q4_0 in about a quarter.
+    /// KEYS/VALUES, such as q8_0/q4_0, gives each its own
     #[arg(long, help_heading = "Window", default_value = "f16", value_name = "TYPE")]
     kv_type: KvType,
     /// How many requests run at once. Each may use the whole window
@@ -52,8 +57,8 @@ pub(super) struct ModelArgs {
     #[arg(long, help_heading = "Window")]
     page_weights: bool,
 
-    /// Where the model runs. auto takes the GPUs if there are any that work
-    #[arg(long, help_heading = "Hardware", default_value = "auto")]
+    /// Where the model runs: auto (the GPUs, if there are any that work), cpu, cuda, or cards such as CUDA0,CUDA2
+    #[arg(long, help_heading = "Hardware", default_value = "auto", value_parser = device)]
     pub device: DeviceKind,
     /// How many layers run on GPUs, counted from the last: a number, all, or auto (as many as fit beside the
     /// window)
@@ -84,16 +89,29 @@ pub(super) struct ModelArgs {
     /// Replace the factor by which YaRN multiplies queries and keys
     #[arg(long, help_heading = "RoPE", value_name = "M")]
     rope_magnitude: Option<f64>,
+    /// Multiply that factor by this
+    #[arg(long, help_heading = "RoPE", value_name = "X")]
+    yarn_attn_factor: Option<f64>,
+    /// Replace the rotations above which YaRN leaves a frequency alone
+    #[arg(long, help_heading = "RoPE", value_name = "X")]
+    yarn_beta_fast: Option<f64>,
+    /// Replace the rotations below which it scales one in full
+    #[arg(long, help_heading = "RoPE", value_name = "X")]
+    yarn_beta_slow: Option<f64>,
+    /// Replace the weight of YaRN's ramp, from 0 to 1
+    #[arg(long, help_heading = "RoPE", value_name = "X")]
+    yarn_ext_factor: Option<f64>,
     /// Warn about RoPE keys that are not understood, instead of refusing the file
     #[arg(long, help_heading = "RoPE")]
     allow_unknown_rope_keys: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[derive(Clone)]
 pub(super) enum DeviceKind {
     Auto,
     Cpu,
-    Cuda,
+    /// The cards of these names, or without any, all.
+    Cuda(Vec<String>),
 }
 
 /// A model whose header has been read, and what the flags ask of it.
@@ -135,7 +153,7 @@ impl ModelArgs {
     }
 
     fn resolve(&self) -> Result<(Resolved, Context), Box<dyn Error>> {
-        if self.device == DeviceKind::Cuda && self.gpu_layers == GpuLayers::Last(0) {
+        if matches!(self.device, DeviceKind::Cuda(_)) && self.gpu_layers == GpuLayers::Last(0) {
             return Err("--device cuda and --gpu-layers 0 contradict each other; drop one of them".into());
         }
         if self.page_weights && self.memory_limit.is_some() {
@@ -148,7 +166,8 @@ impl ModelArgs {
         Ok((source, context))
     }
 
-    fn read(&self, gguf: Gguf, source: Resolved, context: Context) -> Result<ModelFile, Box<dyn Error>> {
+    fn read(&self, mut gguf: Gguf, source: Resolved, context: Context) -> Result<ModelFile, Box<dyn Error>> {
+        self.override_kv.iter().for_each(|key| key.apply(gguf.metadata_mut()));
         let spec = Spec::read(&gguf, &self.rope(context))?;
         let expert_rules = self.experts.resolve(gguf.tensors().iter().map(|tensor| tensor.name.as_str()))?;
         let flags = PlanFlags {
@@ -156,7 +175,7 @@ impl ModelArgs {
             min_context: self.min_ctx,
             gpu_layers: self.gpu_layers,
             experts: expert_rules.placed(),
-            needs_card: self.device == DeviceKind::Cuda,
+            needs_card: matches!(self.device, DeviceKind::Cuda(_)),
             kv: self.kv_type,
             parallel: self.parallel,
             page_weights: self.page_weights,
@@ -174,6 +193,10 @@ impl ModelArgs {
             original_context: self.yarn_orig_ctx,
             base: self.rope_freq_base,
             magnitude: self.rope_magnitude,
+            attn_factor: self.yarn_attn_factor,
+            beta_fast: self.yarn_beta_fast,
+            beta_slow: self.yarn_beta_slow,
+            ext_factor: self.yarn_ext_factor,
             window: if let Context::Exactly(tokens) = context { Some(tokens) } else { None },
             allow_unknown_keys: self.allow_unknown_rope_keys,
         }
@@ -182,6 +205,19 @@ impl ModelArgs {
 
 pub(super) fn from_one_to(most: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=most)
+}
+
+/// `none` is llama-server's word.
+fn device(text: &str) -> Result<DeviceKind, &'static str> {
+    let names = Vec::from_iter(text.split(',').map(|name| name.trim().to_uppercase()));
+    let is_card = |name: &String| name.strip_prefix("CUDA").is_some_and(|number| number.parse::<u8>().is_ok());
+    match text {
+        "auto" => Ok(DeviceKind::Auto),
+        "cpu" | "none" => Ok(DeviceKind::Cpu),
+        "cuda" => Ok(DeviceKind::Cuda(Vec::new())),
+        _ if names.iter().all(is_card) => Ok(DeviceKind::Cuda(names)),
+        _ => Err("expected auto, cpu, cuda, or cards such as CUDA0,CUDA1"),
+    }
 }
 
 /// The negative numbers are llama-server's spellings.

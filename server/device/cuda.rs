@@ -47,9 +47,15 @@ pub(crate) struct CudaDevice<'a> {
 
 impl<'a> CudaDevice<'a> {
     /// The cards that work, the one with the most free memory first, or else why there is none.
-    pub(crate) fn find(spec: &'a Spec, host: &CpuBackends) -> Result<Vec<Self>, NoGpu> {
-        let mut found = Vec::new();
-        for gpu in cuda::gpus()? {
+    pub(crate) fn find(spec: &'a Spec, host: &CpuBackends, only: &[String]) -> Result<Vec<Self>, NoGpu> {
+        let (mut gpus, mut found) = (cuda::gpus()?, Vec::new());
+        let names = Vec::from_iter(gpus.iter().map(|gpu| gpu.name().to_uppercase()));
+        if let Some(absent) = only.iter().find(|name| !names.contains(name)) {
+            return Err(NoGpu::Absent(format!("there is no {absent} among {}", names.join(", "))));
+        }
+        let mut names = names.iter();
+        gpus.retain(|_| names.next().is_some_and(|name| only.is_empty() || only.contains(name)));
+        for gpu in gpus {
             let (free, total) =
                 gpu.memory().map_err(|error| NoGpu::Unusable(format!("{error}; check the card with nvidia-smi")))?;
             let [shown_free, shown_total] = [free, total].map(|bytes| ByteSize(bytes).display().iec());

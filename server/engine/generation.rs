@@ -1,5 +1,6 @@
 //! One job's side of generation: it turns rows of logits into events and knows when the reply is over.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -7,7 +8,7 @@ use candor_models::Token;
 use candor_models::tokenizer::Tokenizer;
 
 use super::constraint::Constraint;
-use super::job::{Event, FinishReason, Job, JobStats, Logprobs};
+use super::job::{Event, FinishReason, Job, JobStats, Logprobs, ReasoningBudget};
 use super::logits;
 use super::outbox::{self, Events, Outbox};
 use super::sampler::Sampler;
@@ -71,6 +72,9 @@ pub(super) struct Generation {
     outbox: Option<Outbox>,
     sampler: Sampler,
     constraint: Option<Arc<Constraint>>,
+    reasoning_budget: Option<ReasoningBudget>,
+    /// The rest of the ending of a reasoning that has reached its budget.
+    forced: VecDeque<Token>,
     spelled: Arc<[Token]>,
     detokenizer: Detokenizer,
     prompt_tokens: usize,
@@ -112,6 +116,8 @@ impl Generation {
                 outbox: Some(outbox),
                 sampler: Sampler::new(job.sampling),
                 constraint: job.constraint,
+                reasoning_budget: job.reasoning_budget,
+                forced: VecDeque::new(),
                 spelled: job.spelled,
                 detokenizer: Detokenizer::new(job.format, job.stop),
                 prompt_tokens,
@@ -199,11 +205,28 @@ impl Generation {
     fn draw(&mut self, row: &mut [f32], tokens: &[Token], table: &impl TokenTable) -> Result<Option<Token>, String> {
         let named = table.size().min(row.len());
         let banned = if self.is_too_short() || self.ignore_eos { table.end_tokens() } else { &[] };
-        let mut draw = |logits: &mut [f32]| self.sampler.sample(logits, tokens, banned);
-        match &mut self.constraint {
-            Some(constraint) => Arc::make_mut(constraint).choose(&mut row[..named], draw),
-            None => Ok(draw(&mut row[..named])),
+        if let Some(budget) =
+            self.reasoning_budget.as_ref().filter(|budget| self.stats.reasoning_tokens >= budget.tokens)
+            && self.forced.is_empty()
+            && self.detokenizer.is_reasoning()
+        {
+            self.forced.extend(&budget.ending);
+            self.stats.reached_reasoning_budget |= budget.tokens > 0;
         }
+        let mut draw = |logits: &mut [f32]| {
+            let forced =
+                self.forced.front().filter(|token| logits.get(**token as usize).is_some_and(|logit| logit.is_finite()));
+            forced.copied().or_else(|| self.sampler.sample(logits, tokens, banned, &|token| table.piece(token)))
+        };
+        let token = match &mut self.constraint {
+            Some(constraint) => Arc::make_mut(constraint).choose(&mut row[..named], draw)?,
+            None => draw(&mut row[..named]),
+        };
+        // A grammar may have the model finish a character first.
+        if self.forced.pop_front() != token {
+            self.forced.clear();
+        }
+        Ok(token)
     }
 
     fn accept(&mut self, row: &[f32], token: Token, vocabulary: &impl TokenTable) {

@@ -1,13 +1,13 @@
 //! What the engine is asked and what it answers: one validated job in, one stream of events out.
 
 use std::hash::{BuildHasher, Hash, RandomState};
-use std::ops::RangeInclusive;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use candor_models::Token;
 
 use super::constraint::Constraint;
+use super::sampling::Sampling;
 use crate::output::{Delta, OutputFormat, ParseWarning};
 
 /// Jobs share cached prefixes only within one scope. A hit shows in a job's timing and usage, so anyone in a scope can
@@ -23,55 +23,6 @@ impl CacheScope {
     }
 }
 
-/// How the next token is chosen. The steps apply in llama.cpp's order: penalties and bias, top-k, top-p, min-p,
-/// temperature.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Sampling {
-    /// 0 always takes the likeliest token.
-    pub temperature: f32,
-    /// 0 is off.
-    pub top_k: usize,
-    /// 1 is off.
-    pub top_p: f32,
-    /// 0 is off.
-    pub min_p: f32,
-    /// 1 is off.
-    pub repeat_penalty: f32,
-    /// How many of the latest tokens, the prompt's included, the three penalties look at. `usize::MAX` is all.
-    pub repeat_last_n: usize,
-    pub presence_penalty: f32,
-    pub frequency_penalty: f32,
-    pub seed: Option<u64>,
-    /// Negative infinity bans a token.
-    pub logit_bias: Vec<(Token, f32)>,
-}
-
-/// The values that a request, a flag or a file may give.
-impl Sampling {
-    pub(crate) const TEMPERATURE: RangeInclusive<f32> = 0.0..=100.0;
-    pub(crate) const PROBABILITY: RangeInclusive<f32> = 0.0..=1.0;
-    pub(crate) const FACTOR: RangeInclusive<f32> = 0.01..=100.0;
-    pub(crate) const PENALTY: RangeInclusive<f32> = -100.0..=100.0;
-}
-
-impl Default for Sampling {
-    /// llama-server's defaults.
-    fn default() -> Self {
-        Self {
-            temperature: 0.8,
-            top_k: 40,
-            top_p: 0.95,
-            min_p: 0.05,
-            repeat_penalty: 1.0,
-            repeat_last_n: 64,
-            presence_penalty: 0.0,
-            frequency_penalty: 0.0,
-            seed: None,
-            logit_bias: Vec::new(),
-        }
-    }
-}
-
 /// A kind of point at which a later request is likely to part from a sequence. In one conversation, a point takes the
 /// place of the earlier ones of its own kind and of those listed before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -84,6 +35,13 @@ pub(crate) enum Branch {
     Question,
     /// After the instructions and tools, which other conversations share. Nothing takes its place.
     Opening,
+}
+
+/// After so many tokens of reasoning, the model is made to write the `ending`.
+#[derive(Clone, Debug)]
+pub(crate) struct ReasoningBudget {
+    pub tokens: usize,
+    pub ending: Vec<Token>,
 }
 
 /// One completion to generate.
@@ -102,6 +60,7 @@ pub(crate) struct Job {
     pub sampling: Sampling,
     /// It is copied when the job first draws a token.
     pub constraint: Option<Arc<Constraint>>,
+    pub reasoning_budget: Option<ReasoningBudget>,
     /// Control tokens that are spelled out in the text, where the others print nothing.
     pub spelled: Arc<[Token]>,
     pub format: Arc<OutputFormat>,
@@ -177,6 +136,7 @@ pub(crate) struct JobStats {
     pub completion_tokens: usize,
     /// Those of the completion tokens that were reasoning.
     pub reasoning_tokens: usize,
+    pub reached_reasoning_budget: bool,
     /// From being submitted to leaving the queue.
     pub queue_time: Duration,
     /// From leaving the queue to the first token.

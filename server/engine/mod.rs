@@ -8,6 +8,8 @@
 
 mod cache;
 mod constraint;
+mod dry;
+mod filters;
 mod generation;
 mod job;
 mod logits;
@@ -16,6 +18,7 @@ mod pool;
 mod pool_sizes;
 mod prefix;
 mod sampler;
+mod sampling;
 mod scheduler;
 #[cfg(test)]
 mod simulation;
@@ -38,10 +41,11 @@ use tokio::sync::watch;
 pub(crate) use constraint::{Constraint, GrammarCompiler};
 pub(crate) use generation::least_token_bytes;
 use generation::{Generation, TokenTable};
-pub(crate) use job::{Branch, CacheScope, Event, FinishReason, Job, JobStats, Logprobs, Sampling};
+pub(crate) use job::{Branch, CacheScope, Event, FinishReason, Job, JobStats, Logprobs, ReasoningBudget};
 pub(crate) use outbox::{Events, reply_limit};
 pub(crate) use pool_sizes::PoolSizes;
 pub(crate) use prefix::common_prefix;
+pub(crate) use sampling::{SamplerKind, Sampling};
 pub(crate) use stats::EngineStats;
 use worker::{Forward, Submission, Worker};
 

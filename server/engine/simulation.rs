@@ -222,6 +222,7 @@ pub fn job(prompt: &[Token], max_tokens: usize) -> Job {
         min_tokens: 0,
         sampling: Sampling { seed: Some(1), ..Sampling::default() },
         constraint: None,
+        reasoning_budget: None,
         spelled: Arc::default(),
         format: OutputFormat::raw(OutputOptions::default()),
         stop: Vec::new(),

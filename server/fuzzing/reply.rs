@@ -30,7 +30,7 @@ pub fn reply_parser(bytes: &[u8]) -> bool {
         let (mut parser, mut delta) = (Parser::new(format.clone()), Delta::default());
         reply.chunks(length).for_each(|piece| parser.push(&String::from_iter(piece), &mut delta));
         parser.finish(&mut delta);
-        let calls = delta.calls.into_iter().map(|call| (call.name, call.arguments.get().to_owned()));
+        let calls = delta.calls.into_iter().map(|call| (call.name, call.arguments));
         (delta.reasoning, delta.text, calls.collect::<Vec<_>>(), parser.warnings().to_vec())
     };
     let whole = parse(usize::MAX);

@@ -1,21 +1,32 @@
-//! Reads one block of tool calls by following its syntax piece by piece.
+//! Reads one block of tool calls by following its syntax piece by piece, as far as the text goes.
 
-use rand::Rng;
-use rand::distr::Alphanumeric;
-use serde::Deserialize;
+use serde_json::Value;
 use serde_json::value::RawValue;
-use serde_json::{Map, Value};
 
+use self::CallError::{Malformed, Unfinished};
+use super::OutputFormat;
+use super::schema::Expected;
 use super::syntax::{Calls, Pair, Piece};
-use super::{OutputFormat, delimited, python, schema};
+use super::values::{ValueReader, literal};
 
-/// A call that the model made.
-#[derive(Clone, Debug)]
+/// A fault with more than so many bytes after it cannot be a marker or a name that is only half written.
+pub(super) const LONGEST_PIECE: usize = 96;
+
+/// A call that the model made, or the beginning of one.
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Call {
+    /// Empty until it is handed on.
     pub(crate) id: String,
     pub(crate) name: String,
-    /// A JSON object, as the model wrote it if it wrote JSON, so that no number loses a digit.
-    pub(crate) arguments: Box<RawValue>,
+    /// A JSON object.
+    pub(crate) arguments: String,
+}
+
+impl Call {
+    /// The arguments, if they are whole.
+    pub(crate) fn input(&self) -> Option<Value> {
+        serde_json::from_str(&self.arguments).ok()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,60 +36,109 @@ pub(super) enum CallError {
     Malformed,
 }
 
-/// The calls of the block that `text` begins with, and the text after it. A `bare` block has no opening marker.
-pub(super) fn read<'a>(
-    text: &'a str,
-    bare: bool,
-    syntax: &Calls,
-    format: &OutputFormat,
-) -> Result<(Vec<Call>, &'a str), CallError> {
-    let mut reader = Reader { rest: text, format, name: String::new(), arguments: String::new() };
-    let [before, between, after] = syntax.list.unwrap_or_default();
-    if !bare {
-        reader.mark(syntax.open)?;
+/// What a text that begins with a block holds.
+pub(super) struct Reading<'a> {
+    /// After an error, the last is the one that was being read.
+    pub calls: Vec<Call>,
+    pub error: Option<CallError>,
+    /// What follows the block, or the error.
+    pub rest: &'a str,
+    /// Whether a call was not as its syntax and its schema have it.
+    pub is_repaired: bool,
+}
+
+impl Reading<'_> {
+    /// Whether the error stays, however the text goes on.
+    pub fn has_failed(&self) -> bool {
+        self.error == Some(Malformed) && self.rest.trim_start().len() > LONGEST_PIECE
     }
-    reader.mark(before)?;
-    let mut calls = vec![reader.call(syntax)?];
-    while syntax.list.is_some() {
-        let rest = reader.rest;
-        match reader.mark(between).and_then(|()| reader.call(syntax)) {
-            Ok(call) => calls.push(call),
-            Err(CallError::Unfinished) => return Err(CallError::Unfinished),
-            Err(CallError::Malformed) => {
-                reader.rest = rest;
-                break;
-            }
-        }
+}
+
+/// How sure it is that a block is one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Evidence {
+    Marked,
+    /// It has no opening marker, but a call's own first one.
+    Bare,
+    /// It has its marker, but stands in the reasoning.
+    Drafted,
+    /// It has no marker at all, and may be an answer in JSON.
+    Guessed,
+}
+
+impl Evidence {
+    /// Whether it takes the name of one of the tools to make a call.
+    pub fn is_weak(self) -> bool {
+        matches!(self, Evidence::Drafted | Evidence::Guessed)
     }
-    reader.mark(after)?;
-    reader.mark(syntax.close).or_else(|misread| if bare { Ok(()) } else { Err(misread) })?;
-    Ok((calls, reader.rest))
+}
+
+pub(super) fn read<'a>(text: &'a str, evidence: Evidence, syntax: &Calls, format: &OutputFormat) -> Reading<'a> {
+    let mut reader = Reader {
+        values: ValueReader::new(text),
+        evidence,
+        format,
+        calls: Vec::new(),
+        name: String::new(),
+        is_repaired: false,
+    };
+    let error = reader.block(syntax).err();
+    if error.is_some() && !reader.name.is_empty() {
+        reader.end_call();
+    }
+    let Reader { values, calls, is_repaired, .. } = reader;
+    Reading { calls, error, rest: values.rest, is_repaired: is_repaired || values.has_converted }
 }
 
 struct Reader<'a, 'b> {
-    rest: &'a str,
+    /// Its JSON is the present call's arguments.
+    values: ValueReader<'a>,
+    evidence: Evidence,
     format: &'b OutputFormat,
-    /// What has been read of the present call.
+    calls: Vec<Call>,
     name: String,
-    arguments: String,
+    is_repaired: bool,
 }
 
-#[derive(Deserialize)]
-struct Object<'a> {
-    name: String,
-    #[serde(borrow, alias = "parameters")]
-    arguments: Option<&'a RawValue>,
-}
-
-impl<'a> Reader<'a, '_> {
-    fn call(&mut self, syntax: &Calls) -> Result<Call, CallError> {
-        self.pieces(syntax.call)?;
-        let (name, arguments) = (std::mem::take(&mut self.name), std::mem::take(&mut self.arguments));
-        if name.is_empty() || serde_json::from_str::<Map<_, _>>(&arguments).is_err() {
-            return Err(CallError::Malformed);
+impl<'a, 'b> Reader<'a, 'b> {
+    fn block(&mut self, syntax: &Calls) -> Result<(), CallError> {
+        let [before, between, after] = syntax.list.unwrap_or_default();
+        let is_opened = matches!(self.evidence, Evidence::Marked | Evidence::Drafted);
+        self.mark(if is_opened { syntax.open } else { "" })?;
+        self.mark(before)?;
+        self.call(syntax)?;
+        while syntax.list.is_some() {
+            let rest = self.values.rest;
+            match self.mark(between).and_then(|()| self.call(syntax)) {
+                Ok(()) => {}
+                Err(error)
+                    if self.values.json.is_empty() && (error == Malformed || self.values.rest.trim().is_empty()) =>
+                {
+                    (self.values.rest, self.name) = (rest, String::new());
+                    break;
+                }
+                Err(error) => return Err(error),
+            }
         }
-        let id = "call_".chars().chain(rand::rng().sample_iter(Alphanumeric).take(24).map(char::from)).collect();
-        Ok(Call { id, name, arguments: RawValue::from_string(arguments).map_err(|_| CallError::Malformed)? })
+        self.mark(after)?;
+        // Some models end their turn in place of the closing marker.
+        let is_whole = syntax.list.is_none() && !matches!(syntax.call.last(), Some(Piece::Tagged(_)));
+        let may_be_open = !is_opened || (is_whole && self.values.rest.trim().is_empty());
+        self.mark(syntax.close).or_else(|error| if may_be_open { Ok(()) } else { Err(error) })
+    }
+
+    fn call(&mut self, syntax: &Calls) -> Result<(), CallError> {
+        self.pieces(syntax.call)?;
+        if self.name.is_empty() || !self.values.json.starts_with('{') {
+            return Err(Malformed);
+        }
+        self.end_call();
+        Ok(())
+    }
+
+    fn end_call(&mut self) {
+        let (name, arguments) = (std::mem::take(&mut self.name), std::mem::take(&mut self.values.json));
+        self.calls.push(Call { id: String::new(), name, arguments });
     }
 
     fn pieces(&mut self, pieces: &[Piece]) -> Result<(), CallError> {
@@ -86,29 +146,29 @@ impl<'a> Reader<'a, '_> {
             match piece {
                 Piece::Mark(mark) => self.mark(mark)?,
                 Piece::Maybe(pieces) => _ = self.pieces(pieces),
-                Piece::Name => self.name = self.word().to_owned(),
+                Piece::Name => self.word().map(|name| self.named(name))??,
                 Piece::NumberedName => {
-                    let word = self.word();
+                    let word = self.word()?;
                     let numbered = word.rsplit_once(':').filter(|(_, number)| number.parse::<u32>().is_ok());
-                    self.name = numbered.map_or(word, |(name, _)| name).to_owned();
+                    self.named(numbered.map_or(word, |(name, _)| name))?;
                 }
-                Piece::Keywords => (self.arguments, self.rest) = python::read_arguments(self.rest)?,
                 Piece::Word => _ = self.word(),
-                Piece::Arguments => self.arguments = self.json()?.to_owned(),
-                Piece::Delimited => (self.arguments, self.rest) = delimited::read(self.rest)?,
-                Piece::Object(_) => {
-                    let object: Object = serde_json::from_str(self.json()?).map_err(|_| CallError::Malformed)?;
-                    let arguments = object.arguments.map_or("{}", RawValue::get);
-                    self.name = object.name;
-                    // Some models put the object in a string, as OpenAI's API does.
-                    self.arguments = serde_json::from_str(arguments).unwrap_or_else(|_| arguments.to_owned());
-                }
+                Piece::Keywords => self.values.keywords(&self.parameters())?,
+                Piece::Delimited => self.values.value(&self.parameters(), 0)?,
+                Piece::Arguments => self.json(|reader| reader.values.value(&reader.parameters(), 0))?,
+                Piece::Object(_) => self.json(Self::object)?,
                 Piece::Tagged(pair) => {
-                    let mut arguments = Map::new();
+                    self.values.json.push('{');
                     while self.mark(pair.open).is_ok() {
-                        arguments.extend([self.pair(pair)?]);
+                        self.values.json += if self.values.json.len() > 1 { "," } else { "" };
+                        self.pair(pair)?;
                     }
-                    self.arguments = Value::from(arguments).to_string();
+                    // Until another marker has come whole, an argument may follow.
+                    let next = self.values.rest.trim_start();
+                    if pair.open.starts_with(next) {
+                        return Err(Unfinished);
+                    }
+                    self.values.json.push('}');
                 }
             }
         }
@@ -117,69 +177,147 @@ impl<'a> Reader<'a, '_> {
 
     fn mark(&mut self, mark: &str) -> Result<(), CallError> {
         if !mark.is_empty() {
-            self.rest = self.rest.trim_start().strip_prefix(mark.trim_start()).ok_or(CallError::Malformed)?;
+            self.values.rest = self.values.rest.trim_start().strip_prefix(mark.trim_start()).ok_or(Malformed)?;
         }
         Ok(())
     }
 
-    fn word(&mut self) -> &'a str {
-        let text = self.rest.trim_start();
-        let word;
-        (word, self.rest) = text.split_at(text.find(ends_name).unwrap_or(text.len()));
-        word
+    fn word(&mut self) -> Result<&'a str, CallError> {
+        let (text, word);
+        text = self.values.rest.trim_start();
+        (word, self.values.rest) = text.split_at(text.find(ends_name).unwrap_or(text.len()));
+        Some(word).filter(|word| !word.is_empty()).ok_or(Malformed)
     }
 
-    fn json(&mut self) -> Result<&'a str, CallError> {
-        let json;
-        (json, self.rest) = split_json(self.rest)?;
-        Ok(json)
+    fn named(&mut self, name: &str) -> Result<(), CallError> {
+        if self.evidence.is_weak() && self.format.tool(name).is_none() {
+            return Err(Malformed);
+        }
+        self.name = name.to_owned();
+        Ok(())
     }
 
-    fn pair(&mut self, pair: &Pair) -> Result<(String, Value), CallError> {
-        let key;
-        (key, self.rest) = self.rest.split_once(pair.middle[0]).ok_or(CallError::Malformed)?;
+    fn parameters(&self) -> Expected<'b> {
+        Expected::arguments(self.format.tool(&self.name).map(|tool| &tool.parameters))
+    }
+
+    /// Reads what should be JSON, and notes if it is not.
+    fn json(&mut self, read: impl FnOnce(&mut Self) -> Result<(), CallError>) -> Result<(), CallError> {
+        let source = self.values.rest;
+        read(self)?;
+        let source = &source[..source.len() - self.values.rest.len()];
+        self.is_repaired |= serde_json::from_str::<&RawValue>(source).is_err();
+        Ok(())
+    }
+
+    /// An object with the name and the arguments, in either order.
+    fn object(&mut self) -> Result<(), CallError> {
+        let mut early_arguments = None;
+        self.values.expect('{')?;
+        while !self.values.takes('}') {
+            let key = self.values.key()?;
+            let is_arguments = ["arguments", "parameters"].contains(&&*key) && self.values.json.is_empty();
+            if self.evidence == Evidence::Guessed && !(is_arguments || ["name", "id", "type"].contains(&&*key)) {
+                return Err(Malformed);
+            }
+            if is_arguments && !self.name.is_empty() {
+                self.values.value(&self.parameters(), 0)?;
+            } else {
+                let (source, mut other) = (self.values.rest, ValueReader::new(self.values.rest));
+                let read = other.value(&Expected::any(), 0);
+                self.values.rest = other.rest;
+                read?;
+                if key == "name" && self.name.is_empty() {
+                    self.named(&serde_json::from_str::<String>(&other.json).map_err(|_| Malformed)?)?;
+                } else if is_arguments {
+                    early_arguments = Some(source[..source.len() - other.rest.len()].trim());
+                }
+            }
+            if !self.values.rest.trim_start().starts_with('}') {
+                self.values.expect(',')?;
+            }
+        }
+        if ["", "null"].contains(&&*self.values.json) {
+            let written = early_arguments.filter(|written| *written != "null").unwrap_or("{}");
+            let (json, has_converted) = ValueReader::whole(written, &self.parameters(), 0).ok_or(Malformed)?;
+            (self.values.json, self.is_repaired) = (json, self.is_repaired || has_converted);
+        }
+        Ok(())
+    }
+
+    fn pair(&mut self, pair: &Pair) -> Result<(), CallError> {
+        let text = self.values.rest.trim_start();
+        let (key, rest) = text.split_once(pair.middle[0]).unwrap_or((text, ""));
+        if key.trim_end().contains('\n') {
+            return Err(Malformed);
+        }
+        self.values.rest = Some(rest).filter(|rest| !rest.is_empty()).ok_or(Unfinished)?;
         pair.middle[1..].iter().try_for_each(|mark| self.mark(mark))?;
-        let key = key.trim();
-        let value = match pair.types {
-            Some([string, _]) if self.mark(string).is_ok() => self.value(pair)?.into(),
-            Some([_, other]) => {
-                self.mark(other)?;
-                serde_json::from_str(self.value(pair)?).map_err(|_| CallError::Malformed)?
-            }
-            None => {
-                let parameters = self.format.tool(&self.name).map_or(&Value::Null, |tool| &tool.parameters);
-                schema::value(self.value(pair)?, key, parameters)
-            }
+        let is_string = match pair.types {
+            Some([string, _]) if self.mark(string).is_ok() => Some(true),
+            Some([_, other]) => self.mark(other).map(|()| Some(false))?,
+            None => None,
         };
-        Ok((key.to_owned(), value))
+        let (key, text) = (key.trim_end(), self.tagged_text(pair));
+        self.values.write_string(Ok(key));
+        self.values.json.push(':');
+        self.tagged_value(text, is_string, &self.parameters().member(key));
+        text.map(drop).map_err(|_| Unfinished)
     }
 
     /// Nothing is escaped in a value, and an agent may be writing a file about this very syntax. So a value ends at the
     /// first closing marker that is followed by a tag and that no opening marker inside the value accounts for. One
-    /// that lacks its closing marker thus never ends, instead of swallowing the next argument.
-    fn value(&mut self, pair: &Pair) -> Result<&'a str, CallError> {
+    /// that lacks its closing marker thus never ends, instead of swallowing the next argument. The error is as much of
+    /// it as is certain.
+    fn tagged_text(&mut self, pair: &Pair) -> Result<&'a str, &'a str> {
+        let rest = self.values.rest.strip_prefix(pair.padding).unwrap_or(self.values.rest);
         let (mut unclosed, mut counted) = (0, 0);
-        for (end, _) in self.rest.match_indices(pair.close) {
-            unclosed += self.rest[std::mem::replace(&mut counted, end)..end].matches(pair.open).count();
-            let (value, after) = (&self.rest[..end], &self.rest[end + pair.close.len()..]);
+        for (end, _) in rest.match_indices(pair.close) {
+            unclosed += rest[std::mem::replace(&mut counted, end)..end].matches(pair.open).count();
+            let (value, after) = (&rest[..end], &rest[end + pair.close.len()..]);
             if unclosed == 0 && after.trim_start().starts_with('<') {
-                self.rest = after;
-                let value = value.strip_prefix(pair.padding).unwrap_or(value);
+                self.values.rest = after;
                 return Ok(value.strip_suffix(pair.padding).unwrap_or(value));
             }
             unclosed = unclosed.saturating_sub(1);
         }
-        Err(CallError::Unfinished)
+        Err(&rest
+            [..rest.floor_char_boundary(rest.trim_end().len().saturating_sub(pair.close.len() + pair.padding.len()))])
     }
-}
 
-/// The JSON value that `text` begins with, and the text after it.
-pub(super) fn split_json(text: &str) -> Result<(&str, &str), CallError> {
-    let mut values = serde_json::Deserializer::from_str(text).into_iter::<&RawValue>();
-    match values.next() {
-        Some(Ok(value)) => Ok((value.get(), &text[values.byte_offset()..])),
-        Some(Err(error)) if error.is_eof() => Err(CallError::Unfinished),
-        _ => Err(CallError::Malformed),
+    /// A text without quotes is a string, unless it reads as a value of another type, and then too if the schema allows
+    /// strings but not that type.
+    fn tagged_value(&mut self, text: Result<&str, &str>, is_string: Option<bool>, expected: &Expected) {
+        let may_be_string = is_string.unwrap_or(true) && expected.allows("\"\"");
+        let Ok(text) = text else {
+            let (start, mut other) = (text.unwrap_err().trim_start(), ValueReader::new(text.unwrap_err()));
+            let is_word = start.split_whitespace().nth(1).is_none() && !expected.is_only_string();
+            let may_be_other = is_word || (start.starts_with(['{', '[']) && expected.allows(&start[..1]));
+            match may_be_string {
+                true if is_string == Some(true) || !may_be_other => self.values.write_string(text),
+                false if start.starts_with(['{', '[']) => {
+                    _ = other.value(expected, 1);
+                    self.values.json += &other.json;
+                }
+                _ => {}
+            }
+            return;
+        };
+        let other = match may_be_string {
+            true if is_string == Some(true) => None,
+            // Some templates print past arguments as Python does, and the model follows them.
+            true => {
+                literal(text.trim()).filter(|json| !json.starts_with('"') && expected.allows(json)).map(str::to_owned)
+            }
+            false => ValueReader::whole(text, expected, 1).map(|(json, has_converted)| {
+                self.is_repaired |= has_converted;
+                json
+            }),
+        };
+        match other {
+            Some(json) => self.values.json += &json,
+            None => self.values.write_string(Ok(text)),
+        }
     }
 }
 

@@ -4,7 +4,8 @@
 use std::sync::Arc;
 
 use super::OutputFormat;
-use super::parser::{Delta, ParseWarning, Parser};
+use super::delta::{Delta, ParseWarning};
+use super::parser::Parser;
 use super::stop::StopMatcher;
 
 /// Joins tokens' bytes into characters.
@@ -28,20 +29,24 @@ impl Utf8Decoder {
 pub(crate) struct Detokenizer {
     characters: Utf8Decoder,
     parser: Parser,
+    /// Where reasoning stays in the text, this one still tells when the model is reasoning.
+    watcher: Option<Parser>,
     stops: StopMatcher,
     stopped_at: Option<String>,
 }
 
 impl Detokenizer {
     pub(crate) fn new(format: Arc<OutputFormat>, stops: Vec<String>) -> Self {
+        let watcher = format.options.inline_reasoning.then(|| Parser::with_reasoning(false, Arc::clone(&format)));
         let (parser, stops) = (Parser::new(format), StopMatcher::new(stops));
-        Self { characters: Utf8Decoder::default(), parser, stops, stopped_at: None }
+        Self { characters: Utf8Decoder::default(), parser, watcher, stops, stopped_at: None }
     }
 
     /// What a token's bytes settle. `may_stop` is false only for the reply's first tokens.
     pub(crate) fn push(&mut self, piece: &[u8], may_stop: bool) -> Delta {
-        let mut delta = Delta::default();
-        self.parser.push(&self.characters.push(piece), &mut delta);
+        let (mut delta, text) = (Delta::default(), self.characters.push(piece));
+        self.parser.push(&text, &mut delta);
+        self.watcher.iter_mut().for_each(|watcher| watcher.push(&text, &mut Delta::default()));
         if may_stop {
             (delta.text, self.stopped_at) = self.stops.push(&delta.text);
         }
@@ -58,7 +63,7 @@ impl Detokenizer {
     }
 
     pub(crate) fn is_reasoning(&self) -> bool {
-        self.parser.is_reasoning()
+        self.watcher.as_ref().unwrap_or(&self.parser).is_reasoning()
     }
 
     /// What was held back when the reply ended. A stop string may yet be found in it.

@@ -43,7 +43,7 @@ impl OutputFormat {
     /// The grammar, if the request asks for anything that needs one.
     pub(crate) fn grammar(&self) -> Result<Option<Grammar>, GrammarError> {
         let (forces_call, schema) = (self.options.tool_choice != ToolChoice::Auto, &self.options.schema);
-        if !self.options.needs_grammar(self.tools.iter().any(|tool| tool.strict)) {
+        if !self.needs_grammar() {
             return Ok(None);
         }
         if self.start == Start::Text {
@@ -65,10 +65,11 @@ impl OutputFormat {
         let schema = schema.as_ref().filter(|_| !forces_call).map(|schema| &schema.value);
         let reasoning = rules.reasoning();
         let mut in_order = rules.lark.clone();
-        let json = schema.map(|schema| rules.lark.whole_json(schema)).transpose()?;
+        let json = schema.map(|schema| rules.held_text(schema)).transpose()?;
         rules.lark.spend(0)?;
         let has_order = (1..=MAX_ORDERED_KEYS).contains(&rules.lark.size.most_properties);
-        let ordered = schema.filter(|_| has_order).map(|schema| in_order.preferred_json(schema));
+        let ordered = schema.filter(|schema| has_order && !schema.is_string());
+        let ordered = ordered.map(|schema| format!("SPACE? {}", in_order.preferred_json(schema)));
         let start = |lark: &Lark, reasoning: &str, json: Option<&str>| {
             let answers = Vec::from_iter(calls.clone().into_iter().chain(json.map(|json| rules.answer(json))));
             format!("start: {reasoning} ({})\n{TERMINALS}{}", answers.join(" | "), lark.text)
@@ -116,10 +117,19 @@ impl ReplyRules<'_> {
         }
     }
 
+    /// Whitespace may set it apart from the reasoning, and may come before JSON in any case.
+    fn held_text(&mut self, schema: &Value) -> Rule {
+        let follows_tags = matches!(self.format.syntax.reasoning, Some(Reasoning::Tags(_)));
+        Ok(match schema.as_str() {
+            Some(gbnf) => format!("{} {}", if follows_tags { "SPACE?" } else { "" }, self.lark.gbnf(gbnf)?),
+            None => format!("SPACE? {}", self.lark.whole_json(schema)?),
+        })
+    }
+
     fn answer(&self, json: &str) -> String {
         use harmony::{CHANNEL, CONSTRAIN, MESSAGE};
         let header = format!(r#""{CHANNEL}" "final" ({} ("json" | "JSON"))? "{MESSAGE}""#, mark(CONSTRAIN));
-        format!("{} SPACE? {json}", if self.has_channels() { &header } else { "" })
+        format!("{} {json}", if self.has_channels() { &header } else { "" })
     }
 
     /// Blocks of calls. If `optional`, there may be text before them, or instead.

@@ -199,6 +199,9 @@ impl<'a> JsonRules<'a> {
                 let pattern = schema.get("pattern").map_or(Some(None), |pattern| pattern.as_str().map(Some))?;
                 match pattern {
                     None if self.is_delimited() => Some(self.lark.delimited_string(least, most)),
+                    None if self.notation == Notation::Python && (least, most) == (0, None) => {
+                        Some(format!("{} | {}", self.lark.single_quoted(), self.lark.string(0, None, None)?))
+                    }
                     // The lexer takes the longest match, so a string that is one lexeme would shut out one in chunks.
                     None if self.lark.size.longest_string > HEAD_CHARACTERS => Some(self.lark.long_string(least, most)),
                     _ => self.lark.string(least, most, pattern),

@@ -1,27 +1,34 @@
 //! The structure of a model's reply: reasoning, text and tool calls.
 //!
 //! A [`Syntax`] describes how one family of models marks those, and the same description drives both directions. The
-//! [`Detokenizer`] takes a reply apart as it arrives, with the `parser`, `call` and `stop`. The `grammar` forces one into
-//! shape, with rules in `lark` for `json` and for `tagged`, `delimited` or `python` arguments, if its schemas are within the
+//! [`Detokenizer`] takes a reply apart as it arrives, with the `parser`, `call`, `values` and `stop`. The `grammar` forces one into
+//! shape, with rules in `lark` for `json` and for `tagged`, `delimited` or `python` arguments, or from `gbnf`, if its schemas are within the
 //! `limits`.
 
 mod call;
 mod delimited;
+mod delta;
 mod detokenizer;
+mod gbnf;
 mod grammar;
 mod json;
 mod json_string;
 mod lark;
 mod limits;
 mod long_string;
+mod loosening;
 mod parser;
 mod python;
 mod schema;
+mod sent;
+mod spelling;
 mod stop;
 mod syntax;
 mod tagged;
 #[cfg(test)]
 mod tests;
+mod trimmer;
+mod values;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -29,12 +36,12 @@ use std::sync::Arc;
 use serde_json::Value;
 
 pub(crate) use call::Call;
+pub(crate) use delta::{Delta, ParseWarning};
 pub(crate) use detokenizer::{Detokenizer, Utf8Decoder};
 pub(crate) use grammar::{Grammar, GrammarError};
 pub(crate) use limits::{GRAMMAR_STACK_BYTES, LEVEL_STACK_BYTES};
 #[cfg(any(test, fuzzing))]
 pub(crate) use parser::Parser;
-pub(crate) use parser::{Delta, ParseWarning};
 pub(crate) use syntax::Syntax;
 
 /// What a request asks of its replies.
@@ -43,6 +50,8 @@ pub(crate) struct OutputOptions {
     pub(crate) tool_choice: ToolChoice,
     /// Allows one tool call at most.
     pub(crate) single_call: bool,
+    /// Hands on a long call's arguments as they are written.
+    pub(crate) streams_calls: bool,
     pub(crate) schema: Option<Schema>,
     /// Leaves reasoning in the text, tags and all.
     pub(crate) inline_reasoning: bool,
@@ -54,10 +63,11 @@ impl OutputOptions {
     }
 }
 
-/// A JSON schema for a reply's text, and the request's field that gave it.
+/// What a reply's text is held to, and the request's field that gave it.
 #[derive(Clone, Debug)]
 pub(crate) struct Schema {
     pub(crate) field: &'static str,
+    /// A JSON schema, or as a string, a grammar in GBNF.
     pub(crate) value: Value,
 }
 
@@ -92,7 +102,7 @@ pub(crate) struct OutputFormat {
     options: OutputOptions,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Tool {
     name: String,
     parameters: Value,
@@ -108,7 +118,10 @@ impl OutputFormat {
             parameters: tool.pointer_mut("/function/parameters").map(Value::take).unwrap_or_default(),
             strict: tool["function"]["strict"] == true,
         };
-        let tools: Vec<_> = tools.into_iter().map(tool).collect();
+        OutputFormat::of(syntax, start, tools.into_iter().map(tool).collect(), options)
+    }
+
+    fn of(syntax: Syntax, start: Start, tools: Vec<Tool>, options: OutputOptions) -> Arc<OutputFormat> {
         let positions = tools.iter().enumerate().rev().map(|(position, tool)| (tool.name.clone(), position)).collect();
         Arc::new(OutputFormat { syntax, start, tools, positions, options })
     }
@@ -121,6 +134,15 @@ impl OutputFormat {
     /// Whether the model has tools, but writes its calls in a way that no syntax describes.
     pub(crate) fn misses_calls(&self) -> bool {
         !self.tools.is_empty() && self.syntax.calls.is_none()
+    }
+
+    /// What the model is made to write when its reasoning has to end.
+    pub(crate) fn end_of_reasoning(&self) -> Option<String> {
+        self.syntax.end_of_reasoning(self.calls().is_some())
+    }
+
+    fn needs_grammar(&self) -> bool {
+        self.options.needs_grammar(self.tools.iter().any(|tool| tool.strict))
     }
 
     /// The syntax of calls, if the model has any tool to call.

@@ -1,15 +1,22 @@
 //! Takes a reply apart as it arrives. The result does not depend on where the text was cut into pieces.
 //!
 //! Text is held back while it may be the beginning of a marker. A tool call is held until it is whole, because only
-//! then is it known to be one.
+//! then is it known to be one, unless it is long and may be streamed.
 
 use std::mem;
 use std::sync::Arc;
 
-use super::call::{self, Call, CallError};
-use super::syntax::{Bare, Calls, EMPTY_THOUGHT, Reasoning, THOUGHT, harmony};
+use super::call::{self, Call, CallError, Evidence, LONGEST_PIECE, Reading};
+use super::delta::{Delta, ParseWarning};
+use super::sent::SentCalls;
+use super::syntax::{Bare, Calls, EMPTY_THOUGHT, Reasoning, THOUGHT, UNTAGGED, harmony};
+use super::trimmer::Trimmer;
 use super::{OutputFormat, Start};
 
+/// A call is streamed once its arguments have so many bytes. A shorter one that goes wrong can still be given as text.
+const STREAMED_BYTES: usize = 64;
+/// The times that a held text is read, at most, for each of its bytes.
+const LOOKS: usize = 256;
 /// What Harmony's headers are made of, apart from a call's recipient.
 const HEADER: [&str; 11] = [
     harmony::END,
@@ -27,35 +34,6 @@ const HEADER: [&str; 11] = [
 /// What may follow the body of a Harmony message.
 const NEXT_HEADER: [&str; 3] = [harmony::END, harmony::START, harmony::CHANNEL];
 
-/// A stretch of a reply, sorted by kind.
-#[derive(Debug, Default)]
-pub(crate) struct Delta {
-    pub(crate) reasoning: String,
-    pub(crate) text: String,
-    pub(crate) calls: Vec<Call>,
-}
-
-impl Delta {
-    pub(crate) fn append(&mut self, more: Delta) {
-        self.reasoning += &more.reasoning;
-        self.text += &more.text;
-        self.calls.extend(more.calls);
-    }
-
-    pub(crate) fn is_empty(&self) -> bool {
-        self.reasoning.is_empty() && self.text.is_empty() && self.calls.is_empty()
-    }
-}
-
-/// Something about a reply that the client should be told.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum ParseWarning {
-    /// What began as a tool call was given as text.
-    MalformedCall,
-    /// Calls after the first were left out.
-    ExtraCalls,
-}
-
 #[derive(Clone, Copy, Debug)]
 enum State {
     /// Before the first word of a turn, which may open the reasoning unless the prompt has.
@@ -71,12 +49,26 @@ enum State {
     /// Before the first word of the answer.
     Answer,
     Text,
-    /// The held text begins with a block of calls, which does not end within the first `searched` bytes.
-    Block {
+    Block(Block),
+    /// In the reasoning, which `close` ends, the held text begins with the marker of a block.
+    Draft {
         syntax: &'static Calls,
-        bare: bool,
-        searched: usize,
+        close: &'static str,
     },
+}
+
+/// The held text begins with a block of calls, which does not end within the first `searched` bytes.
+#[derive(Clone, Copy, Debug)]
+struct Block {
+    syntax: &'static Calls,
+    evidence: Evidence,
+    searched: usize,
+}
+
+impl Block {
+    fn of(syntax: &'static Calls, evidence: Evidence) -> State {
+        State::Block(Block { syntax, evidence, searched: 0 })
+    }
 }
 
 pub(crate) struct Parser {
@@ -86,16 +78,23 @@ pub(crate) struct Parser {
     held: String,
     reasoning: Trimmer,
     text: Trimmer,
-    calls: usize,
+    /// How long the held text was when it was last read ahead of its end.
+    looked_at: usize,
+    sent: SentCalls,
     warnings: Vec<ParseWarning>,
 }
 
 impl Parser {
     pub(crate) fn new(format: Arc<OutputFormat>) -> Parser {
+        Parser::with_reasoning(format.options.inline_reasoning, format)
+    }
+
+    pub(super) fn with_reasoning(is_inline: bool, format: Arc<OutputFormat>) -> Parser {
         // Harmony's calls are found by their headers, so with tools those are read whatever the request says.
-        let reasoning_syntax = format.syntax.reasoning.filter(|&syntax| {
-            !format.options.inline_reasoning || (syntax == Reasoning::Channels && format.calls().is_some())
-        });
+        let reasoning_syntax = format
+            .syntax
+            .reasoning
+            .filter(|&syntax| !is_inline || (syntax == Reasoning::Channels && format.calls().is_some()));
         let state = match (reasoning_syntax, format.start) {
             (_, Start::Text) => State::Text,
             (Some(Reasoning::Channels), _) => State::Header { analysis: false },
@@ -112,7 +111,8 @@ impl Parser {
                 holds_end: format.calls().is_some(),
                 ..Trimmer::default()
             },
-            calls: 0,
+            looked_at: 0,
+            sent: SentCalls::default(),
             warnings: Vec::new(),
             format,
         }
@@ -127,7 +127,7 @@ impl Parser {
     /// Adds what was held back when the reply ended.
     pub(crate) fn finish(&mut self, delta: &mut Delta) {
         while self.step(true, delta) {}
-        if self.calls == 0 && !self.text.is_before_first_word() {
+        if self.sent.count == 0 && !self.text.is_before_first_word() {
             delta.text += &mem::take(&mut self.text.spaces);
         }
     }
@@ -148,7 +148,8 @@ impl Parser {
             State::Reasoning => self.reasoning(over, delta),
             State::Answer => self.answer(over),
             State::Text => self.text(over, delta),
-            State::Block { syntax, bare, searched } => self.block(syntax, bare, searched, over, delta),
+            State::Block(block) => self.block(block, over, delta),
+            State::Draft { syntax, close } => self.draft(syntax, close, over, delta),
         };
         next.inspect(|&state| self.state = state).is_some()
     }
@@ -171,7 +172,7 @@ impl Parser {
         if let Some(syntax) = self.format.syntax.calls
             && self.first_word(&[syntax.open], over)?.is_some()
         {
-            return Some(State::Block { syntax, bare: false, searched: 0 });
+            return Some(Block::of(syntax, Evidence::Marked));
         }
         let Some(word) = self.first_word(&HEADER, false)? else { return Some(body) };
         self.skip(word);
@@ -183,24 +184,30 @@ impl Parser {
     }
 
     fn reasoning(&mut self, over: bool, delta: &mut Delta) -> Option<State> {
-        let (ends, next) = match &self.reasoning_syntax {
-            Some(Reasoning::Tags([_, close])) => (std::slice::from_ref(close), State::Answer),
-            _ => (&NEXT_HEADER[..], State::Header { analysis: false }),
+        let calls = self.format.calls().filter(|_| self.sent.count == 0 && !self.text.begun);
+        let (ends, next): (&[&str], _) = match (self.reasoning_syntax, calls) {
+            (Some(Reasoning::Tags([_, close])), Some(syntax)) => (&[close, syntax.open], State::Answer),
+            (Some(Reasoning::Tags([_, close])), None) => (&[close], State::Answer),
+            _ => (&NEXT_HEADER, State::Header { analysis: false }),
         };
         let (length, end) = scan(&self.held, ends, over);
         self.reasoning.pass(self.held.drain(..length).as_str(), &mut delta.reasoning);
+        if let Some(syntax) = calls.filter(|syntax| end == Some(syntax.open)) {
+            return Some(State::Draft { syntax, close: ends[0] });
+        }
         self.skip(end?);
         self.text.trims_start = true;
         Some(next)
     }
 
     fn answer(&mut self, over: bool) -> Option<State> {
-        match self.format.calls().filter(|syntax| syntax.bare == Bare::Leading) {
-            Some(syntax) if self.first_word(&["{"], over)?.is_some() => {
-                Some(State::Block { syntax, bare: true, searched: 0 })
-            }
-            _ => Some(State::Text),
-        }
+        let (syntax, starts) = match self.format.calls() {
+            Some(syntax) if syntax.bare == Bare::Leading => (syntax, &["{"][..]),
+            // Under a grammar, a call has its markers, and what has none is the answer.
+            Some(_) if !self.format.needs_grammar() && self.format.start != Start::Text => (&UNTAGGED, UNTAGGED.signs),
+            _ => return Some(State::Text),
+        };
+        Some(self.first_word(starts, over)?.map_or(State::Text, |_| Block::of(syntax, Evidence::Guessed)))
     }
 
     fn text(&mut self, over: bool, delta: &mut Delta) -> Option<State> {
@@ -223,56 +230,118 @@ impl Parser {
             return Some(if marker == THOUGHT[0] { State::Reasoning } else { State::Text });
         }
         Some(match self.format.calls() {
-            Some(syntax) if !channels => State::Block { syntax, bare: marker != syntax.open, searched: 0 },
+            Some(syntax) if !channels => {
+                Block::of(syntax, if marker == syntax.open { Evidence::Marked } else { Evidence::Bare })
+            }
             _ => State::Header { analysis: false },
         })
     }
 
     /// Tries to read the block at each closing marker, since one may be part of an argument, and then at the end.
-    fn block(
-        &mut self,
-        syntax: &'static Calls,
-        bare: bool,
-        from: usize,
-        over: bool,
-        delta: &mut Delta,
-    ) -> Option<State> {
+    fn block(&mut self, block: Block, over: bool, delta: &mut Delta) -> Option<State> {
+        let Block { syntax, evidence, searched } = block;
         let (distance, close) = match syntax.close {
             "" => (0, None),
-            close => scan(&self.held[from..], &[close], over),
+            close => scan(&self.held[searched..], &[close], over),
         };
         if close.is_none() && !over {
-            self.state = State::Block { syntax, bare, searched: from + distance };
-            return None;
+            self.state = State::Block(Block { searched: searched + distance, ..block });
+            return self.look_ahead(block, delta);
         }
-        let end = close.map_or(self.held.len(), |close| from + distance + close.len());
-        let (block, format) = (&self.held[..end], &*self.format);
-        // Text that merely begins with JSON may be an answer, so it takes a tool's name to make it a call.
-        let may_be_answer = bare && syntax.bare == Bare::Leading;
-        let is_meant = |call: &Call| format.calls().is_some() && (!may_be_answer || format.tool(&call.name).is_some());
-        match call::read(block, bare, syntax, format) {
-            Ok((calls, rest)) if calls.iter().all(is_meant) => {
-                self.held.drain(..end - rest.len());
-                calls.into_iter().for_each(|call| self.add(call, delta));
-            }
-            Err(CallError::Unfinished) if close.is_some() => return Some(State::Block { syntax, bare, searched: end }),
-            _ => {
-                if !may_be_answer || format.tools.iter().any(|tool| block.contains(&format!("\"{}\"", tool.name))) {
-                    self.warnings.push(ParseWarning::MalformedCall);
-                }
-                self.text.pass(self.held.drain(..end).as_str(), &mut delta.text);
-            }
+        let end = close.map_or(self.held.len(), |close| searched + distance + close.len());
+        let reading = call::read(&self.held[..end], evidence, syntax, &self.format);
+        if reading.error == Some(CallError::Unfinished) && close.is_some() {
+            return Some(State::Block(Block { searched: end, ..block }));
         }
+        let (length, is_call) = (end - reading.rest.len(), reading.error.is_none() && self.format.calls().is_some());
+        let Reading { calls, is_repaired, .. } = reading;
+        if is_call {
+            self.add(calls, is_repaired || syntax.name.is_empty(), delta);
+            self.held.drain(..length);
+        } else if self.sent.has_begun_block() {
+            self.sent.send(calls, self.most_calls(), delta);
+            self.warn(ParseWarning::BrokenCall);
+            self.held.drain(..end);
+        } else if evidence == Evidence::Guessed {
+            self.warnings.extend((!calls.is_empty()).then_some(ParseWarning::MalformedCall));
+        } else {
+            self.warn(ParseWarning::MalformedCall);
+            self.text.pass(self.held.drain(..end).as_str(), &mut delta.text);
+        }
+        self.sent.end_block();
+        self.looked_at = 0;
         Some(State::Text)
     }
 
-    fn add(&mut self, call: Call, delta: &mut Delta) {
+    /// Streams the arguments of an unfinished block once they are long, and lets go of an answer that is no call.
+    fn look_ahead(&mut self, Block { syntax, evidence, .. }: Block, delta: &mut Delta) -> Option<State> {
+        let streams = self.format.options.streams_calls;
+        if !((streams || evidence == Evidence::Guessed) && self.has_grown()) {
+            return None;
+        }
+        let reading = call::read(&self.held, evidence, syntax, &self.format);
+        if evidence == Evidence::Guessed && reading.calls.is_empty() && reading.has_failed() {
+            self.looked_at = 0;
+            return Some(State::Text);
+        }
+        let is_begun = |call: &Call| call.arguments.starts_with('{') && self.format.tool(&call.name).is_some();
+        let calls = Vec::from_iter(reading.calls.into_iter().take_while(is_begun));
+        if streams && calls.iter().any(|call| call.arguments.len() >= STREAMED_BYTES) {
+            self.sent.send(calls, self.most_calls(), delta);
+        }
+        None
+    }
+
+    /// Calls that end the reasoning, and the reply with it, are meant. Any others are only thought about.
+    fn draft(&mut self, syntax: &'static Calls, close: &str, over: bool, delta: &mut Delta) -> Option<State> {
+        if !(over || self.has_grown()) {
+            return None;
+        }
+        let (mut calls, mut rest, mut has_failed) = (Vec::new(), &*self.held, None);
+        while has_failed.is_none() && rest.starts_with(syntax.open) {
+            let reading = call::read(rest, Evidence::Drafted, syntax, &self.format);
+            (rest, has_failed) = (reading.rest.trim_start(), reading.error.map(|_| reading.has_failed()));
+            calls.extend(reading.calls);
+        }
+        let after = rest.strip_prefix(close).unwrap_or(rest).trim_start();
+        if over && has_failed.is_none() && after.is_empty() {
+            self.add(calls, true, delta);
+            self.held.clear();
+            return Some(State::Text);
+        }
+        if !(over || has_failed.unwrap_or(after.len() > LONGEST_PIECE)) {
+            return None;
+        }
+        self.reasoning.pass(self.held.drain(..syntax.open.len()).as_str(), &mut delta.reasoning);
+        self.looked_at = 0;
+        Some(State::Reasoning)
+    }
+
+    /// Whether the held text is worth reading again. As it is read from its start, that takes more of it each time.
+    fn has_grown(&mut self) -> bool {
+        let has_grown = self.held.len() > self.looked_at + self.looked_at / LOOKS;
+        self.looked_at = if has_grown { self.held.len() } else { self.looked_at };
+        has_grown
+    }
+
+    fn most_calls(&self) -> usize {
+        if self.format.options.single_call { 1 } else { usize::MAX }
+    }
+
+    fn add(&mut self, calls: Vec<Call>, is_repaired: bool, delta: &mut Delta) {
         self.text.trims_start = true;
-        self.calls += 1;
-        if self.calls > 1 && self.format.options.single_call {
-            self.warnings.push(ParseWarning::ExtraCalls);
-        } else {
-            delta.calls.push(call);
+        let is_whole = self.sent.send(calls, self.most_calls(), delta);
+        let warnings = [
+            (!is_whole, ParseWarning::BrokenCall),
+            (is_repaired, ParseWarning::RepairedCall),
+            (self.sent.count > self.most_calls(), ParseWarning::ExtraCalls),
+        ];
+        warnings.into_iter().filter(|(holds, _)| *holds).for_each(|(_, warning)| self.warn(warning));
+    }
+
+    fn warn(&mut self, warning: ParseWarning) {
+        if !self.warnings.contains(&warning) {
+            self.warnings.push(warning);
         }
     }
 
@@ -298,33 +367,4 @@ fn scan(text: &str, markers: &[&'static str], over: bool) -> (usize, Option<&'st
         }
     }
     (text.len(), None)
-}
-
-/// Passes text on without the whitespace that only sets it apart from markers: at its start, blank lines or a lone
-/// space. The first line's indentation is the text's own.
-#[derive(Default)]
-struct Trimmer {
-    trims_start: bool,
-    /// Whether whitespace waits in `spaces` until more text shows that it is not the end.
-    holds_end: bool,
-    begun: bool,
-    spaces: String,
-}
-
-impl Trimmer {
-    fn is_before_first_word(&self) -> bool {
-        self.trims_start && !self.begun
-    }
-
-    fn pass(&mut self, text: &str, out: &mut String) {
-        let waits = self.holds_end || (self.is_before_first_word() && text.trim().is_empty());
-        let (words, spaces) = text.split_at(if waits { text.trim_end().len() } else { text.len() });
-        if !words.is_empty() {
-            let words = mem::take(&mut self.spaces) + words;
-            let gap = if self.is_before_first_word() { &words[..words.len() - words.trim_start().len()] } else { "" };
-            *out += &words[gap.rfind('\n').map_or(usize::from(gap == " "), |line_break| line_break + 1)..];
-            self.begun = true;
-        }
-        self.spaces += spaces;
-    }
 }

@@ -166,47 +166,82 @@ pub(super) fn is_integer(value: &Value) -> bool {
     value.as_number().is_some_and(|number| !number.as_str().contains(['.', 'e', 'E']))
 }
 
-/// The value of the argument `key`, written as `text` without quotes. It is a string unless it reads as JSON of some
-/// other type, and then too if the schema allows strings but not that type.
-pub(super) fn value(text: &str, key: &str, parameters: &Value) -> Value {
-    let parsed = match text.trim() {
-        // Some templates print past arguments as Python does, and the model follows them.
-        "True" => json!(true),
-        "False" => json!(false),
-        "None" => Value::Null,
-        json => match serde_json::from_str(json) {
-            Ok(Value::String(_)) | Err(_) => return text.into(),
-            Ok(parsed) => parsed,
-        },
-    };
-    let alternatives = alternatives(&parameters["properties"][key], parameters);
-    let allows = |kind: &str| alternatives.iter().any(|alternative| alternative.kind == Some(kind));
-    let fits = allows(type_of(&parsed)) || (is_integer(&parsed) && allows("integer"));
-    if allows("string") && !fits { text.into() } else { parsed }
+/// The types that a schema allows a value, as far as they can be told.
+pub(super) struct Expected<'a> {
+    /// None allows anything.
+    alternatives: Vec<Alternative<'a>>,
+    root: &'a Value,
 }
 
-#[test]
-fn the_schema_decides_what_bare_text_is() {
-    let cases = [
-        (json!({"type": "string"}), "12", json!("12")),
-        (json!({"type": "string"}), "None", json!("None")),
-        (json!({"type": "string"}), "{\"a\": 1}\n", json!("{\"a\": 1}\n")),
-        (json!({"type": "string"}), "\"quoted\"", json!("\"quoted\"")),
-        (json!({"type": "integer"}), " 12\n", json!(12)),
-        (json!({"type": "integer"}), "twelve", json!("twelve")),
-        (json!({"type": "boolean"}), "True", json!(true)),
-        (json!({"type": ["string", "null"]}), "null", json!(null)),
-        (json!({"type": ["string", "null"]}), "1.10", json!("1.10")),
-        (json!({"anyOf": [{"type": "string"}, {"type": "integer"}]}), "7", json!(7)),
-        (json!({"type": ["string", "integer"]}), "25000000000000000001", json!(25000000000000000001u128)),
-        (json!({"enum": ["1", "2"]}), "1", json!("1")),
-        (json!({"allOf": [{"$ref": "#/$defs/id"}], "description": "An id"}), "007e1", json!("007e1")),
-        (json!({"$ref": "#/$defs/id"}), "7", json!("7")),
-        (json!({"$ref": "#/properties/a"}), "7", json!(7)),
-        (json!(null), "[1]", json!([1])),
-    ];
-    for (schema, text, expected) in cases {
-        let parameters = json!({"properties": {"a": schema}, "$defs": {"id": {"type": "string"}}});
-        assert_eq!(value(text, "a", &parameters), expected, "{schema}");
+impl<'a> Expected<'a> {
+    pub fn any() -> Self {
+        Expected { alternatives: Vec::new(), root: &Value::Null }
+    }
+
+    /// The object of a call's arguments.
+    pub fn arguments(parameters: Option<&'a Value>) -> Self {
+        let root = parameters.unwrap_or(&Value::Null);
+        Expected {
+            alternatives: vec![Alternative { kind: Some("object"), schema: referred(root, root).unwrap_or(root) }],
+            root,
+        }
+    }
+
+    /// Whether a value that begins as `json` does has one of the types.
+    pub fn allows(&self, json: &str) -> bool {
+        let kinds: &[&str] = match json.as_bytes().first() {
+            Some(b'{') => &["object"],
+            Some(b'[') => &["array"],
+            Some(b'"') => &["string"],
+            Some(b't' | b'f') => &["boolean"],
+            Some(b'n') => &["null"],
+            _ if json.contains(['.', 'e', 'E']) => &["number"],
+            _ => &["number", "integer"],
+        };
+        self.alternatives.is_empty()
+            || self.alternatives.iter().any(|one| one.kind.is_none_or(|kind| kinds.contains(&kind)))
+    }
+
+    pub fn is_only_string(&self) -> bool {
+        !self.alternatives.is_empty() && self.alternatives.iter().all(|one| one.kind == Some("string"))
+    }
+
+    pub fn member(&self, key: &str) -> Self {
+        self.inside("object", |object| object["properties"].get(key))
+    }
+
+    pub fn item(&self) -> Self {
+        self.inside("array", |array| array.get("items").filter(|_| array.get("prefixItems").is_none()))
+    }
+
+    /// A part of the one alternative of this kind.
+    fn inside(&self, kind: &str, part: impl Fn(&'a Value) -> Option<&'a Value>) -> Self {
+        let mut outer = self.alternatives.iter().filter(|one| one.kind.is_none_or(|own| own == kind));
+        let part = outer.next().filter(|_| outer.next().is_none()).and_then(|only| part(only.schema));
+        Expected { alternatives: part.map(|part| alternatives(part, self.root)).unwrap_or_default(), root: self.root }
+    }
+}
+
+/// Takes out of a schema the keywords that a grammar may be unable to hold a value to. Its structure and types stay.
+pub(super) fn loosen(schema: &mut Value) {
+    const MAPS: [&str; 3] = ["properties", "$defs", "definitions"];
+    const PARTS: [&str; 5] = ["items", "additionalProperties", "anyOf", "allOf", "prefixItems"];
+    const KEPT: [&str; 9] = ["$ref", "type", "enum", "const", "required", "minimum", "maximum", "minItems", "maxItems"];
+    match schema {
+        Value::Array(parts) => parts.iter_mut().for_each(loosen),
+        Value::Object(keywords) => {
+            if let Some(choices) = keywords.remove("oneOf") {
+                keywords.insert("anyOf".into(), choices);
+            }
+            keywords.retain(|keyword, _| [&MAPS[..], &PARTS, &KEPT].iter().any(|known| known.contains(&&**keyword)));
+            for (keyword, value) in keywords {
+                match value {
+                    Value::Object(parts) if MAPS.contains(&&**keyword) => parts.values_mut().for_each(loosen),
+                    part if PARTS.contains(&&**keyword) => loosen(part),
+                    _ => {}
+                }
+            }
+        }
+        _ => {}
     }
 }

@@ -26,7 +26,7 @@ pub(super) enum Reasoning {
 pub(super) struct Calls {
     pub(super) name: &'static str,
     /// A template has this syntax if it shows any of these.
-    signs: &'static [&'static str],
+    pub(super) signs: &'static [&'static str],
     pub(super) open: &'static str,
     /// Empty if nothing marks the end, so that a block is read when the reply is over.
     pub(super) close: &'static str,
@@ -127,6 +127,31 @@ const DEEPSEEK: Calls = Calls {
     close: "<｜tool▁calls▁end｜>",
     list: Some(["", "", ""]),
     call: &[Mark("<｜tool▁call▁begin｜>"), Name, Mark("<｜tool▁sep｜>"), Arguments, Mark("<｜tool▁call▁end｜>")],
+    ..PLAIN
+};
+
+/// What a model is taught whose template has no syntax of its own.
+const HERMES: Calls = Calls {
+    name: "Hermes JSON",
+    signs: &["<tool_call>"],
+    open: "<tool_call>",
+    close: "</tool_call>",
+    call: &[Object("arguments")],
+    ..PLAIN
+};
+
+/// What models of any family may begin an answer with in place of their own syntax, and the words that it begins with.
+pub(super) const UNTAGGED: Calls = Calls {
+    signs: &["{", "```json", "```\n{", "<tools>"],
+    list: Some(["", "", ""]),
+    call: &[
+        Maybe(&[Mark("```"), Maybe(&[Mark("json")])]),
+        Maybe(&[Mark("<tools>")]),
+        Object("arguments"),
+        Maybe(&[Mark("</tools>")]),
+        Maybe(&[Mark("</tool_call>")]),
+        Maybe(&[Mark("```")]),
+    ],
     ..PLAIN
 };
 
@@ -265,14 +290,7 @@ pub(super) const CALLS: &[Calls] = &[
         ],
         ..PLAIN
     },
-    Calls {
-        name: "Hermes JSON",
-        signs: &["<tool_call>"],
-        open: "<tool_call>",
-        close: "</tool_call>",
-        call: &[Object("arguments")],
-        ..PLAIN
-    },
+    HERMES,
     Calls {
         name: "Llama 3",
         signs: &[r#"{"name": "probe_tool", "parameters": {"probe_key""#],
@@ -296,6 +314,21 @@ impl Syntax {
 
     pub(crate) fn has_calls(self) -> bool {
         self.calls.is_some()
+    }
+
+    /// With a syntax for calls, even if the template has none.
+    pub(crate) fn with_calls(self) -> Syntax {
+        Syntax { calls: self.calls.or(Some(&HERMES)), ..self }
+    }
+
+    /// What a model is made to write, to end its reasoning. In Harmony a call has a header of its own.
+    pub(super) fn end_of_reasoning(self, may_call: bool) -> Option<String> {
+        use harmony::{CHANNEL, END, MESSAGE, START};
+        Some(match self.reasoning? {
+            Reasoning::Tags([_, close]) => format!("\n{close}"),
+            Reasoning::Channels if may_call => format!("{END}{START}assistant"),
+            Reasoning::Channels => format!("{END}{START}assistant{CHANNEL}final{MESSAGE}"),
+        })
     }
 
     pub(crate) fn reasons(self) -> bool {

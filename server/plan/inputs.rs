@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
-use std::mem::{Discriminant, discriminant};
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -94,7 +93,7 @@ pub(super) struct MeasuredDevice<'a> {
     pub measured: Memory,
 }
 
-type FootprintKey<'a> = (&'a str, Range<usize>, Discriminant<KvType>, [usize; 2]);
+type FootprintKey<'a> = (&'a str, Range<usize>, KvType, [usize; 2]);
 
 #[derive(Clone)]
 pub(crate) struct Planner<'a> {
@@ -138,7 +137,7 @@ impl<'a> Planner<'a> {
 
     pub(super) fn footprint(&self, on: MeasuredDevice<'a>, layers: Range<usize>, limits: Limits) -> Rc<Footprint> {
         let kv = self.flags.kv;
-        let key = (on.device.name(), layers.clone(), discriminant(&kv), [limits.batch_tokens, limits.sequences]);
+        let key = (on.device.name(), layers.clone(), kv, [limits.batch_tokens, limits.sequences]);
         let mut known = self.footprints.borrow_mut();
         Rc::clone(known.entry(key).or_insert_with(|| Rc::new(on.device.footprint(layers, kv, limits))))
     }

@@ -127,7 +127,19 @@ impl<'a> Planner<'a> {
 
     /// Flags that spend less memory, or other memory.
     fn savings(&self) -> Vec<Change<'a>> {
-        let mut changes = vec![self.unchanged().and("--kv-type q8_0", |planner| planner.flags.kv = KvType::Q8_0)];
+        let size = |kv: KvType| kv.keys.tile_bytes() + kv.values.tile_bytes();
+        let with = |kv: KvType| self.unchanged().and(format!("--kv-type {kv}"), |planner| planner.flags.kv = kv);
+        // A coarser cache is offered only if it gives more than the one before.
+        let (mut changes, mut best) = (Vec::new(), None);
+        for change in [KvType::Q8_0, KvType::Q8_0_Q4_0, KvType::Q4_0]
+            .into_iter()
+            .filter(|kv| size(*kv) < size(self.flags.kv))
+            .map(with)
+        {
+            let result = change.planner.solve().ok().map(|then| (then.window, change.planner.rank(then.split)));
+            changes.extend((result.is_none() || result > best).then_some(change));
+            best = result;
+        }
         if self.slot_bytes() > 0 || self.groups().iter().any(|group| group.policy.window.is_some()) {
             changes.push(self.unchanged().and("--parallel 1", |planner| planner.flags.parallel = 1));
         }

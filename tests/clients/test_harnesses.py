@@ -87,3 +87,13 @@ def test_llama_benchy_counts_every_token(smollm, book, tmp_path):
     rows = json.loads((tmp_path / "result.json").read_text())["benchmarks"]
     assert [(row["concurrency"], row["response_size"]) for row in rows] == [(1, 12), (2, 12)]
     assert all(row["pp_throughput"]["mean"] > 0 and row["tg_throughput"]["mean"] > 0 for row in rows)
+
+
+def test_aiperf_counts_the_tokens_that_it_asked_for(smollm, program, tmp_path):
+    flags = "--endpoint-type chat --streaming --request-count 3 --isl 40 --osl 8 --extra-inputs ignore_eos:true --ui-type none"
+    quiet = ["--no-gpu-telemetry", "--no-server-metrics", "--use-server-token-count"]
+    command = [program("aiperf"), "profile", "--model", REPOSITORY, "--url", smollm.url, *flags.split(), *quiet, "--artifact-dir", tmp_path]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    results = json.loads((tmp_path / "profile_export_aiperf.json").read_text())
+    assert (results["request_count"]["avg"], results["output_sequence_length"]["avg"]) == (3, 8)

@@ -1,5 +1,7 @@
 """The openai, ollama and litellm packages."""
 
+import subprocess
+
 import litellm
 import ollama
 import openai
@@ -50,3 +52,13 @@ def test_litellm_gets_an_answer(smollm, model, path):
 def test_litellm_recognises_an_overflow(smollm, stream):
     with pytest.raises(litellm.ContextWindowExceededError):
         litellm.completion("openai/any", TOO_LONG, api_base=f"{smollm.url}/v1", api_key="unused", stream=stream)
+
+
+def test_ollamas_own_command(smollm, program, tmp_path):
+    def ollama_says(*words):
+        variables = {"OLLAMA_HOST": smollm.url, "HOME": str(tmp_path), "OLLAMA_NO_CLOUD": "1"}
+        return subprocess.check_output([program("ollama"), *words], env=variables, stdin=subprocess.DEVNULL, text=True, timeout=60)
+
+    assert "SmolLM2" in ollama_says("list") and "1024" in ollama_says("ps")
+    assert "1024" in ollama_says("show", "smollm")
+    assert ollama_says("run", "smollm", "What is the capital of France?").strip()

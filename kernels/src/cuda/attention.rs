@@ -31,7 +31,8 @@ parameters! {
         heads: HeadsParams,
         scale: f32,
         beta: f32,
-        length: i64,
+        length: i32,
+        spreads: i32,
     }
 
     struct AttentionOutputs {
@@ -92,7 +93,7 @@ impl CudaState {
         let (values, norm) = (self.source(x).0, self.weights.norm(attention.query_norm.as_ref())?);
         let heads = HeadsParams { values, norm, count: int(attention.heads), dim: int(spec.key_dim) };
         let (beta, length) = attention.temperature.map_or((0.0, i32::MAX), |t| (t.beta, int(t.length)));
-        Ok(QueryParams { heads, scale: attention.scale, beta, length: length.into() })
+        Ok(QueryParams { heads, scale: attention.scale, beta, length, spreads: self.caches.get(spec)?.spreads_keys })
     }
 
     /// Normalizes, rotates and scales queries for a cache, and gives them as halves.

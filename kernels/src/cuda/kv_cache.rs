@@ -8,7 +8,7 @@ use super::driver::{CudaContext, DeviceBuffer, DevicePtr};
 use super::queue::{int, parameters};
 use crate::error::{Result, fail};
 use crate::kv_cache::ByCacheId;
-use crate::{Allocation, KvCache, KvType, PageId, RopeStyle};
+use crate::{Allocation, KvCache, PageId, RopeStyle};
 
 parameters! {
     pub(super) struct CacheParams {
@@ -18,7 +18,8 @@ parameters! {
         ratio: i32,
         per_page: i32,
         pub width: i32,
-        q8: i32,
+        key_width: i32,
+        formats: [i32; 2],
     }
 
     pub(super) struct RopeParams {
@@ -35,6 +36,7 @@ parameters! {
 pub(super) struct CudaKvCache {
     pub params: CacheParams,
     pub rope: RopeParams,
+    pub spreads_keys: i32,
     /// A compressor's running softmax in each page of its state's group.
     pub states: DevicePtr,
 }
@@ -74,9 +76,10 @@ impl CudaCaches {
             let [kv_heads, ratio, per_page] = [cache.kv_heads, cache.ratio(), cache.entries_per_page()].map(int);
             let interleaved = (rope.style == RopeStyle::Interleaved).into();
             let width = int(padded(cache.key_dim) + if cache.latent { 0 } else { padded(cache.value_dim) });
-            let q8 = (kv == KvType::Q8_0).into();
+            let (key_width, formats) = (int(padded(cache.key_dim)), [kv.keys as i32, kv.values as i32]);
             let made = CudaKvCache {
-                params: CacheParams { pages: start, kv_heads, head_bytes, ratio, per_page, width, q8 },
+                params: CacheParams { pages: start, kv_heads, head_bytes, ratio, per_page, width, key_width, formats },
+                spreads_keys: kv.spreads_keys(cache).into(),
                 rope: RopeParams { rates, pairs, first, interleaved, magnitude: rope.magnitude as f32 },
                 states: start.after::<u8>(entry_bytes(cache)),
             };

@@ -52,7 +52,7 @@ fn check(what: &str, attention: Attention, cache: KvCache, gate_width: usize) {
     let (layout, layer) = (layout(std::slice::from_ref(&cache)), (&attention, &cache));
     // Each step has two sequences' new tokens. The long ones are only stored, to spare the reference.
     let steps = [[1, 0], [45, 3], [1, 70], [250, 0], [250, 6], [255, 0], [1, 0], [1, 1], [19, 2]];
-    for (kv, tolerance) in [(KvType::F16, 0.01), (KvType::Q8_0, 0.15)] {
+    for (kv, tolerance) in [(KvType::F16, 0.01), (KvType::BF16, 0.08), (KvType::Q8_0, 0.15), (KvType::Q4_0, 1.5)] {
         compare(&format!("{what}, {kv}"), &layout, kv, tolerance, |backend| {
             let (mut rng, mut starts, mut results) = (SynthRng(9), [0, 0], Vec::new());
             for counts in steps {
@@ -139,7 +139,7 @@ fn a_cache_is_read_by_any_attention_and_apart_from_other_caches() {
 #[test]
 fn a_copied_page_continues_alone_whatever_its_other_slots_held() {
     let layer @ (_, cache) = (&Attention::plain(2, 64), &cache(1, 64));
-    for (kv, tolerance) in [(KvType::F16, 0.01), (KvType::Q8_0, 0.1)] {
+    for (kv, tolerance) in [(KvType::F16, 0.01), (KvType::Q8_0, 0.1), (KvType::Q8_0_Q4_0, 1.0)] {
         compare("copy_page", &layout(std::slice::from_ref(cache)), kv, tolerance, |backend| {
             let (mut rng, [first, second]) = (SynthRng(12), [3, 5].map(|page| [vec![PageId(page)]]));
             let chunk = |count, start, pages| [chunk(0, start, count, pages)];
@@ -202,7 +202,9 @@ fn a_tokens_result_depends_neither_on_its_batch_nor_on_the_threads() {
     ];
     for (attention, cache, positions) in layers {
         let (layout, (start, end)) = (layout(std::slice::from_ref(&cache)), (positions.start, positions.end));
-        for (name, kv) in Tier::available().flat_map(|name| [(name, KvType::F16), (name, KvType::Q8_0)]) {
+        for (name, kv) in
+            Tier::available().flat_map(|name| [(name, KvType::F16), (name, KvType::Q8_0), (name, KvType::Q4_0)])
+        {
             let run = |threads, cuts: &[usize], others| {
                 results_between(tier(name, threads, &layout, kv).as_mut(), (&attention, &cache), cuts, others)
             };

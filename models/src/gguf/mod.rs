@@ -100,6 +100,10 @@ impl Gguf {
         &self.metadata
     }
 
+    pub fn metadata_mut(&mut self) -> &mut Metadata {
+        &mut self.metadata
+    }
+
     pub fn tensors(&self) -> &[Tensor] {
         &self.tensors
     }

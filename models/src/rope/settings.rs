@@ -47,7 +47,11 @@ impl RopeSettings {
         if yarn.is_none() {
             reader.settle_yarn_keys(kind);
         }
-        let magnitude = magnitude::read(reader.ledger, rules, flags, yarn.map(|_| factor))?;
+        let mut magnitude = magnitude::read(reader.ledger, rules, flags, yarn.map(|_| factor))?;
+        if let Some(multiplier) = flags.attn_factor {
+            magnitude.notes.push(format!("--yarn-attn-factor multiplies the magnitude by {multiplier}"));
+            magnitude.value = Setting::new(magnitude.value.value * multiplier, "flag");
+        }
         reader.notes.extend(magnitude.notes);
         reader.warnings.extend(magnitude.warnings);
         let temperature = reader.temperature(original.value)?;
@@ -198,8 +202,8 @@ impl SettingsReader<'_, '_> {
     /// The window before scaling.
     fn original_context(&mut self, kind: RopeScaling) -> Result<Setting<usize>> {
         let (keys, declared, is_yarn) = (self.keys, self.declared, kind == RopeScaling::Yarn);
-        if self.flags.original_context.is_some() && !is_yarn {
-            refuse!("--yarn-orig-ctx has no effect while the scaling type is {kind}; add --rope-scaling yarn");
+        if let Some(flag) = self.flags.of_yarn().filter(|_| !is_yarn) {
+            refuse!("{flag} has no effect while the scaling type is {kind}; add --rope-scaling yarn");
         }
         // A file with linear scaling declares the window after scaling.
         let file_is_linear = matches!(keys.text(TYPE)?, None | Some("linear")) && !is_yarn;
@@ -220,14 +224,15 @@ impl SettingsReader<'_, '_> {
     }
 
     fn yarn(&mut self, original_context: usize, factor: f64) -> Result<Yarn> {
-        let mut beta = |name, default| {
+        let mut beta = |name, flag, default| {
             let stated = self.ledger.take(name, Keys::positive);
-            stated.map(|stated| Setting::pick(None, stated, Setting::new(default, "default")))
+            stated.map(|stated| Setting::pick(flag, stated, Setting::new(default, "default")))
         };
-        let (beta_fast, beta_slow) = (beta(BETA_FAST, 32.0)?, beta(BETA_SLOW, 1.0)?);
+        let (beta_fast, beta_slow) =
+            (beta(BETA_FAST, self.flags.beta_fast, 32.0)?, beta(BETA_SLOW, self.flags.beta_slow, 1.0)?);
         if beta_fast.value < beta_slow.value {
             refuse!(
-                "{} ({}) is below {} ({}), which turns YaRN's ramp backwards; the file needs converting again",
+                "{} ({}) is below {} ({}), which turns YaRN's ramp backwards; set them with --yarn-beta-fast and --yarn-beta-slow",
                 self.keys.key(BETA_FAST),
                 beta_fast.value,
                 self.keys.key(BETA_SLOW),
@@ -235,11 +240,13 @@ impl SettingsReader<'_, '_> {
             );
         }
         let mut ramp_weight = 1.0;
-        match self.ledger.take(EXT_FACTOR, |keys, name| Ok(keys.metadata.float(&keys.key(name))?))? {
+        let stated = self.ledger.take(EXT_FACTOR, |keys, name| Ok(keys.metadata.float(&keys.key(name))?))?;
+        let name = if self.flags.ext_factor.is_some() { "--yarn-ext-factor" } else { "yarn_ext_factor" };
+        match self.flags.ext_factor.or(stated) {
             None | Some(1.0) => {}
             Some(weight @ 0.0..1.0) => {
                 ramp_weight = weight;
-                self.notes.push(format!("yarn_ext_factor gives the ramp a weight of {weight:.4}"));
+                self.notes.push(format!("{name} gives the ramp a weight of {weight:.4}"));
             }
             // -1 is llama.cpp's "unset".
             Some(value) if value == -1.0 || value == factor => {

@@ -13,11 +13,12 @@ use serde_json::Value;
 use super::error::{SourceError, at};
 use super::ollama_store::{StoreEntry, find};
 
-const SAMPLING: [&str; 9] = [
+const SAMPLING: [&str; 10] = [
     "temperature",
     "top_k",
     "top_p",
     "min_p",
+    "typical_p",
     "repeat_penalty",
     "repeat_last_n",
     "presence_penalty",
@@ -25,7 +26,7 @@ const SAMPLING: [&str; 9] = [
     "seed",
 ];
 /// Samplers that candor does not have, with the value at which each is off.
-const OTHER_SAMPLERS: [(&str, f64); 3] = [("mirostat", 0.0), ("typical_p", 1.0), ("tfs_z", 1.0)];
+const OTHER_SAMPLERS: [(&str, f64); 2] = [("mirostat", 0.0), ("tfs_z", 1.0)];
 
 /// The settings that a Modelfile gave a model.
 #[derive(Debug, Default, Deserialize)]

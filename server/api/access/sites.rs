@@ -16,7 +16,8 @@ use crate::api::error::ApiError;
 #[derive(clap::Args)]
 #[group(skip)]
 pub(super) struct SiteArgs {
-    /// Let web pages from this origin call the server, such as http://localhost:3000, or * for all. May be repeated
+    /// Let web pages from this origin call the server, such as http://localhost:3000, in which * stands for anything. May be
+    /// repeated
     #[arg(long, value_name = "ORIGIN", value_delimiter = ',', value_parser = origin)]
     cors_origin: Vec<String>,
     /// On a loopback address, also answer to this name, such as a proxy's. May be repeated
@@ -64,7 +65,16 @@ impl Sites {
     }
 
     fn allows(&self, origin: &HeaderValue) -> bool {
-        self.origins.iter().any(|allowed| allowed == "*" || allowed.as_bytes().eq_ignore_ascii_case(origin.as_bytes()))
+        origin
+            .to_str()
+            .is_ok_and(|origin| self.origins.iter().any(|allowed| matches(allowed, &origin.to_ascii_lowercase())))
+    }
+}
+
+fn matches(pattern: &str, origin: &str) -> bool {
+    match pattern.split_once('*') {
+        Some((start, end)) => origin.strip_prefix(start).is_some_and(|rest| rest.ends_with(end)),
+        None => pattern == origin,
     }
 }
 
@@ -77,8 +87,22 @@ fn is_ours(name: &str, names: &[String]) -> bool {
 
 fn origin(text: &str) -> Result<String, &'static str> {
     let text = text.trim().trim_end_matches('/');
-    let is_origin = text == "*" || text.split_once("://").is_some_and(|(_, site)| site.parse::<Authority>().is_ok());
-    is_origin.then(|| text.to_owned()).ok_or("expected a scheme and a host, such as http://localhost:3000, or *")
+    let is_site = |(_, site): (&str, &str)| site.replace('*', "0").parse::<Authority>().is_ok();
+    let is_origin = text == "*" || (text.split_once("://").is_some_and(is_site) && text.matches('*').count() <= 1);
+    is_origin
+        .then(|| text.to_ascii_lowercase())
+        .ok_or("expected a scheme and a host, such as http://localhost:3000, with one * at most")
+}
+
+#[test]
+fn a_star_stands_for_anything_in_its_place() {
+    assert!(
+        matches("http://localhost:*", "http://localhost:3000") && matches("https://*.example", "https://a.b.example")
+    );
+    assert!(
+        !matches("http://localhost:*", "http://localhost.example:1")
+            && !matches("https://*.example", "https://example")
+    );
 }
 
 #[test]

@@ -90,14 +90,6 @@ impl ApiError {
         ApiError::field(field, format!("cannot be enforced: {cause}"))
     }
 
-    /// The same error about a field of the object `parent`.
-    pub(super) fn inside(self, parent: &str) -> ApiError {
-        match self {
-            ApiError::Field { field, problem } => ApiError::field(format!("{parent}.{field}"), problem),
-            other => other,
-        }
-    }
-
     pub(super) fn status(&self) -> StatusCode {
         match self {
             ApiError::Body(_)
@@ -125,7 +117,6 @@ impl ApiError {
     pub(super) fn param(&self) -> Option<&str> {
         match self {
             ApiError::Field { field, .. } => Some(field),
-            ApiError::Template(TemplateError::NoPlaceFor(field)) => Some(field),
             ApiError::Template(_) => Some("messages"),
             ApiError::Overflow(overflow) => Some(overflow.field),
             _ => None,

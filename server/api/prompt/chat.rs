@@ -11,6 +11,7 @@ use crate::api::error::ApiError;
 use crate::api::request::{OnOverflow, Options};
 use crate::api::served::ServedModel;
 use crate::chat::{Conversation, Renderer, Role, Room, Survey, Truncation, trim};
+use crate::engine::ReasoningBudget;
 use crate::output::Start;
 
 const HUGE_BYTES: usize = 1 << 20;
@@ -47,6 +48,7 @@ pub(super) fn prepare(
         return Err(window.overflow(&counted, "messages", advice));
     }
 
+    let budget = chat.thinking.budget.or(options.reasoning_budget);
     let renderer = model.templates.renderer(chat)?;
     let room = may_trim.then(|| Room::new(window.size, options.max_tokens));
     let fitter = Fitter { window, room, renderer: &renderer, history: &options.history };
@@ -67,6 +69,8 @@ pub(super) fn prepare(
         about(renderer.sealed(dropped), Warning::SealedReasoning),
         (!unknown.is_empty()).then_some(Warning::UnknownCharacters { unknown, replaced: true }),
         renderer.unheeded().map(Warning::ReasoningNotSet),
+        renderer.describes_tools().then_some(Warning::GenericToolPrompt),
+        about(renderer.out_of_turn(dropped), Warning::OutOfTurn),
     ];
     if let Some(cut) = &mut truncation {
         cut.dropped_messages = renderer.origins(&cut.dropped_messages);
@@ -75,12 +79,20 @@ pub(super) fn prepare(
     let mut report = Report::new(window.size, tokens.len(), truncation);
     warnings.into_iter().flatten().for_each(|warning| report.warn(warning));
     let branches = branches::of_chat(model, &renderer, &tokens);
+    let budget = renderer.must_cut_reasoning().then_some(0).or(budget);
     let format = renderer.into_output_format(start, options.output.clone());
     if format.misses_calls() {
         report.warn(Warning::ToolCallsNotParsed);
     }
-    let (markers, constraint) = (Arc::clone(&model.structure.markers), constraint(model, &format, options)?);
-    Ok((vec![Prompt { tokens, branches, echo: None, format, markers, constraint }], report))
+    let (markers, (constraint, loosened)) =
+        (Arc::clone(&model.structure.markers), constraint(model, &format, options)?);
+    if !loosened.is_empty() {
+        report.warn(Warning::SchemasLoosened(loosened));
+    }
+    let reasoning_budget = budget.zip(format.end_of_reasoning());
+    let reasoning_budget = reasoning_budget
+        .map(|(tokens, ending)| ReasoningBudget { tokens, ending: model.tokenizer.encode(&ending, true) });
+    Ok((vec![Prompt { tokens, branches, echo: None, format, markers, constraint, reasoning_budget }], report))
 }
 
 struct EncodedChat {

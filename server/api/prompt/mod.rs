@@ -2,6 +2,7 @@
 
 mod branches;
 mod chat;
+mod omissions;
 mod report;
 
 use std::collections::BTreeSet;
@@ -11,12 +12,13 @@ use candor_models::Token;
 use candor_models::tokenizer::{AtLeast, Tokenizer};
 
 pub(super) use self::chat::rendered;
+pub(super) use self::omissions::{Omission, Omissions};
 pub(super) use self::report::{Report, Warning};
 use super::error::{ApiError, Overflow, WindowLimit};
 use super::request::{Options, RawPrompt, RequestInput, known};
 use super::served::ServedModel;
 use crate::allowance::work;
-use crate::engine::{Branch, Constraint};
+use crate::engine::{Branch, Constraint, ReasoningBudget};
 use crate::output::OutputFormat;
 
 /// An overflow is counted exactly up to this many windows, and at least this many tokens.
@@ -35,6 +37,7 @@ pub(super) struct Prompt {
     /// The control tokens that the parser must see in the replies.
     pub(super) markers: Arc<[Token]>,
     pub(super) constraint: Option<Arc<Constraint>>,
+    pub(super) reasoning_budget: Option<ReasoningBudget>,
 }
 
 /// The window that one request has.
@@ -77,22 +80,23 @@ pub(super) fn window_not_granted(model: &ServedModel, options: &Options) -> Opti
     })
 }
 
+/// With the names of the tools that it holds to less than their schemas.
 fn constraint(
     model: &ServedModel,
     format: &OutputFormat,
     options: &Options,
-) -> Result<Option<Arc<Constraint>>, ApiError> {
-    let constraint = model.structure.constraint(format)?;
+) -> Result<(Option<Arc<Constraint>>, Vec<String>), ApiError> {
+    let (constraint, loosened) = model.structure.constraint(format)?;
     if constraint.is_some() && (options.ignore_eos || options.min_tokens > 0) {
         let problem = "decides where the reply ends, so it cannot go with `ignore_eos` or `min_tokens`";
         return Err(ApiError::field(format.demanding_field(), problem));
     }
-    Ok(constraint)
+    Ok((constraint, loosened))
 }
 
 fn raw(window: Window, prompts: Vec<RawPrompt>, options: &Options) -> Result<(Vec<Prompt>, Report), ApiError> {
     let (model, format) = (window.model, OutputFormat::raw(options.output.clone()));
-    let constraint = constraint(window.model, &format, options)?;
+    let (constraint, _) = constraint(window.model, &format, options)?;
     let mut unknown = BTreeSet::new();
     let prepare = |prompt| {
         work::check()?;
@@ -111,6 +115,7 @@ fn raw(window: Window, prompts: Vec<RawPrompt>, options: &Options) -> Result<(Ve
             format: Arc::clone(&format),
             markers: Arc::default(),
             constraint: constraint.clone(),
+            reasoning_budget: None,
         })
     };
     let prompts: Vec<_> = prompts.into_iter().map(prepare).collect::<Result<_, ApiError>>()?;

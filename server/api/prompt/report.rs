@@ -6,6 +6,7 @@ use axum::http::{HeaderMap, HeaderName};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::Omissions;
 use crate::chat::Truncation;
 use crate::output::ParseWarning;
 
@@ -46,12 +47,16 @@ pub(in crate::api) enum Warning {
         unknown: BTreeSet<char>,
         replaced: bool,
     },
+    /// Those of messages that were joined or given a turn before them, for a template that wants the speakers to alternate.
+    OutOfTurn(Vec<usize>),
+    GenericToolPrompt,
+    /// The names of tools.
+    SchemasLoosened(Vec<String>),
     ToolCallsNotParsed,
     Reply(ParseWarning),
     /// What the request asked about reasoning, and the template has no way to say.
     ReasoningNotSet(&'static str),
-    /// The budget that the reasoning went past.
-    ReasoningOverBudget(usize),
+    ReasoningOverBudget,
     /// The window that the request asked for, which is more than the server has.
     WindowNotGranted(usize),
 }
@@ -124,6 +129,32 @@ impl Report {
                     format!("the vocabulary has no tokens for {named}{more}, so the model {fate}"),
                 )
             }
+            Warning::OutOfTurn(messages) => (
+                "turns_rearranged",
+                format!(
+                    "the model's chat template needs the user and the model to take turns, so messages {messages:?} are \
+                     joined to the one before, or have a short turn put beside them"
+                ),
+            ),
+            Warning::GenericToolPrompt => (
+                "generic_tool_prompt",
+                "the model's chat template has no place for tools, so they are described in the system prompt. The model \
+                 may not have been trained to call them"
+                    .into(),
+            ),
+            Warning::SchemasLoosened(tools) => (
+                "tool_schema_not_enforced",
+                format!("no grammar can express all of the schemas of {tools:?}, so a call may not follow those in every respect"),
+            ),
+            Warning::Reply(ParseWarning::BrokenCall) => {
+                ("tool_call_malformed", "a tool call was malformed or cut off after its first part had been sent".into())
+            }
+            Warning::Reply(ParseWarning::RepairedCall) => (
+                "tool_call_repaired",
+                "a tool call stood in the reasoning, lacked its tags, was not valid JSON or had a value of another type than \
+                 its schema's, and is given as it was meant"
+                    .into(),
+            ),
             Warning::ToolCallsNotParsed => (
                 "tool_calls_not_parsed",
                 "the chat template writes tool calls in a syntax that is not known, so any call comes back as text"
@@ -141,13 +172,17 @@ impl Report {
             Warning::ReasoningNotSet(what) => {
                 ("reasoning_not_set", format!("the model's chat template has no setting for {what}"))
             }
-            Warning::ReasoningOverBudget(tokens) => {
-                ("reasoning_over_budget", format!("the model reasoned for more than the budget of {tokens} tokens"))
+            Warning::ReasoningOverBudget => {
+                ("reasoning_over_budget", "the model's reasoning was ended when it reached its budget".into())
             }
         };
         if self.warnings.iter().all(|note| note.code != code) {
             self.warnings.push(WireWarning { code, message });
         }
+    }
+
+    pub(in crate::api) fn warn_of(&mut self, omissions: Omissions) {
+        self.warnings.extend(omissions.warnings().map(|(code, message)| WireWarning { code, message }));
     }
 
     pub(in crate::api) fn window(&self) -> usize {

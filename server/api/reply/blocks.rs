@@ -1,5 +1,7 @@
 //! A reply as a list of blocks that open, grow and close, which is how Messages and Responses both tell it.
 
+use std::mem::discriminant;
+
 use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
@@ -80,35 +82,36 @@ impl Transcript {
         self.blocks.iter().any(|block| matches!(block, ContentBlock::Call(_)))
     }
 
-    /// Whether a limit ended the reply, and so its last block, unless that is a call.
+    /// Whether a limit ended the reply.
     pub(in crate::api) fn is_cut_off(&self) -> bool {
         self.finish.as_ref().is_some_and(FinishReason::is_cut_off)
     }
 
+    /// Whether a block that has closed did so before its end.
+    pub(in crate::api) fn is_unfinished(&self, index: usize) -> bool {
+        match &self.blocks[index] {
+            ContentBlock::Call(call) => call.input().is_none(),
+            _ => index + 1 == self.blocks.len() && self.is_cut_off(),
+        }
+    }
+
     /// Takes in a part, and gives the events that tell of it.
     fn add(&mut self, Part { delta, finish, .. }: Part, writer: &impl BlockWriter) -> Vec<Value> {
-        let Delta { reasoning, text, calls } = delta;
+        let Delta { arguments, reasoning, text, calls } = delta;
         let mut events = Vec::new();
+        self.grow(&arguments, writer, &mut events);
         for (empty, addition) in
             [(ContentBlock::Reasoning(String::new()), reasoning), (ContentBlock::Text(String::new()), text)]
         {
-            if addition.is_empty() {
-                continue;
-            }
-            if self.blocks.last().map(std::mem::discriminant) != Some(std::mem::discriminant(&empty)) {
+            if !addition.is_empty() && self.blocks.last().map(discriminant) != Some(discriminant(&empty)) {
                 self.open(empty, writer, &mut events);
             }
-            let index = self.blocks.len() - 1;
-            if let ContentBlock::Reasoning(text) | ContentBlock::Text(text) = &mut self.blocks[index] {
-                *text += &addition;
-            }
-            events.push(writer.grew(index, &self.blocks[index], &addition));
+            self.grow(&addition, writer, &mut events);
         }
-        for call in calls {
-            let (index, arguments) = (self.blocks.len(), call.arguments.clone());
+        for mut call in calls {
+            let arguments = std::mem::take(&mut call.arguments);
             self.open(ContentBlock::Call(call), writer, &mut events);
-            events.push(writer.grew(index, &self.blocks[index], arguments.get()));
-            events.extend(writer.closed(index, &self.blocks[index], false));
+            self.grow(&arguments, writer, &mut events);
         }
         self.finish = finish;
         if self.finish.is_some() {
@@ -124,10 +127,20 @@ impl Transcript {
         self.blocks.push(block);
     }
 
-    /// A call comes whole, so it is closed already.
+    fn grow(&mut self, by: &str, writer: &impl BlockWriter, events: &mut Vec<Value>) {
+        let index = self.blocks.len().wrapping_sub(1);
+        if let Some(block) = self.blocks.last_mut().filter(|_| !by.is_empty()) {
+            let (ContentBlock::Reasoning(text)
+            | ContentBlock::Text(text)
+            | ContentBlock::Call(Call { arguments: text, .. })) = block;
+            *text += by;
+            events.push(writer.grew(index, block, by));
+        }
+    }
+
     fn close(&self, writer: &impl BlockWriter, events: &mut Vec<Value>) {
-        if let Some(block @ (ContentBlock::Reasoning(_) | ContentBlock::Text(_))) = self.blocks.last() {
-            events.extend(writer.closed(self.blocks.len() - 1, block, self.is_cut_off()));
+        if let Some(last) = self.blocks.len().checked_sub(1) {
+            events.extend(writer.closed(last, &self.blocks[last], self.is_unfinished(last)));
         }
     }
 }

@@ -212,8 +212,8 @@ impl Reply {
             _ => {}
         }
         self.usage.reasoning_tokens += stats.reasoning_tokens;
-        if let Some(budget) = self.options.reasoning_budget.filter(|&budget| stats.reasoning_tokens > budget) {
-            self.report.warn(Warning::ReasoningOverBudget(budget));
+        if stats.reached_reasoning_budget {
+            self.report.warn(Warning::ReasoningOverBudget);
         }
         choice.finished = true;
         Part { finish: Some(finish), timings: Some(timings), ..choice.take() }
@@ -239,6 +239,7 @@ fn job(prompt: &Prompt, options: &Options, sample: usize, window: usize, scope: 
         min_tokens: options.min_tokens,
         sampling,
         constraint: prompt.constraint.clone(),
+        reasoning_budget: prompt.reasoning_budget.clone(),
         spelled: Arc::clone(&prompt.markers),
         format: Arc::clone(&prompt.format),
         stop: options.stop.clone(),

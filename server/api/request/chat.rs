@@ -1,12 +1,15 @@
-//! A chat's messages and tools.
+//! A chat's messages and tools, and what is done to them in every dialect.
 
-use serde::Deserialize;
+use std::collections::VecDeque;
+
 use serde_json::{Map, Value, json};
 
+use super::content::{ContentText, result};
 use super::defaults::reserved_variable;
 use super::fields::Fields;
-use super::tools;
+use super::{mend, tools};
 use crate::api::error::ApiError;
+use crate::api::prompt::Omission;
 use crate::chat::{Conversation, Ending, Message, Role, Thinking, ToolCall};
 
 const UNSUPPORTED: &[(&str, &[&str])] = &[
@@ -15,58 +18,19 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("modalities", &[r#"["text"]"#]),
     ("audio", &[]),
     ("web_search_options", &[]),
-    ("verbosity", &[r#""medium""#]),
-    ("reasoning", &["{}"]),
-    ("reasoning_budget", &["-1"]),
     ("chat_template", &[]),
     ("documents", &["[]"]),
     ("add_special_tokens", &["false"]),
     ("echo", &["false"]),
     ("n_probs", &["0"]),
 ];
+pub(in crate::api) const VERBOSITY: (&str, &[&str]) = ("verbosity", &[r#""medium""#]);
 
 /// Whether a user's or a system's message must have content. Ollama's clients leave an empty one out.
 #[derive(Clone, Copy, PartialEq)]
 pub(in crate::api) enum Content {
     Required,
     Optional,
-}
-
-#[derive(Deserialize)]
-#[serde(expecting = "a message with a role and content")]
-struct WireMessage {
-    role: Role,
-    content: Option<Value>,
-    refusal: Option<String>,
-    name: Option<String>,
-    tool_name: Option<String>,
-    reasoning_content: Option<String>,
-    reasoning: Option<String>,
-    thinking: Option<String>,
-    tool_calls: Option<Vec<WireCall>>,
-    tool_call_id: Option<String>,
-    function_call: Option<Value>,
-    audio: Option<Value>,
-    images: Option<Vec<Value>>,
-    prefix: Option<bool>,
-    status: Option<Value>,
-    is_error: Option<bool>,
-    /// OpenRouter's record of another provider's reasoning.
-    reasoning_details: Option<Value>,
-}
-
-#[derive(Deserialize)]
-#[serde(expecting = "a tool call with a function")]
-struct WireCall {
-    id: Option<String>,
-    function: WireFunction,
-}
-
-#[derive(Deserialize)]
-#[serde(expecting = "a function with a name and arguments")]
-struct WireFunction {
-    name: String,
-    arguments: Option<Value>,
 }
 
 /// How many alternatives each token's log-probability comes with, if those are asked for.
@@ -80,26 +44,75 @@ pub(in crate::api) fn alternatives(fields: &Fields) -> Result<Option<usize>, Api
 
 pub(in crate::api) fn conversation(fields: &Fields, content: Content) -> Result<Conversation, ApiError> {
     fields.refuse_unless_neutral(UNSUPPORTED)?;
-    let messages = fields.list("messages")?.into_iter().enumerate();
-    let ending = match (fields.get("continue_final_message")?, fields.get("add_generation_prompt")?) {
-        (Some(true), Some(true)) => {
-            return Err(ApiError::field("continue_final_message", "cannot go with `add_generation_prompt`"));
+    fields.warn_unless_neutral(&[VERBOSITY])?;
+    let mut chat =
+        Conversation { variables: variables(fields)?, thinking: thinking(fields)?, ..Conversation::default() };
+    let mut is_prefix = false;
+    for (index, wire) in fields.objects("messages")?.enumerate() {
+        let wire = wire?;
+        is_prefix = wire.get("prefix")? == Some(true);
+        chat.messages.push(Message { origins: vec![index], ..message(&wire, content)? });
+    }
+    chat.ending =
+        match (fields.get("continue_final_message")?.unwrap_or(is_prefix), fields.get("add_generation_prompt")?) {
+            (true, Some(true)) => {
+                return Err(ApiError::field("continue_final_message", "cannot go with `add_generation_prompt`"));
+            }
+            (true, _) => Ending::Continued,
+            (_, Some(false)) => Ending::Bare,
+            _ => Ending::NewTurn,
+        };
+    for tool in fields.objects("tools")? {
+        chat.tools.extend(tools::nested_definition(&tool?)?);
+    }
+    tools::choice(fields)?.narrow(&mut chat.tools);
+    completed(chat)
+}
+
+/// Pairs results with their calls, and refuses a question about something that the model cannot read. Agents send what
+/// a tool has shown them as a user's message after its result, and that is no question.
+pub(in crate::api) fn completed(mut chat: Conversation) -> Result<Conversation, ApiError> {
+    let mut unanswered = VecDeque::new();
+    for message in &mut chat.messages {
+        match message.role {
+            Role::Assistant => unanswered = message.tool_calls.iter().map(|call| call.id.clone()).collect(),
+            Role::Tool => {
+                message.tool_call_id =
+                    [message.tool_call_id.take(), unanswered.pop_front().flatten()].into_iter().flatten().next()
+            }
+            _ => {}
         }
-        (Some(true), _) => Ending::Continued,
-        (_, Some(false)) => Ending::Bare,
-        _ => Ending::NewTurn,
-    };
-    Ok(Conversation {
-        messages: messages.map(|(index, wire)| message(fields, index, wire, content)).collect::<Result<_, _>>()?,
-        tools: definitions(fields)?,
-        variables: variables(fields)?,
-        thinking: Thinking {
-            enabled: None,
-            effort: fields.get("reasoning_effort")?,
-            binding: Some("reasoning_effort"),
-        },
-        ending,
-    })
+    }
+    let mut latest = chat.messages.iter().rev().filter(|message| !message.role.instructs());
+    let question = latest.next().filter(|last| last.role == Role::User);
+    match question.and_then(|question| question.omitted.clone()) {
+        Some(part) if latest.next().is_none_or(|before| before.role != Role::Tool) => {
+            Err(ApiError::field(part, "must be text: images, audio and files are not supported"))
+        }
+        _ => Ok(chat),
+    }
+}
+
+/// Has the model go on with a last message of its own.
+pub(in crate::api) fn continue_own(chat: &mut Conversation) {
+    let is_text = |last: &Message| last.role == Role::Assistant && last.tool_calls.is_empty();
+    // An empty one only opens its turn.
+    if chat.messages.len() > 1 {
+        chat.messages.pop_if(|last| is_text(last) && last.content.is_empty() && last.reasoning.is_none());
+    }
+    if chat.messages.last().is_some_and(is_text) {
+        chat.ending = Ending::Continued;
+    }
+}
+
+/// As OpenAI's two dialects and OpenRouter spell it.
+pub(in crate::api) fn thinking(fields: &Fields) -> Result<Thinking, ApiError> {
+    let reasoning = fields.object("reasoning")?;
+    // The reasoning is given whole, so it needs no summary.
+    reasoning.first::<Value>(&["summary", "generate_summary"])?;
+    let effort = fields.get("reasoning_effort")?.or(reasoning.get("effort")?);
+    let enabled = reasoning.get("enabled")?;
+    Ok(Thinking { budget: reasoning.get("max_tokens")?, ..Thinking::at(enabled, effort) })
 }
 
 pub(in crate::api) fn variables(fields: &Fields) -> Result<Map<String, Value>, ApiError> {
@@ -110,93 +123,76 @@ pub(in crate::api) fn variables(fields: &Fields) -> Result<Map<String, Value>, A
     }
 }
 
-fn definitions(fields: &Fields) -> Result<Vec<Value>, ApiError> {
-    let mut definitions: Vec<Value> = fields.list("tools")?;
-    if let Some(index) = definitions.iter().position(|tool| !tool["function"]["name"].is_string()) {
-        return Err(ApiError::field(format!("tools[{index}]"), "must be a function tool, with `function.name`"));
-    }
-    tools::choice(fields)?.narrow(&mut definitions);
-    Ok(definitions)
-}
-
-fn message(fields: &Fields, index: usize, wire: WireMessage, content: Content) -> Result<Message, ApiError> {
-    let field = |name: &str| format!("messages[{index}].{name}");
-    let unsupported = [
-        ("function_call", wire.function_call.is_some()),
-        ("audio", wire.audio.is_some()),
-        ("images", wire.images.is_some_and(|images| !images.is_empty())),
-        ("prefix", wire.prefix == Some(true)),
-    ];
-    if let Some((name, _)) = unsupported.into_iter().find(|&(_, present)| present) {
-        return Err(ApiError::unsupported(field(name)));
-    }
-    let mut content = match wire.content {
-        None if content == Content::Optional || matches!(wire.role, Role::Assistant | Role::Tool) => String::new(),
-        content => text_of(content.unwrap_or_default(), &field("content"))?,
-    };
-    if let Some(refusal) = wire.refusal.filter(|refusal| !content.contains(refusal)) {
-        content = if content.is_empty() { refusal } else { format!("{content}\n{refusal}") };
-    }
-    if wire.role == Role::Tool {
-        let status = wire.status.as_ref().and_then(Value::as_str);
-        content = with_status(content, wire.is_error.filter(|failed| *failed).map_or(status, |_| Some("error")));
-    }
-    let mut spellings = [wire.reasoning_content, wire.thinking, wire.reasoning].into_iter().flatten();
-    let reasoning =
-        spellings.next().map(|first| spellings.find(|other| first.is_empty() && !other.is_empty()).unwrap_or(first));
-    Ok(Message {
-        role: wire.role,
-        content,
-        name: wire.name.or(wire.tool_name),
-        has_sealed_reasoning: reasoning.is_none() && wire.reasoning_details.is_some_and(|details| details != json!([])),
-        reasoning,
-        tool_calls: wire.tool_calls.into_iter().flatten().map(|wire| call(fields, wire)).collect::<Result<_, _>>()?,
-        tool_call_id: wire.tool_call_id,
-        origins: vec![index],
+pub(in crate::api) fn role(message: &Fields) -> Result<Role, ApiError> {
+    Ok(match &*message.require::<String>("role")?.trim().to_lowercase() {
+        "system" => Role::System,
+        "developer" => Role::Developer,
+        "user" | "human" => Role::User,
+        "assistant" | "model" => Role::Assistant,
+        "tool" | "function" | "ipython" => Role::Tool,
+        _ => return Err(message.invalid("role", "must be system, developer, user, assistant or tool")),
     })
 }
 
-/// A tool's result, with its status in front unless it succeeded. Templates have no other place for that.
-pub(in crate::api) fn with_status(result: String, status: Option<&str>) -> String {
-    match status {
-        None | Some("" | "completed" | "success" | "ok") => result,
-        Some("failed" | "error") => format!("Error: {result}"),
-        Some(status) => format!("Status: {status}\n{result}"),
+fn message(wire: &Fields, content: Content) -> Result<Message, ApiError> {
+    let (role, name, call_id) = (role(wire)?, wire.first(&["name", "tool_name"])?, wire.get("tool_call_id")?);
+    let mut text = ContentText::of(role);
+    if role != Role::Tool {
+        text.add(wire, "content")?;
     }
+    if wire.get::<Vec<serde::de::IgnoredAny>>("images")?.is_some_and(|images| !images.is_empty()) {
+        wire.note(Omission::Content, &wire.path_of("images"));
+        text.stand_in(wire.path_of("images"), "image");
+    }
+    if role == Role::Tool {
+        let mut result = Message { name, ..result(wire, "content", call_id)? };
+        result.append(text.message(role));
+        return Ok(result);
+    }
+    if content == Content::Required && role != Role::Assistant && wire.raw("content").is_none() {
+        return Err(wire.invalid("content", "must be a string or a list of parts"));
+    }
+    let mut message = Message { name, ..text.message(role) };
+    if let Some(refusal) = wire.get::<String>("refusal")?.filter(|refusal| !message.content.contains(refusal)) {
+        message.content = if message.content.is_empty() { refusal } else { format!("{}\n{refusal}", message.content) };
+    }
+    for name in ["reasoning_content", "thinking", "reasoning"] {
+        let spelled = wire.get(name)?;
+        message.reasoning = message.reasoning.filter(|first| !first.is_empty() || spelled.is_none()).or(spelled);
+    }
+    // OpenRouter's record of another provider's reasoning.
+    message.has_sealed_reasoning =
+        wire.raw("reasoning_details").is_some_and(|json| json != "[]") && message.reasoning.is_none();
+    for wire in wire.objects("tool_calls")? {
+        let wire = wire?;
+        let (kind, arguments) = if wire.kind()? == "custom" { ("custom", "input") } else { ("function", "arguments") };
+        message.tool_calls.push(call(wire.get("id")?, &wire.object(kind)?, arguments)?);
+    }
+    if wire.raw("function_call").is_some() {
+        message.tool_calls.push(call(None, &wire.object("function_call")?, "arguments")?);
+    }
+    Ok(message)
 }
 
-/// The text of content that is a string or a list of parts, which then get a line each.
-pub(in crate::api) fn text_of(content: Value, field: &str) -> Result<String, ApiError> {
-    let parts = match content {
-        Value::String(text) => return Ok(text),
-        Value::Array(parts) => parts,
-        _ => return Err(ApiError::field(field, "must be a string or a list of text parts")),
-    };
-    let texts = parts.iter().enumerate().map(|(index, part)| {
-        let text = match part["type"].as_str() {
-            Some("text" | "input_text" | "output_text" | "reasoning_text" | "summary_text") => part["text"].as_str(),
-            Some("refusal") => part["refusal"].as_str(),
-            _ => None,
-        };
-        let problem = "must be a text part: images, audio and files are not supported";
-        text.ok_or_else(|| ApiError::field(format!("{field}[{index}]"), problem))
-    });
-    Ok(texts.collect::<Result<Vec<_>, _>>()?.join("\n"))
-}
-
-fn call(fields: &Fields, WireCall { id, function }: WireCall) -> Result<ToolCall, ApiError> {
-    Ok(ToolCall { id, name: function.name, arguments: arguments(fields, function.arguments)? })
-}
-
-/// Clients send arguments as JSON in a string, and templates expect the object. Text that is not JSON stays text,
-/// because an agent sends a model's malformed call back to it along with the error.
-pub(in crate::api) fn arguments(fields: &Fields, written: Option<Value>) -> Result<Value, ApiError> {
-    Ok(match written {
-        Some(Value::String(text)) if !text.trim().is_empty() => {
-            fields.charge(&text)?;
-            serde_json::from_str(&text).unwrap_or(text.into())
+/// Clients send arguments as JSON in a string, and templates expect the object. An agent also sends a model's broken
+/// call back to it along with the error, and what is no object is put inside one.
+pub(in crate::api) fn call(id: Option<String>, call: &Fields, arguments_name: &str) -> Result<ToolCall, ApiError> {
+    let mut arguments = call.get(arguments_name)?.unwrap_or(json!({}));
+    while let Value::String(text) = &arguments {
+        call.charge(text)?;
+        let mut json = text.trim().as_bytes().to_vec();
+        if mend::lone_surrogates(&mut json) {
+            call.note(Omission::Surrogate, &call.path_of(arguments_name));
         }
-        Some(Value::String(_)) | None => json!({}),
-        Some(value) => value,
-    })
+        let Ok(parsed) = serde_json::from_slice(if [&b""[..], b"null"].contains(&&*json) { b"{}" } else { &json })
+        else {
+            break;
+        };
+        arguments = parsed;
+    }
+    if !arguments.is_object() {
+        call.note(Omission::Arguments, &call.path_of(arguments_name));
+        arguments = json!({arguments_name: arguments});
+    }
+    Ok(ToolCall { id, name: call.require("name")?, arguments })
 }

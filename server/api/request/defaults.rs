@@ -1,12 +1,12 @@
 //! What a request gets when it does not say: a flag's value, or else what Ollama's store keeps with the model.
 
-use candor_models::source::Stored;
+use candor_models::source::{Stored, read_text};
 use serde_json::{Map, Value};
 
 use super::Options;
 use crate::chat::{Conversation, Message, Role};
 use crate::engine::Sampling;
-use crate::output::OutputOptions;
+use crate::output::{OutputOptions, Schema};
 
 type Variables = Map<String, Value>;
 
@@ -31,6 +31,15 @@ pub(in crate::api) struct DefaultsArgs {
     /// Whether reasoning gets a field of its own or stays in the reply's text, unless a request says
     #[arg(long, value_enum, default_value = "auto", value_name = "FORMAT")]
     reasoning_format: ReasoningFormat,
+    /// End a reply's reasoning after so many tokens, unless a request says; 0 turns it off [default: -1, no limit]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = clap::value_parser!(i64).range(-1..))]
+    reasoning_budget: Option<i64>,
+    /// A grammar in GBNF for the replies to requests that give no format
+    #[arg(long, value_name = "GBNF", overrides_with = "grammar_file")]
+    grammar: Option<String>,
+    /// The same from a file
+    #[arg(long, value_name = "FILE", value_parser = |path: &str| read_text(path.as_ref()))]
+    grammar_file: Option<String>,
 }
 
 /// The names are llama-server's.
@@ -58,9 +67,13 @@ impl Defaults {
             sampling,
             output: OutputOptions {
                 inline_reasoning: args.reasoning_format == ReasoningFormat::None,
+                schema: args
+                    .grammar_file
+                    .or(args.grammar)
+                    .map(|gbnf| Schema { field: "--grammar", value: gbnf.into() }),
                 ..OutputOptions::default()
             },
-            reasoning_budget: None,
+            reasoning_budget: args.reasoning_budget.and_then(|tokens| tokens.try_into().ok()),
             stop: if args.stop.is_empty() { stored.stop.clone() } else { args.stop },
             ignore_eos: args.ignore_eos,
             logprobs: None,
@@ -74,13 +87,14 @@ impl Defaults {
             stream: false,
             stream_usage: false,
         };
-        let variables = args.chat_template_kwargs.into_iter().flatten().collect();
+        let switch = (args.reasoning_budget == Some(0)).then(|| ("enable_thinking".to_owned(), false.into()));
+        let variables = switch.into_iter().chain(args.chat_template_kwargs.into_iter().flatten()).collect();
         Defaults { options, system: stored.system.clone(), variables }
     }
 
     /// Adds what a chat leaves out.
     pub(in crate::api) fn complete(&self, chat: &mut Conversation) {
-        let is_set = |name| name == "enable_thinking" && chat.thinking.is_on().is_some();
+        let is_set = |name| name == "enable_thinking" && chat.thinking.enabled.is_some();
         for (name, value) in self.variables.iter().filter(|(name, _)| !is_set(name.as_str())) {
             chat.variables.entry(name).or_insert_with(|| value.clone());
         }

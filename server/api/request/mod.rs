@@ -3,10 +3,14 @@
 //! The other files read the fields that several dialects spell alike, which is mostly as OpenAI does.
 
 pub(super) mod chat;
+pub(super) mod content;
 pub(super) mod defaults;
 pub(super) mod fields;
+mod harmless;
+pub(super) mod mend;
 pub(super) mod options;
 pub(super) mod raw;
+mod sampling;
 pub(super) mod tools;
 
 use std::fmt::Display;
@@ -50,7 +54,7 @@ pub(super) struct Options {
     pub(super) min_tokens: usize,
     pub(super) sampling: Sampling,
     pub(super) output: OutputOptions,
-    /// The tokens of reasoning that the client hopes for at most.
+    /// The tokens after which the model is made to end its reasoning.
     pub(super) reasoning_budget: Option<usize>,
     pub(super) stop: Vec<String>,
     pub(super) ignore_eos: bool,
@@ -98,12 +102,9 @@ impl Request {
             }
         }
         within("min_tokens", *min_tokens, 0..=max_tokens.unwrap_or(usize::MAX))?;
-        within("temperature", sampling.temperature, Sampling::TEMPERATURE)?;
-        within("top_p", sampling.top_p, Sampling::PROBABILITY)?;
-        within("min_p", sampling.min_p, Sampling::PROBABILITY)?;
-        within("repeat_penalty", sampling.repeat_penalty, Sampling::FACTOR)?;
-        within("presence_penalty", sampling.presence_penalty, Sampling::PENALTY)?;
-        within("frequency_penalty", sampling.frequency_penalty, Sampling::PENALTY)?;
+        for setting in &Sampling::REALS {
+            within(setting.name, setting.get(sampling), setting.valid.clone())?;
+        }
         known("logit_bias", sampling.logit_bias.iter().map(|&(token, _)| token), vocabulary)?;
         check("logit_bias", sampling.logit_bias.iter().all(|&(_, bias)| bias < f32::INFINITY), "must be finite")?;
         let field = if matches!(self.input, RequestInput::Chat(_)) { "top_logprobs" } else { "logprobs" };

@@ -2,8 +2,9 @@
 
 use serde_json::{Map, Value, json};
 
-use super::fields::{Fields, shorten};
+use super::fields::Fields;
 use crate::api::error::ApiError;
+use crate::api::prompt::Omission;
 use crate::output::{OutputOptions, Schema, ToolChoice};
 
 /// A request's `tool_choice`.
@@ -21,7 +22,7 @@ pub(in crate::api) fn choice(fields: &Fields) -> Result<ToolSelection, ApiError>
     let name = |tool: &Value| Some(inner(tool)["name"].as_str()?.to_owned());
     let mode = |mode: &Value| match mode.as_str()? {
         "auto" => Some(ToolChoice::Auto),
-        "required" => Some(ToolChoice::Required),
+        "required" | "any" => Some(ToolChoice::Required),
         _ => None,
     };
     let read = |wire: &Value| {
@@ -56,33 +57,41 @@ impl ToolSelection {
     }
 }
 
-/// A tool in the shape that templates read.
-pub(in crate::api) fn definition(
-    name: String,
-    description: Option<String>,
-    parameters: Option<Value>,
-    strict: Option<bool>,
-) -> Value {
-    let mut function = Map::from_iter([("name".into(), name.into())]);
-    function.extend(description.map(|text| ("description".into(), text.into())));
-    function.extend(parameters.map(|schema| ("parameters".into(), schema)));
-    function.extend((strict == Some(true)).then(|| ("strict".into(), true.into())));
-    json!({"type": "function", "function": function})
+/// A function in the shape that templates read. `parameters` is the dialect's name for its schema.
+pub(in crate::api) fn definition(tool: &Fields, parameters: &str) -> Result<Value, ApiError> {
+    let mut function = Map::from_iter([("name".into(), tool.require::<String>("name")?.into())]);
+    function.extend(tool.get::<String>("description")?.map(|text| ("description".into(), text.into())));
+    function.extend(tool.get(parameters)?.map(|schema| ("parameters".into(), schema)));
+    function.extend((tool.get("strict")? == Some(true)).then(|| ("strict".into(), true.into())));
+    Ok(json!({"type": "function", "function": function}))
 }
 
-pub(in crate::api) fn built_in(field: impl Into<String>, kind: &str) -> ApiError {
-    let problem = "and only function tools, which the client runs, are supported. Turn that tool off in the client";
-    ApiError::field(field, format!("is a tool of the type {}, {problem}", shorten(kind)))
+/// A tool of chat, whose `function` goes to the template as it is. One of another type is left out.
+pub(in crate::api) fn nested_definition(tool: &Fields) -> Result<Option<Value>, ApiError> {
+    match (&*tool.kind()?, tool.get::<Value>("function")?) {
+        (_, Some(function)) if function["name"].is_string() => {
+            Ok(Some(json!({"type": "function", "function": function})))
+        }
+        ("" | "function", _) => Err(ApiError::field(tool.path(), "must be a function tool, with `function.name`")),
+        (kind, _) => {
+            tool.omit(Omission::Tool, kind);
+            Ok(None)
+        }
+    }
 }
 
-/// The schema that a format asks for. It may stand beside the format's `type`, or inside `json_schema`.
-pub(in crate::api) fn schema(field: &'static str, mut format: Value) -> Result<Option<Schema>, ApiError> {
-    let given = ["/json_schema/schema", "/schema"].into_iter().find_map(|path| Some(format.pointer_mut(path)?.take()));
-    match (format["type"].as_str(), given) {
-        (Some("text"), None) => Ok(None),
-        (None, None) if format == json!({}) => Ok(None),
-        (Some("json_object"), None) => bare_schema(field, json!({"type": "object"})),
-        (Some("json_object" | "json_schema"), Some(schema)) => bare_schema(field, schema),
+/// The schema that the format in the field `name` asks for. It may stand beside the format's `type`, or inside
+/// `json_schema`. `field` is the whole name.
+pub(in crate::api) fn schema(fields: &Fields, name: &str, field: &'static str) -> Result<Option<Schema>, ApiError> {
+    let format = fields.object(name)?;
+    let nested = format.object("json_schema")?;
+    for labels in [&format, &nested] {
+        labels.first::<Value>(&["name", "strict"])?;
+    }
+    match (&*format.kind()?, nested.get("schema")?.or(format.get("schema")?)) {
+        ("" | "text", None) => Ok(None),
+        ("json_object", None) => bare_schema(field, json!({"type": "object"})),
+        ("json_object" | "json_schema", Some(schema)) => bare_schema(field, schema),
         _ => Err(ApiError::field(field, "must have the type text or json_object, or json_schema with a `schema`")),
     }
 }

@@ -25,18 +25,29 @@ impl Structure {
         Structure { markers: templates.markers(&tokenizer).into(), tokenizer, vocabulary, compiler: OnceLock::new() }
     }
 
-    pub(in crate::api) fn constraint(&self, format: &OutputFormat) -> Result<Option<Arc<Constraint>>, ApiError> {
-        let refuse = |error| match error {
+    /// With the names of the tools whose schemas had to be loosened.
+    pub(in crate::api) fn constraint(
+        &self,
+        format: &OutputFormat,
+    ) -> Result<(Option<Arc<Constraint>>, Vec<String>), ApiError> {
+        let retry = |error| match format.loosened(|one| self.compile(one).map(drop))? {
+            (looser, names) if !names.is_empty() => Ok((self.compile(&looser)?, names)),
+            _ => Err(error),
+        };
+        self.compile(format).map(|constraint| (constraint, Vec::new())).or_else(retry).map_err(|error| match error {
             GrammarError::Unenforceable(cause) => ApiError::unenforceable(format.demanding_field(), &cause),
             GrammarError::Interrupted(interrupted) => interrupted.into(),
-        };
-        let Some(grammar) = format.grammar().map_err(refuse)? else { return Ok(None) };
+        })
+    }
+
+    fn compile(&self, format: &OutputFormat) -> Result<Option<Arc<Constraint>>, GrammarError> {
+        let Some(grammar) = format.grammar()? else { return Ok(None) };
         let tokenizer = &self.tokenizer;
         let printed =
             |token| if self.markers.contains(&token) { tokenizer.spelling(token) } else { tokenizer.piece(token) };
         let build = || GrammarCompiler::new((0..self.vocabulary as Token).map(printed), tokenizer.end_tokens());
         let compiler = heap::uncounted(|| self.compiler.get_or_init(build)).as_ref();
-        let compiler = compiler.map_err(|cause| refuse(GrammarError::Unenforceable(cause.clone())))?;
-        Ok(Some(Arc::new(compiler.compile(grammar).map_err(refuse)?)))
+        let compiler = compiler.map_err(|cause| GrammarError::Unenforceable(cause.clone()))?;
+        Ok(Some(Arc::new(compiler.compile(grammar)?)))
     }
 }

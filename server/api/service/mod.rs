@@ -13,10 +13,10 @@ use self::reservation::reservation;
 pub(super) use self::upload::Upload;
 use super::access::{Caller, discard};
 use super::error::ApiError;
-use super::prompt;
+use super::prompt::{self, Omission, Omissions};
 use super::reply::{Reply, Ticket, off_thread, wire};
 use super::request::fields::{BODY_COPIES, Fields};
-use super::request::{Options, Request};
+use super::request::{Options, Request, mend};
 use super::served::ServedModel;
 use crate::allowance::work::RequestMemory;
 use crate::allowance::{Allowance, heap};
@@ -65,6 +65,7 @@ pub(super) struct Admission {
     place: OwnedSemaphorePermit,
     lane: Arc<Semaphore>,
     memory: RequestMemory,
+    omissions: Omissions,
 }
 
 impl Admission {
@@ -132,7 +133,7 @@ impl Service {
             return Err(refusal);
         }
         let (mut holding, limit) = (self.allowance.holding(), self.allowance.limit() / BODY_COPIES);
-        let body = upload::read(body, &connection, limit, &mut holding).await?;
+        let mut body = upload::read(body, &connection, limit, &mut holding).await?;
         let place = self.place()?;
         holding.resize(body.len() * BODY_COPIES).await;
 
@@ -140,9 +141,15 @@ impl Service {
         let (memory, model) = (RequestMemory { holding, used: body.capacity() }, Arc::clone(&self.model));
         let work = move || {
             heap::uncounted(|| model.tokenizer.prepare());
-            read(&model, &Fields::parse(&body, limit)?)
+            let has_halves = mend::lone_surrogates(&mut body);
+            Fields::read(&body, limit, |fields| {
+                has_halves.then(|| fields.note(Omission::Surrogate, "the request"));
+                read(&model, fields)
+            })
         };
-        Admission { arrived, caller, place, lane, memory }.prepare(work).await
+        let admission = Admission { arrived, caller, place, lane, memory, omissions: Omissions::default() };
+        let ((read, omissions), admission) = admission.prepare(work).await?;
+        Ok((read, Admission { omissions, ..admission }))
     }
 
     fn place(&self) -> Result<OwnedSemaphorePermit, ApiError> {
@@ -162,9 +169,11 @@ impl Service {
             request.validate(model.vocabulary)?;
             Ok((prompt::prepare(&model, request.input, &request.options)?, request.options))
         };
-        let (((prompts, report), options), admission) = admission.prepare(work).await?;
+        let (((prompts, mut report), options), admission) = admission.prepare(work).await?;
 
-        let Admission { arrived, caller, place, memory: RequestMemory { mut holding, used }, .. } = admission;
+        let Admission { arrived, caller, place, memory: RequestMemory { mut holding, used }, omissions, .. } =
+            admission;
+        report.warn_of(omissions);
         holding.resize(reservation(&prompts, &options, report.window(), (used, holding.limit()))?).await;
         let (model, closing) = (Arc::clone(&self.model), self.closing.clone());
         off_thread(move || {

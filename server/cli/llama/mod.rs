@@ -10,8 +10,11 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::Path;
 
+use candor_kernels::KvType;
+use clap::CommandFactory;
+
 use self::table::{TABLE, Treatment, switch};
-use super::window;
+use super::{Cli, window};
 
 const PREFIX: &str = "LLAMA_ARG_";
 
@@ -26,6 +29,8 @@ pub(super) struct Translation {
     words: Vec<Option<String>>,
     /// What was given for each [`table::Half`].
     halves: [Option<HalfValue>; 4],
+    /// They are told all at once.
+    refusals: Vec<String>,
 }
 
 struct HalfValue {
@@ -46,6 +51,8 @@ struct Flag {
 /// A word of the command line, or a flag with the name and the value that it was given under.
 enum Argument {
     Other(String),
+    /// A flag that is neither in the table nor candor's own.
+    Unknown(String),
     Setting(Flag, String, Option<String>),
 }
 
@@ -64,7 +71,7 @@ pub(super) fn translate(mut args: Vec<OsString>, variables: &EnvVars) -> Result<
     for flag in flags() {
         let overridden = items.iter().any(|item| matches!(item, Argument::Setting(given, ..) if given.row == flag.row));
         if let Some((name, value)) = flag.setting_in(variables).filter(|_| !overridden) {
-            translation.apply(flag, name, value)?;
+            translation.apply(flag, name, value);
         }
     }
     let known: Vec<_> = flags().flat_map(|flag| flag.variable().into_iter().chain(flag.opposite_variable())).collect();
@@ -76,10 +83,16 @@ pub(super) fn translate(mut args: Vec<OsString>, variables: &EnvVars) -> Result<
     for item in items {
         match item {
             Argument::Other(word) => translation.words.push(Some(word)),
-            Argument::Setting(flag, name, value) => translation.apply(flag, name, value)?,
+            Argument::Setting(flag, name, value) => translation.apply(flag, name, value),
+            Argument::Unknown(name) => translation
+                .refusals
+                .push(format!("{name} is not a flag that candor knows. `candor serve --help` lists its own")),
         }
     }
-    translation.join_halves()?;
+    translation.join_halves();
+    if !translation.refusals.is_empty() {
+        return Err(translation.refusals.join("\n"));
+    }
     translation.args.extend(translation.words.drain(..).flatten().map(OsString::from));
     Ok(translation)
 }
@@ -102,8 +115,10 @@ fn read(words: Vec<String>) -> Result<Vec<Argument>, String> {
         let name = if name.starts_with("--") { name.replace('_', "-") } else { name.to_owned() };
         let Some(flag) = flags().find(|flag| flag.names().any(|known| known == name)) else {
             // clap would take `-mxy` for `-m xy`.
-            if name != "-h" && name.strip_prefix('-').is_some_and(|rest| rest.starts_with(char::is_alphabetic)) {
-                return Err(format!("{name} is not a flag that candor knows. `candor serve --help` lists its own"));
+            if name.starts_with('-') && name.trim_start_matches('-').starts_with(char::is_alphabetic) && !is_own(&name)
+            {
+                items.push(Argument::Unknown(name));
+                continue;
             }
             items.push(Argument::Other(if name.starts_with("--") {
                 word.replacen(&word[..name.len()], &name, 1)
@@ -121,6 +136,13 @@ fn read(words: Vec<String>) -> Result<Vec<Argument>, String> {
         items.push(Argument::Setting(flag, name, value));
     }
     Ok(items)
+}
+
+fn is_own(name: &str) -> bool {
+    let cli = Cli::command();
+    let names =
+        cli.get_subcommands().chain([&cli]).flat_map(clap::Command::get_arguments).filter_map(clap::Arg::get_long);
+    name == "-h" || names.chain(["help"]).any(|own| name.strip_prefix("--") == Some(own))
 }
 
 fn flags() -> impl Iterator<Item = Flag> {
@@ -172,51 +194,46 @@ impl Flag {
 }
 
 impl Translation {
-    fn apply(&mut self, flag: Flag, name: String, value: Option<String>) -> Result<(), String> {
+    fn apply(&mut self, flag: Flag, name: String, value: Option<String>) {
         if value.as_deref().is_some_and(|value| flag.asks_nothing(value)) {
-            self.notes.push(format!("{name} has no effect with this value"));
-            return Ok(());
+            return self.notes.push(format!("{name} has no effect with this value"));
         }
         let (own, value) = match flag.treatment {
             Treatment::Becomes(own) => (own, value),
-            Treatment::Converted(own, convert) => {
-                let given = value.unwrap_or_default();
-                (
-                    own,
-                    Some(convert(&given).ok_or_else(|| refusal(&format!("{name} {given}"), "See docs/switching.md"))?),
-                )
-            }
+            Treatment::Converted(own, convert) => match convert(value.as_deref().unwrap_or_default()) {
+                Some(converted) => (own, Some(converted)),
+                None => return self.refuse(&format!("{name} {}", value.unwrap_or_default()), "See docs/switching.md"),
+            },
             Treatment::Gathered(half) => {
                 self.halves[half as usize] = value.map(|value| HalfValue { name, value, place: self.words.len() });
-                self.words.push(None);
-                return Ok(());
+                return self.words.push(None);
             }
             Treatment::Undoes(own) => {
-                self.words.iter_mut().for_each(|word| _ = word.take_if(|word| word == own));
-                return Ok(());
+                return self.words.iter_mut().for_each(|word| _ = word.take_if(|word| word == own));
             }
-            Treatment::NoEffect(why) => {
-                self.notes.push(format!("{name} has no effect: {why}"));
-                return Ok(());
-            }
-            Treatment::Refused(remedy) => return Err(refusal(&name, remedy)),
+            Treatment::NoEffect(why) => return self.notes.push(format!("{name} has no effect: {why}")),
+            Treatment::Refused(remedy) => return self.refuse(&name, remedy),
         };
         if !name.starts_with('-') {
             self.notes.push(format!("{name} is taken as {own}"));
         }
         self.words.push(Some(value.map_or_else(|| own.to_owned(), |value| format!("{own}={value}"))));
-        Ok(())
     }
 
-    fn join_halves(&mut self) -> Result<(), String> {
+    fn refuse(&mut self, what: &str, remedy: &str) {
+        self.refusals
+            .push(format!("{what} is not supported, and ignoring it would change results. Leave it out. {remedy}"));
+    }
+
+    fn join_halves(&mut self) {
         let [keys, values, repository, file] = std::mem::take(&mut self.halves);
         if let Some(last) = keys.iter().chain(&values).max_by_key(|half| half.place) {
             let [keys, values] = [&keys, &values].map(|half| half.as_ref().map_or("f16", |half| &half.value));
-            if keys != values || !["f16", "q8_0"].contains(&keys) {
-                let remedy = "Give -ctk and -ctv the same type, f16 or q8_0";
-                return Err(refusal(&format!("a cache of {keys} keys and {values} values"), remedy));
+            let both = if keys == values { keys.to_owned() } else { format!("{keys}/{values}") };
+            match both.parse::<KvType>() {
+                Ok(_) => self.add_joined(last, format!("--kv-type={both}")),
+                Err(known) => self.refuse(&format!("a cache of {keys} keys and {values} values (-ctk, -ctv)"), &known),
             }
-            self.add_joined(last, format!("--kv-type={keys}"));
         }
         match (repository, file) {
             (Some(repository), None) => self.add_joined(&repository, format!("--model=hf:{}", repository.value)),
@@ -224,10 +241,9 @@ impl Translation {
                 let name = repository.value.split(':').next().unwrap_or_default();
                 self.add_joined(&repository, format!("--model=hf:{name}:{}", file.value));
             }
-            (None, Some(file)) => return Err(format!("{} needs --hf-repo", file.name)),
+            (None, Some(file)) => self.refusals.push(format!("{} needs --hf-repo", file.name)),
             (None, None) => {}
         }
-        Ok(())
     }
 
     fn add_joined(&mut self, origin: &HalfValue, arg: String) {
@@ -236,8 +252,4 @@ impl Translation {
         }
         self.words[origin.place] = Some(arg);
     }
-}
-
-fn refusal(what: &str, remedy: &str) -> String {
-    format!("{what} is not supported, and ignoring it would change results. Leave it out. {remedy}")
 }

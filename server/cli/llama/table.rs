@@ -50,12 +50,17 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
     (Becomes("--cpu-moe"), &["-cmoe --cpu-moe $CPU_MOE"]),
     (Becomes("--n-cpu-moe"), &["-ncmoe --n-cpu-moe VALUE $N_CPU_MOE"]),
     (Becomes("--override-tensor"), &["-ot --override-tensor VALUE $OVERRIDE_TENSOR"]),
-    (Converted("--device", device), &["-dev --device VALUE $DEVICE"]),
+    (Becomes("--device"), &["-dev --device VALUE $DEVICE"]),
     (Becomes("--rope-scaling"), &["--rope-scaling VALUE $ROPE_SCALING_TYPE"]),
     (Becomes("--rope-scale"), &["--rope-scale VALUE $ROPE_SCALE"]),
     (Converted("--rope-scale", reciprocal), &["--rope-freq-scale VALUE $ROPE_FREQ_SCALE =0"]),
     (Becomes("--rope-freq-base"), &["--rope-freq-base VALUE $ROPE_FREQ_BASE =0"]),
     (Becomes("--yarn-orig-ctx"), &["--yarn-orig-ctx VALUE $YARN_ORIG_CTX =0"]),
+    (Becomes("--yarn-ext-factor"), &["--yarn-ext-factor VALUE $YARN_EXT_FACTOR =-1"]),
+    (Becomes("--yarn-attn-factor"), &["--yarn-attn-factor VALUE $YARN_ATTN_FACTOR =-1"]),
+    (Becomes("--yarn-beta-fast"), &["--yarn-beta-fast VALUE $YARN_BETA_FAST =-1"]),
+    (Becomes("--yarn-beta-slow"), &["--yarn-beta-slow VALUE $YARN_BETA_SLOW =-1"]),
+    (Becomes("--override-kv"), &["--override-kv VALUE"]),
     (Becomes("--host"), &["--host VALUE $HOST"]),
     (Becomes("--port"), &["--port VALUE $PORT"]),
     (Becomes("--api-key"), &["--api-key VALUE $LLAMA_API_KEY"]),
@@ -79,12 +84,16 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
     (Becomes("--repeat-penalty"), &["--repeat-penalty VALUE $REPEAT_PENALTY"]),
     (Becomes("--presence-penalty"), &["--presence-penalty VALUE $PRESENCE_PENALTY"]),
     (Becomes("--frequency-penalty"), &["--frequency-penalty VALUE $FREQUENCY_PENALTY"]),
+    (Becomes("--typical-p"), &["--typical --typical-p VALUE"]),
+    (Becomes("--top-n-sigma"), &["--top-nsigma --top-n-sigma VALUE"]),
+    (Becomes("--sampler-seq"), &["--sampler-seq --sampling-seq VALUE"]),
+    (Converted("--dry-sequence-breaker", unescape), &["--dry-sequence-breaker VALUE"]),
     (Becomes("--chat-template"), &["--chat-template VALUE $CHAT_TEMPLATE"]),
     (Becomes("--chat-template-file"), &["--chat-template-file VALUE $CHAT_TEMPLATE_FILE"]),
     (Becomes(VARIABLES), &["--chat-template-kwargs VALUE $CHAT_TEMPLATE_KWARGS"]),
     (Becomes("--reasoning-format"), &["--reasoning-format VALUE $THINK"]),
     (Converted(VARIABLES, thinking), &["-rea --reasoning VALUE $REASONING =auto"]),
-    (Converted(VARIABLES, budget), &["--reasoning-budget VALUE $THINK_BUDGET =-1"]),
+    (Becomes("--reasoning-budget"), &["--reasoning-budget VALUE $THINK_BUDGET"]),
     (Converted(VARIABLES, effort), &["--reasoning-effort VALUE $REASONING_EFFORT =default"]),
     (
         NoEffect("candor always does this"),
@@ -196,40 +205,15 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
     ),
     (
         NoEffect("it tunes a sampler that is off"),
-        &[
-            "--mirostat-lr VALUE",
-            "--mirostat-ent VALUE",
-            "--xtc-threshold VALUE",
-            "--dynatemp-exp VALUE",
-            "--dry-base VALUE",
-            "--dry-allowed-length VALUE",
-            "--dry-penalty-last-n VALUE",
-            "--dry-sequence-breaker VALUE",
-            "--adaptive-decay VALUE",
-        ],
+        &["--mirostat-lr VALUE", "--mirostat-ent VALUE", "--dynatemp-exp VALUE", "--adaptive-decay VALUE"],
     ),
     (
-        Refused("candor's samplers are the penalties, top-k, top-p, min-p and temperature, in that order"),
-        &[
-            "--samplers --sampler-seq --sampling-seq VALUE",
-            "--typical --typical-p VALUE =1",
-            "--top-nsigma --top-n-sigma VALUE =-1 =0",
-            "--mirostat VALUE =0",
-            "--xtc-probability VALUE =0",
-            "--dry-multiplier VALUE =0",
-            "--dynatemp-range VALUE =0",
-            "--adaptive-target VALUE =-1",
-        ],
+        Refused("`candor serve --help` lists the samplers that there are"),
+        &["--mirostat VALUE =0", "--dynatemp-range VALUE =0", "--adaptive-target VALUE =-1"],
     ),
     (
         Refused("Only a request can ask for this"),
-        &[
-            "-l --logit-bias VALUE",
-            "--grammar VALUE",
-            "--grammar-file VALUE",
-            "-j --json-schema VALUE",
-            "-jf --json-schema-file VALUE",
-        ],
+        &["-l --logit-bias VALUE", "-j --json-schema VALUE", "-jf --json-schema-file VALUE"],
     ),
     (
         Refused("Set the template's own variable for this with --chat-template-kwargs"),
@@ -247,16 +231,6 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
     (
         Refused("Merge it into the weights"),
         &["--lora VALUE", "--lora-scaled VALUE", "--control-vector VALUE", "--control-vector-scaled VALUE"],
-    ),
-    (
-        Refused("To extend the window, use --rope-scaling, --rope-scale, --yarn-orig-ctx and --rope-magnitude"),
-        &[
-            "--override-kv VALUE",
-            "--yarn-ext-factor VALUE $YARN_EXT_FACTOR =-1",
-            "--yarn-attn-factor VALUE $YARN_ATTN_FACTOR =-1",
-            "--yarn-beta-fast VALUE $YARN_BETA_FAST =-1",
-            "--yarn-beta-slow VALUE $YARN_BETA_SLOW =-1",
-        ],
     ),
     (
         Refused("--on-overflow truncate drops whole messages instead, and says so in the reply"),
@@ -316,14 +290,6 @@ fn first(names: &str) -> Option<String> {
     names.split(',').next().map(str::to_owned)
 }
 
-fn device(name: &str) -> Option<String> {
-    match name {
-        "none" => Some("cpu".into()),
-        "CUDA0" => Some("cuda".into()),
-        _ => Some(name.into()),
-    }
-}
-
 /// llama-server reads a backslash in a stop string as C does, and leaves one that begins no escape.
 fn unescape(text: &str) -> Option<String> {
     let (mut bytes, mut rest) = (Vec::new(), text.as_bytes());
@@ -351,10 +317,6 @@ fn reciprocal(scale: &str) -> Option<String> {
 
 fn thinking(value: &str) -> Option<String> {
     switch(value).map(|on| json!({"enable_thinking": on}).to_string())
-}
-
-fn budget(tokens: &str) -> Option<String> {
-    thinking("off").filter(|_| tokens == "0")
 }
 
 fn effort(level: &str) -> Option<String> {

@@ -39,10 +39,11 @@ fn flags_keep_their_meaning() {
         ("-ot a=CUDA0,b=CPU -ncmoe 3 -cmoe", "--override-tensor=a=CUDA0,b=CPU --n-cpu-moe=3 --cpu-moe"),
         ("-hf a/b:Q8_0", "--model=hf:a/b:Q8_0"),
         ("-hff m.gguf -hf a/b:Q8_0", "--model=hf:a/b:m.gguf"),
-        ("--rope-freq-scale 0.25 --typical 1.0 -dev none", "--rope-scale=4 --device=cpu"),
+        ("--rope-freq-scale 0.25 --typical 1.0 -dev none", "--rope-scale=4 --typical-p=1.0 --device=none"),
         ("-a one,two -r -fa -m a=b_c", "--alias=one --stop=-fa --model=a=b_c"),
         (r"-r \nUser:\x21\\n\q", "--stop=\nUser:!\\n\\q"),
-        ("--reasoning-budget 0", r#"--chat-template-kwargs={"enable_thinking":false}"#),
+        ("-ctk q8_0 --dry-base 2", "--kv-type=q8_0/f16 --dry-base 2"),
+        ("--reasoning off", r#"--chat-template-kwargs={"enable_thinking":false}"#),
     ];
     for (given, expected) in cases {
         assert_becomes(&format!("candor {given}"), &format!("serve {expected}"));
@@ -71,9 +72,9 @@ fn what_would_change_results_is_refused_by_name() {
     let cases = [
         ("candor --lora x", "--lora"),
         ("candor --mirostat 2", "--mirostat"),
-        ("candor -ctk q8_0", "-ctv"),
-        ("candor -ctk q4_0 -ctv q4_0", "q4_0"),
-        ("candor --reasoning-budget 100", "--reasoning-budget 100"),
+        ("candor --lora x --novel -ctk q5_1", "q5_1"),
+        ("candor --lora x --novel -ctk q5_1", "--novel"),
+        ("candor --lora x --reasoning maybe", "--reasoning maybe"),
         ("candor -mxy z", "-mxy"),
         ("LLAMA_ARG_REASONING_PRESERVE=0 candor -m x", "LLAMA_ARG_REASONING_PRESERVE"),
         ("candor -c", "-c needs a value"),

@@ -11,6 +11,7 @@ use super::{Branch, CacheScope, Engine, Event, FinishReason, Job, PoolSizes};
 use crate::allowance::Allowance;
 
 mod recurrent;
+mod sampler;
 
 const FULL: &[PagePolicy] = &[PagePolicy::of_tokens(None)];
 const MIXED: &[PagePolicy] = &[PagePolicy::of_tokens(None), PagePolicy::of_tokens(Some(100))];

@@ -20,7 +20,7 @@ fn values_of_every_kind_keep_their_text() {
         assert_eq!(found[0].1.to_string().replace("-1e-05", "-0.00001"), arguments.to_string(), "{written}");
     }
     let deep = format!("{{a:{}", "[".repeat(100_000));
-    for broken in ["{a:word}", "{a:1 b:2}", "{a}", "{a:1,}", "{:1}", "[1]", "{a:'open}", &deep] {
+    for broken in ["{a:word}", "{a:1 b:2}", "{a}", "{a:1,,}", "{:1}", "[1]", "{a:'open}", &deep] {
         let Parsed { text, warnings, .. } = parse(&expect(GEMMA, OutputOptions::default()), [&*call(broken)]);
         assert_eq!((text, warnings), (call(broken), vec![ParseWarning::MalformedCall]));
     }

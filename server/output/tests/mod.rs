@@ -1,11 +1,13 @@
 //! Every syntax on a reply as its models write it: parsed in any split, and matched against its own grammar.
 
 mod delimited;
+mod gbnf;
 mod grammar;
 mod json;
 mod limits;
 mod parsing;
 mod python;
+mod repairs;
 
 use candor_models::Token;
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
@@ -165,7 +167,7 @@ fn parse<'a>(expected: &Arc<OutputFormat>, pieces: impl IntoIterator<Item = &'a 
     pieces.into_iter().for_each(|piece| parser.push(piece, &mut delta));
     parser.finish(&mut delta);
     let warnings = parser.warnings().to_vec();
-    let calls = delta.calls.into_iter().map(|call| (call.name, serde_json::from_str(call.arguments.get()).unwrap()));
+    let calls = delta.calls.into_iter().map(|call| (call.name, serde_json::from_str(&call.arguments).unwrap()));
     Parsed { reasoning: delta.reasoning, text: delta.text, calls: calls.collect(), warnings }
 }
 

@@ -137,7 +137,7 @@ fn what_is_not_a_call_is_text() {
 fn the_slips_that_models_make_are_understood() {
     let nested = "<parameter=b>\n1\n</parameter>\n</function> or </parameter> alone";
     let cases = [
-        ("<tool_call>", r#"<tool_call>{"arguments": "{\"a\": 1}", "name": "f"}</tool_call>"#.into(), json!({"a": 1})),
+        ("<tool_call>", r#"<tool_call>{"arguments": {"a": 1}, "name": "f"}"#.into(), json!({"a": 1})),
         (
             "<parameter=",
             "<function=f>\n<parameter=a>\nTrue\n</parameter>\n</function>\n</tool_call>".into(),

@@ -18,7 +18,7 @@ fn literals_are_read_as_python_or_json_writes_them() {
     for (written, arguments) in cases {
         assert_eq!(parsed(&expect(LFM, OutputOptions::default()), &call(written)).calls[0].1, arguments, "{written}");
     }
-    for broken in ["1", "a=word", "a=1 b=2", "a={1: 2}", "a='open", &format!("a={}", "[".repeat(100_000))] {
+    for broken in ["1", "a=word", "a=1 b=2", "a={1, 2}", "a='open", &format!("a={}", "[".repeat(100_000))] {
         let Parsed { text, warnings, .. } = parse(&expect(LFM, OutputOptions::default()), [&*call(broken)]);
         assert_eq!((text, warnings), (call(broken), vec![ParseWarning::MalformedCall]));
     }

@@ -71,7 +71,7 @@ impl Device for FakeDevice<'_> {
         let (count, on_card) = (layers.len() as u64, u64::from(self.name != "cpu"));
         let group = |&(window, bytes): &(Option<usize>, u64)| CacheGroup {
             policy: PagePolicy::of_tokens(window),
-            page_bytes: count * bytes * if kv == KvType::F16 { 32 } else { 17 },
+            page_bytes: count * bytes * (kv.keys.tile_bytes() + kv.values.tile_bytes()) as u64 / 128,
         };
         Footprint {
             weights_bytes: count * self.case.layer_bytes,

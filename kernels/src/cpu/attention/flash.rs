@@ -7,10 +7,10 @@
 use std::ops::Range;
 
 use super::scratch::BLOCK_PAGES;
-use crate::cpu::kv_cache::{CpuKvCache, SCALES, TILE};
+use crate::cpu::kv_cache::{CpuKvCache, TILE, load_line, scales_at};
 use crate::cpu::rowwise::{add_scaled, scale, soft_cap};
 use crate::cpu::simd::{Simd, with_const};
-use crate::{KvType, PageId};
+use crate::{KvFormat, PageId};
 
 const BLOCK_TOKENS: usize = BLOCK_PAGES * TILE;
 const MOST_QUERIES: usize = 8;
@@ -97,7 +97,7 @@ impl FlashAttention<'_> {
     ) {
         let (cache, spec, table, count) = (self.cache, &self.cache.spec, self.block_table, self.positions.len());
         let (key_width, value_width) = (self.queries.len() / count, sums.len() / count);
-        let key_bytes = key_width / TILE * cache.kv.tile_bytes();
+        let (key_bytes, value_format) = (cache.key_bytes(), cache.value_format());
         softmax.fill(OnlineSoftmax::EMPTY);
         sums.fill(0.0);
         let mut scores = [0.0; MOST_QUERIES * BLOCK_TOKENS];
@@ -132,7 +132,7 @@ impl FlashAttention<'_> {
                     let tiles = KvTiles { starts: keys, run: key_width / TILE, offset: 0 };
                     matmul::<S, true>(
                         s,
-                        cache.kv,
+                        cache.kv.keys,
                         queries,
                         key_width,
                         tiles,
@@ -160,11 +160,12 @@ impl FlashAttention<'_> {
                     }
                 });
                 for tile in 0..value_width / TILE {
-                    let tiles = KvTiles { starts: &values[seen.clone()], run: 1, offset: tile * cache.kv.tile_bytes() };
+                    let tiles =
+                        KvTiles { starts: &values[seen.clone()], run: 1, offset: tile * value_format.tile_bytes() };
                     let weights = &scores[..rows.len() * BLOCK_TOKENS];
                     matmul::<S, false>(
                         s,
-                        cache.kv,
+                        value_format,
                         weights,
                         BLOCK_TOKENS,
                         tiles,
@@ -213,7 +214,7 @@ fn weigh<S: Simd>(s: S, scores: &mut [f32], visible: Range<usize>, softmax: &mut
 #[inline(always)]
 fn matmul<S: Simd, const KEYS: bool>(
     s: S,
-    kv: KvType,
+    format: KvFormat,
     a: &[f32],
     a_width: usize,
     tiles: KvTiles,
@@ -223,9 +224,11 @@ fn matmul<S: Simd, const KEYS: bool>(
     assert!(tiles.starts.len() * tiles.run * TILE <= a_width);
     macro_rules! with_rows {
         ($rows:expr) => {
-            match kv {
-                KvType::F16 => matmul_rows::<S, false, KEYS, { $rows }>(s, a, a_width, tiles, out, out_width),
-                KvType::Q8_0 => matmul_rows::<S, true, KEYS, { $rows }>(s, a, a_width, tiles, out, out_width),
+            match format {
+                KvFormat::F16 => matmul_rows::<S, 0, KEYS, { $rows }>(s, a, a_width, tiles, out, out_width),
+                KvFormat::Bf16 => matmul_rows::<S, 1, KEYS, { $rows }>(s, a, a_width, tiles, out, out_width),
+                KvFormat::Q8_0 => matmul_rows::<S, 2, KEYS, { $rows }>(s, a, a_width, tiles, out, out_width),
+                KvFormat::Q4_0 => matmul_rows::<S, 3, KEYS, { $rows }>(s, a, a_width, tiles, out, out_width),
             }
         };
     }
@@ -238,7 +241,7 @@ fn matmul<S: Simd, const KEYS: bool>(
 
 /// `a` has `M` rows or, on a tier whose tiles are not in registers, up to so many.
 #[inline(never)]
-fn matmul_rows<S: Simd, const BYTES: bool, const KEYS: bool, const M: usize>(
+fn matmul_rows<S: Simd, const FORMAT: usize, const KEYS: bool, const M: usize>(
     s: S,
     a: &[f32],
     a_width: usize,
@@ -247,7 +250,8 @@ fn matmul_rows<S: Simd, const BYTES: bool, const KEYS: bool, const M: usize>(
     out_width: usize,
 ) {
     vectorized!(s, {
-        let tile_bytes = if BYTES { KvType::Q8_0 } else { KvType::F16 }.tile_bytes();
+        let (format, tile_bytes) = const { (KvFormat::ALL[FORMAT], KvFormat::ALL[FORMAT].tile_bytes()) };
+        let is_scaled = const { KvFormat::ALL[FORMAT].bits() < 16 };
         // Few queries take a whole line at once, to have enough independent sums.
         let vectors = if M <= 2 { TILE / S::LANES } else { 2 };
         for first in (0..TILE).step_by(vectors * S::LANES) {
@@ -266,9 +270,12 @@ fn matmul_rows<S: Simd, const BYTES: bool, const KEYS: bool, const M: usize>(
                     // SAFETY: the caller's tiles are a head's, and `a` has 32 numbers in each row for each of them.
                     unsafe {
                         let (tile, mut scales) = (start.add(offset), [0.0; TILE]);
-                        if BYTES {
+                        if is_scaled {
                             for lane in (0..TILE).step_by(S::LANES) {
-                                s.set(&mut scales[lane..], s.load_f16(tile.add(SCALES).cast::<u16>().add(lane)));
+                                s.set(
+                                    &mut scales[lane..],
+                                    s.load_f16(tile.add(scales_at(format)).cast::<u16>().add(lane)),
+                                );
                             }
                         }
                         for line in 0..TILE {
@@ -276,13 +283,12 @@ fn matmul_rows<S: Simd, const BYTES: bool, const KEYS: bool, const M: usize>(
                             let mut elements = [s.splat(0.0); 4];
                             for (v, elements) in elements[..vectors].iter_mut().enumerate() {
                                 let lane = first + v * S::LANES;
-                                *elements = if BYTES {
+                                *elements = load_line(s, format, tile, KEYS, line, lane);
+                                if is_scaled {
                                     let scale =
                                         if KEYS { s.load(scales.as_ptr().add(lane)) } else { s.splat(scales[line]) };
-                                    s.mul(s.load_i8(tile.add(line * TILE + lane).cast()), scale)
-                                } else {
-                                    s.load_f16(tile.cast::<u16>().add(line * TILE + lane))
-                                };
+                                    *elements = s.mul(*elements, scale);
+                                }
                             }
                             for (m, sums) in sums.iter_mut().enumerate() {
                                 let factor = s.splat(a.add(m * a_width + line).read());

@@ -9,7 +9,7 @@ pub(super) mod split;
 
 use std::f32::consts::LOG2_E;
 
-use super::kv_cache::{CpuKvCache, KvSlot, TILE};
+use super::kv_cache::{CpuKvCache, KvSlot, TILE, spread};
 use super::region::Activations;
 use super::rowwise::{apply_gate, normalize, rotate, scale};
 use super::simd::Simd;
@@ -46,11 +46,11 @@ impl CpuState {
                     // SAFETY: the batch has checked that no two of its rows have the same slot, and this task alone has
                     // this head of them.
                     unsafe {
-                        cache.write(s, at, 0, key, !spec.latent);
+                        cache.write(s, at, key, true);
                         if !spec.latent {
                             pad(value, values.row(row), head, spec.value_dim);
                             normalize(s, value, spec.value_norm.as_ref());
-                            cache.write(s, at, key.len() / TILE, value, false);
+                            cache.write(s, at, value, false);
                         }
                     }
                 }
@@ -88,6 +88,9 @@ impl CpuState {
                         pad(query, input.row(row), head, spec.key_dim);
                         normalize(s, query, attention.query_norm.as_ref());
                         rotate(query, &spec.rope, cos_sin.row(row));
+                        if cache.kv.spreads_keys(spec) {
+                            spread(query);
+                        }
                         scale(query, attention.scale_at(positions[index]) * LOG2_E);
                     }
                 });

@@ -94,7 +94,7 @@ impl CpuState {
                     let entry = values.part(row, 0..dim);
                     normalize(s, entry, spec.key_norm.as_ref());
                     rotate(entry, rope, cos_sin);
-                    cache.write(s, KvSlot { page, head: 0, slot }, 0, entry, false);
+                    cache.write(s, KvSlot { page, head: 0, slot }, entry, true);
                 });
             }
         });

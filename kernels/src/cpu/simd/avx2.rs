@@ -140,7 +140,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         unsafe fn load_bf16(at: *const u16) -> __m256 {
             _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(at.cast()))))
         }
-        unsafe fn load_i8(at: *const i8) -> __m256 { _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(at.cast()))) }
+        unsafe fn load_bytes(at: *const i8) -> __m256i { _mm256_cvtepi8_epi32(_mm_loadl_epi64(at.cast())) }
         unsafe fn store(at: *mut f32, a: __m256) { _mm256_storeu_ps(at, a) }
         unsafe fn store_f16(at: *mut u16, a: __m256) {
             _mm_storeu_si128(at.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a))

@@ -102,7 +102,7 @@ impl Simd for Avx512 {
         unsafe fn load_bf16(at: *const u16) -> __m512 {
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(at.cast()))))
         }
-        unsafe fn load_i8(at: *const i8) -> __m512 { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(at.cast()))) }
+        unsafe fn load_bytes(at: *const i8) -> __m512i { _mm512_cvtepi8_epi32(_mm_loadu_si128(at.cast())) }
         unsafe fn store(at: *mut f32, a: __m512) { _mm512_storeu_ps(at, a) }
         unsafe fn store_f16(at: *mut u16, a: __m512) {
             _mm256_storeu_si256(at.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a))

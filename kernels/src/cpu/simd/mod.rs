@@ -96,7 +96,8 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
     unsafe fn load(self, at: *const f32) -> Self::F;
     unsafe fn load_f16(self, at: *const u16) -> Self::F;
     unsafe fn load_bf16(self, at: *const u16) -> Self::F;
-    unsafe fn load_i8(self, at: *const i8) -> Self::F;
+    /// A lane for each.
+    unsafe fn load_bytes(self, at: *const i8) -> Self::I;
     unsafe fn store(self, at: *mut f32, a: Self::F);
     unsafe fn store_f16(self, at: *mut u16, a: Self::F);
 

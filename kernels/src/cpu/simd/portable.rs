@@ -150,9 +150,9 @@ impl Simd for Portable {
         unsafe { at.cast::<[u16; LANES]>().read_unaligned() }.map(|bits| f32::from_bits(u32::from(bits) << 16))
     }
 
-    unsafe fn load_i8(self, at: *const i8) -> F {
+    unsafe fn load_bytes(self, at: *const i8) -> I {
         // SAFETY: see `load`.
-        unsafe { at.cast::<[i8; LANES]>().read() }.map(f32::from)
+        unsafe { at.cast::<[i8; LANES]>().read() }.map(|byte| byte as u32)
     }
 
     unsafe fn store(self, at: *mut f32, a: F) {

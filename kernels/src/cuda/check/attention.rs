@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::case::{CheckCase, OUT, PAGES, SPARE, X, Y, Z, chunk, norm, read};
+use super::case::{CheckCase, OUT, PAGES, SPARE, X, Y, Z, cache_tolerance, chunk, norm, read};
 use crate::cuda::modules::HeadWidths;
 use crate::{
     Attention, CacheId, GateActivation, KvCache, KvType, PAGE_TOKENS, PageId, Rope, RopeStyle, SynthRng, Temperature,
@@ -39,7 +39,8 @@ pub(super) fn all() -> Vec<CheckCase> {
             value_norm: (!latent && index % 4 != 1).then(|| norm(value_dim)),
             ..KvCache::plain(CacheId(0), [2, 2, 1, 1, 1, 1, 2, 1, 1, 1][index], key_dim, rope)
         };
-        cases.extend([KvType::F16, KvType::Q8_0].map(|kv| like(&attention, &cache, kv)));
+        let other = [KvType::Q4_0, KvType::BF16, KvType::Q8_0_Q4_0][index % 3];
+        cases.extend([KvType::F16, KvType::Q8_0, other].map(|kv| like(&attention, &cache, kv)));
     }
     cases
 }
@@ -70,7 +71,7 @@ pub(super) fn like(attention: &Attention, cache: &KvCache, kv: KvType) -> CheckC
     let features =
         format!("{} rotated pairs, window {window:?}, cap {:?}", cache.rope.frequencies.len(), attention.logit_cap);
     let name = format!("{heads} heads on {kv_heads}, {key_dim} and {value_dim} wide, {features}, {kv}");
-    let mut case = CheckCase::new(name, LONG, if kv == KvType::F16 { 0.02 } else { 0.2 }, move |backend| {
+    let mut case = CheckCase::new(name, LONG, cache_tolerance(kv), move |backend| {
         let (mut rng, mut results) = (SynthRng(2), Vec::new());
         let mut starts = [0, 0];
         let mut tables = [0, 1].map(|n| [(0..8).map(|page| PageId(page * 3 % 8 * 2 + n)).collect::<Vec<_>>()]);

@@ -124,3 +124,8 @@ pub(super) fn norm(len: usize) -> RmsNorm {
     let weights: Vec<f32> = SynthRng(len as u64).values(len).iter().map(|value| 1.0 + 0.2 * value).collect();
     RmsNorm { weight: weights.into(), epsilon: 1e-5 }
 }
+
+/// The reference keeps a cache in f32. A value from the wrong place is off by 3 or more.
+pub(super) fn cache_tolerance(kv: KvType) -> f32 {
+    [0.02, 0.1, 0.2, 1.5][(kv.keys as usize).max(kv.values as usize)]
+}

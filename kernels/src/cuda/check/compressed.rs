@@ -20,7 +20,7 @@ pub(super) fn all() -> Vec<CheckCase> {
     let layers = [(64, None), (160, Some((4, true))), (64, Some((128, false))), (32, Some((16, false)))];
     let mut cases = Vec::new();
     for (dim, compression) in layers {
-        cases.extend([KvType::F16, KvType::Q8_0].map(|kv| case(dim, compression, kv)));
+        cases.extend([KvType::F16, KvType::Q8_0, KvType::Q4_0].map(|kv| case(dim, compression, kv)));
     }
     cases.extend([(4, false), (3, false), (4, true)].map(|(hc_mult, last)| hyper_connection(hc_mult, last)));
     cases
@@ -51,7 +51,7 @@ pub(super) fn case(dim: usize, compression: Option<(usize, bool)>, kv: KvType) -
     let attention = Attention { query_norm, sinks, ..Attention::plain(HEADS, dim) };
     let window = KvCache { window: Some(20), ..latent(0, dim) };
     let name = format!("entries {dim} wide, compressed by {compression:?}, {kv}");
-    let mut case = CheckCase::new(name, LONG, if kv == KvType::F16 { 0.02 } else { 0.2 }, move |backend| {
+    let mut case = CheckCase::new(name, LONG, super::case::cache_tolerance(kv), move |backend| {
         let (mut rng, mut results, mut starts) = (SynthRng(2), Vec::new(), [0, 0]);
         let tables =
             [0, 1].map(|n| [3, 5].map(|by| (0..8).map(|page| PageId(page * by % 8 * 2 + n)).collect::<Vec<_>>()));

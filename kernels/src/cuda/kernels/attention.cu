@@ -142,8 +142,7 @@ DEVICE void attend_tile(const AttentionParams& p, Prepare prepare) {
     __syncthreads();
     flash.take_queries(tokens[0]);
 
-    const int key = padded(p.key_dim), own = flash.first_query() + lane() / 4;
-    const TokenLayout layout = {key, padded(p.result.dim), p.cache.width == key ? 0 : key};
+    const int own = flash.first_query() + lane() / 4;
     const int positions[2] = {tile.position(own), tile.position(own + 8)};
     // Each turn loads one step and, with two stages, computes the one before it meanwhile.
 #pragma unroll 1
@@ -152,9 +151,17 @@ DEVICE void attend_tile(const AttentionParams& p, Prepare prepare) {
         __syncthreads();
         if (next < tile.end) {
             const int at = next * STEP, start = at % PAGE_TOKENS, first = tile.oldest - at, last = tile.newest - at;
-            const u8* const page = p.cache.head(p.batch.page(tile.chunk_index, at / PAGE_TOKENS), blockIdx.y);
-            if (p.cache.q8) load_step<true>(tokens[next % STAGES], page, p.cache.width, layout, start, first, last);
-            else load_step<false>(tokens[next % STAGES], page, p.cache.width, layout, start, first, last);
+            const u32 page = p.batch.page(tile.chunk_index, at / PAGE_TOKENS);
+#pragma unroll 1
+            for (int of_values = 0; of_values < (LATENT ? 1 : 2); of_values++) {
+                const PagePart part = p.cache.part(page, blockIdx.y, of_values);
+                const int columns = of_values ? padded(p.result.dim) : part.width;
+                u16* const to = tokens[next % STAGES] + of_values * KEY;
+                if (part.format == KV_F16) load_step<KV_F16>(to, part, columns, start, first, last);
+                else if (part.format == KV_Q8_0) load_step<KV_Q8_0>(to, part, columns, start, first, last);
+                else if (part.format == KV_Q4_0) load_step<KV_Q4_0>(to, part, columns, start, first, last);
+                else load_step<KV_BF16>(to, part, columns, start, first, last);
+            }
         }
         if (STAGES == 1) finish_copies(), __syncthreads();
         const int step = next + 1 - STAGES, ages[2] = {positions[0] - step * STEP, positions[1] - step * STEP};
@@ -192,7 +199,7 @@ KERNEL(THREADS, 2) attend_few(AttentionParams p, QueryParams queries, NewTokens 
             const float factor = queries.factor(position);
 #pragma unroll 2
             for (int at = lane(); at < KEY; at += 32) {
-                to[query * QUERY_STRIDE + at] = (u16)pack_halves(factor * head.rotated(at, rope, position), 0.0f);
+                to[query * QUERY_STRIDE + at] = queries.finished(factor * head.rotated(at, rope, position));
             }
         }
     });

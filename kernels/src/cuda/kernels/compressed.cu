@@ -52,22 +52,33 @@ KERNEL(128) compress(BatchView batch, CompressorParams p, int ratio, float* out)
     }
 }
 
-// One token or entry in a cache. `scales` is null unless it is in q8_0.
+// One token or entry in a cache.
 struct Entry {
     const u8* values;
-    const u16* scales;
+    // How many bytes further on its scales are.
+    int scales, format;
 
     DEVICE void get_eight(float (&out)[8], int at) const {
-        if (scales) {
-            const u32 words[2] = {load<u32>(values + at), load<u32>(values + at + 4)};
-            const float step = half_to_float(load<u16>(scales + at / 32));
-#pragma unroll
-            for (int i = 0; i < 8; i++) out[i] = byte_to_float(words[i / 4], i % 4) * step;
-        } else {
+        if (bits_of(format) == 16) {
             const Quad quad = load_quad(values + 2 * at);
-#pragma unroll
-            for (int i = 0; i < 8; i++) out[i] = half_to_float(quad.words[i / 2] >> i % 2 * 16);
+            if (format == KV_F16) decode<KV_F16>(out, quad.words, 1.0f);
+            else decode<KV_BF16>(out, quad.words, 1.0f);
+            return;
         }
+        const float step = half_to_float(load<u16>(values + scales + at / 32 * 2));
+        if (format == KV_Q8_0) {
+            const u32 words[2] = {load<u32>(values + at), load<u32>(values + at + 4)};
+            decode<KV_Q8_0>(out, words, step);
+        } else {
+            const u32 word = load<u32>(values + at / 2);
+            decode<KV_Q4_0>(out, &word, step);
+        }
+    }
+
+    template <int FORMAT>
+    DEVICE static void decode(float (&out)[8], const u32* words, float step) {
+#pragma unroll
+        for (int i = 0; i < 8; i++) out[i] = step * cached_value(FORMAT, words, i);
     }
 };
 
@@ -78,17 +89,16 @@ struct CacheView {
 
     DEVICE Entry entry(int chunk, int index) const {
         const i64 cell = batch.cell(cache, chunk, index);
-        const u8* const page = cache.head(cell / PAGE_TOKENS, 0);
-        const int dim = cache.width, at = cell % PAGE_TOKENS * dim;
-        if (cache.q8) return {page + at, (const u16*)(page + PAGE_TOKENS * dim) + at / 32};
-        return {page + 2 * at, nullptr};
+        const PagePart part = cache.part(cell / PAGE_TOKENS, 0, false);
+        const int at = cell % PAGE_TOKENS * part.width;
+        return {part.code(at), (int)((u8*)part.scale(at) - part.code(at)), part.format};
     }
 };
 
 // With eight values of a query, which are halves.
 DEVICE float dot_eight(const float (&key)[8], const u16* query) {
     float values[8], sum = 0.0f;
-    Entry{(const u8*)query, nullptr}.get_eight(values, 0);
+    Entry{(const u8*)query, 0, KV_F16}.get_eight(values, 0);
 #pragma unroll
     for (int i = 0; i < 8; i++) sum += key[i] * values[i];
     return sum;

@@ -21,38 +21,39 @@ constexpr int STEP = WIDTH <= 256 ? 32 : 16, STAGES = WIDTH <= 576 ? 2 : 1;
 // Padding keeps the eight rows of a matrix load in different banks.
 constexpr int QUERY_STRIDE = KEY + 8, TOKEN_STRIDE = WIDTH + 8;
 
-// Where a model's heads lie in a token of the cache.
-struct TokenLayout {
-    int key, value, value_at;
-
-    // Of a column of shared memory, or -1 for padding.
-    DEVICE int source(int col) const {
-        return col < KEY ? (col < key ? col : -1) : col - KEY < value ? value_at + col - KEY : -1;
-    }
-};
-
-// Loads the tokens of `page` from `start` on. Those outside first..=last become zeros: their place may hold anything.
-// The newest may come from this very launch, so nothing here goes through the read-only cache.
-template <bool Q8>
-DEVICE void load_step(u16* to, const u8* page, int width, TokenLayout layout, int start, int first, int last) {
-    constexpr int PIECE = Q8 ? 16 : 8, PIECES = STEP * WIDTH / PIECE;
+// Loads `columns` of the keys or values in `part`, of the tokens from `start` on. Those outside first..=last become zeros:
+// their place may hold anything. The newest may come from this very launch, so nothing goes through the read-only cache.
+template <int FORMAT>
+DEVICE void load_step(u16* to, PagePart part, int columns, int start, int first, int last) {
+    static_assert(LATENT || KEY == VALUE, "keys and values are loaded alike");
+    constexpr int PIECE = FORMAT == KV_F16 ? 8 : 16, PIECES = STEP * KEY / PIECE;
+    part.format = FORMAT;
 #pragma unroll 4
     for (u32 piece = threadIdx.x; piece < PIECES; piece += THREADS) {
-        const int token = piece / (WIDTH / PIECE), col = piece % (WIDTH / PIECE) * PIECE, source = layout.source(col);
-        const bool wanted = token >= first && token <= last && source >= 0;
-        const u32 at = wanted ? (start + token) * width + source : 0;
+        const int token = piece / (KEY / PIECE), col = piece % (KEY / PIECE) * PIECE;
+        const bool wanted = token >= first && token <= last && col < columns;
+        const u32 at = wanted ? (start + token) * part.width + col : 0;
         u16* const place = to + token * TOKEN_STRIDE + col;
-        if (Q8) {
-            const Quad codes = as_quad(__ldcg((const uint4*)(page + at)));
-            const u16 step_bits = __ldcg((const u16*)(page + PAGE_TOKENS * width) + at / 32);
-            const float step = wanted ? half_to_float(step_bits) : 0.0f;
-            float values[16];
-#pragma unroll
-            for (int i = 0; i < 16; i++) values[i] = step * byte_to_float(codes.words[i / 4], i % 4);
-            store_halves(place, values);
-        } else {
-            start_copy(place, page + 2 * at, wanted);
+        if (FORMAT == KV_F16) {
+            start_copy(place, part.code(at), wanted);
+            continue;
         }
+        Quad codes[2];
+        if (FORMAT == KV_Q4_0) {
+            const float2 both = __ldcg((const float2*)part.code(at));
+            codes[0].words[0] = __float_as_uint(both.x), codes[0].words[1] = __float_as_uint(both.y);
+        } else {
+            codes[0] = as_quad(__ldcg((const uint4*)part.code(at)));
+            if (FORMAT == KV_BF16) codes[1] = as_quad(__ldcg((const uint4*)part.code(at) + 1));
+        }
+        const float step = FORMAT == KV_BF16 ? 1.0f : half_to_float(__ldcg(part.scale(at)));
+        float values[16];
+#pragma unroll
+        for (int i = 0; i < 16; i++) {
+            const bool is_second = FORMAT == KV_BF16 && i >= 8;
+            values[i] = wanted ? step * cached_value(FORMAT, codes[is_second].words, i - 8 * is_second) : 0.0f;
+        }
+        store_halves(place, values);
     }
 }
 

@@ -23,5 +23,5 @@ KERNEL(128) prepare_queries(BatchView batch, int rows, QueryParams queries, Rope
     if (p.row >= rows) return;
     const int position = batch.rows[p.row].position;
     const float value = queries.heads.head(p.row, p.head).rotated(p.at, rope, position) * queries.factor(position);
-    out[((i64)p.row * queries.heads.count + p.head) * width + p.at] = (u16)pack_halves(value, 0.0f);
+    out[((i64)p.row * queries.heads.count + p.head) * width + p.at] = queries.finished(value);
 }

@@ -50,12 +50,15 @@ struct HeadsParams {
 struct QueryParams {
     HeadsParams heads;
     float scale, beta;
-    i64 length;
+    int length, spreads;
 
     // What makes a query's products with keys logits in base 2.
     DEVICE float factor(int position) const {
-        return scale * LOG2_E * (position >= length ? 1.0f + beta * log1pf(position / (int)length) : 1.0f);
+        return scale * LOG2_E * (position >= length ? 1.0f + beta * log1pf(position / length) : 1.0f);
     }
+
+    // As a half. A warp has 32 values in a row.
+    DEVICE u16 finished(float value) const { return (u16)pack_halves(spreads ? spread(value) : value, 0.0f); }
 };
 
 struct NewTokens {
@@ -70,17 +73,27 @@ struct NewTokens {
         const int start = row.position + 1 - cache.ratio, past_key = at - padded(keys.dim);
         const float exact =
             past_key < 0 ? keys.head(index, head).rotated(at, rope, start) : values.head(index, head).plain(past_key);
-        const float value = clamp(exact, LARGEST_HALF);
+        const bool is_key = past_key < 0, spreads = is_key && cache.key_format == KV_Q4_0 && !cache.is_latent();
+        const float value = clamp(spreads ? spread(exact) : exact, LARGEST_HALF);
         const i64 cell = batch.cell(cache, row.chunk, row.position / cache.ratio);
-        u8* const page = cache.head(cell / PAGE_TOKENS, head);
-        const int place = cell % PAGE_TOKENS * cache.width + at;
-        if (cache.q8) {
-            // Attention expands these to halves again, and the largest step keeps that finite.
-            const float step = half_to_float(pack_halves(fminf(warp_max(fabsf(value)) / 127.0f, 515.0f), 0.0f));
-            page[place] = (u8)__float2int_rn(step > 0.0f ? clamp(value / step, 127.0f) : 0.0f);
-            if (lane() == 0) ((u16*)(page + PAGE_TOKENS * cache.width))[place / 32] = (u16)pack_halves(step, 0.0f);
-        } else {
-            ((u16*)page)[place] = (u16)pack_halves(value, 0.0f);
+        const PagePart part = cache.part(cell / PAGE_TOKENS, head, !is_key);
+        write(part, cell % PAGE_TOKENS * part.width + (is_key ? at : past_key), value);
+    }
+
+    // Attention expands every format to halves again, and the limits here keep those finite.
+    DEVICE static void write(PagePart part, int place, float value) {
+        if (bits_of(part.format) == 16) {
+            const u32 bits = __float_as_uint(clamp(value, 65280.0f)), brain = bits + 0x7fff + (bits >> 16 & 1) >> 16;
+            *(u16*)part.code(place) = part.format == KV_F16 ? pack_halves(value, 0.0f) : brain;
+            return;
         }
+        // In four bits, the value that is furthest from zero is -8 steps.
+        const bool is_byte = part.format == KV_Q8_0;
+        const float peak = warp_max(fabsf(value)), extreme = is_byte || warp_max(value) == peak ? peak : -peak;
+        const float step = half_to_float(pack_halves(is_byte ? fminf(peak / 127.0f, 515.0f) : extreme / -8.0f, 0.0f));
+        const int code = __float2int_rn(step != 0.0f ? clamp(value / step, is_byte ? 127.0f : 8.0f) : 0.0f);
+        const int nibble = min(code + 8, 15), next = __shfl_xor_sync(~0u, nibble, 1);
+        if (is_byte || lane() % 2 == 0) *part.code(place) = is_byte ? code : nibble | next << 4;
+        if (lane() == 0) *part.scale(place) = (u16)pack_halves(step, 0.0f);
     }
 };

@@ -10,6 +10,7 @@ use super::tokens::spelled;
 use crate::api::error::ApiError;
 use crate::api::request::Options;
 use crate::api::service::Service;
+use crate::engine::Sampling;
 
 pub(super) async fn props(State(service): State<Arc<Service>>) -> Json<Value> {
     let (model, window) = (&service.model, service.model.plan.window);
@@ -50,18 +51,15 @@ pub(super) async fn slots(State(service): State<Arc<Service>>, query: RawQuery) 
 pub(super) fn settings(options: &Options, window: usize) -> Value {
     let sampling = &options.sampling;
     let count = |count: usize| i64::try_from(count).unwrap_or(-1);
-    json!({
+    let mut settings = json!({
         "n_ctx": window,
         "n_predict": options.max_tokens.map_or(-1, count),
         "seed": sampling.seed.map_or(json!(-1), Value::from),
-        "temperature": sampling.temperature,
-        "top_k": sampling.top_k,
-        "top_p": sampling.top_p,
-        "min_p": sampling.min_p,
-        "repeat_last_n": count(sampling.repeat_last_n),
-        "repeat_penalty": sampling.repeat_penalty,
-        "presence_penalty": sampling.presence_penalty,
-        "frequency_penalty": sampling.frequency_penalty,
         "ignore_eos": options.ignore_eos,
-    })
+        "samplers": Value::from_iter(sampling.order.iter().map(|kind| kind.name())),
+        "dry_sequence_breakers": sampling.dry_sequence_breakers[..],
+    });
+    Sampling::REALS.iter().for_each(|real| settings[real.name] = json!(real.get(sampling)));
+    Sampling::COUNTS.iter().for_each(|whole| settings[whole.name] = count(whole.get(sampling)).into());
+    settings
 }

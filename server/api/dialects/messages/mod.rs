@@ -15,6 +15,7 @@ use crate::api::prompt;
 use crate::api::reply::Usage;
 use crate::api::reply::blocks::{self, BlockWriter, ContentBlock, Transcript};
 use crate::api::reply::wire::merged;
+use crate::api::request::RequestInput;
 use crate::api::service::{Service, Upload};
 use crate::engine::FinishReason;
 
@@ -32,7 +33,8 @@ async fn create(State(service): State<Arc<Service>>, upload: Upload) -> Result<R
 async fn count_tokens(State(service): State<Arc<Service>>, upload: Upload) -> Result<Json<Value>, ApiError> {
     let count = service.admit(upload, |model, fields| {
         let tokenizer = &model.tokenizer;
-        let mut tokens = tokenizer.encode(&prompt::rendered(model, read::conversation(fields)?)?, true);
+        let RequestInput::Chat(chat) = read::request(fields, &model.defaults.options)?.input else { return Ok(0) };
+        let mut tokens = tokenizer.encode(&prompt::rendered(model, chat)?, true);
         prompt::add_bos(tokenizer, &mut tokens);
         Ok(tokens.len())
     });
@@ -106,7 +108,7 @@ fn content(block: &ContentBlock) -> Value {
         ContentBlock::Reasoning(text) => json!({"type": "thinking", "thinking": text, "signature": SIGNATURE}),
         ContentBlock::Text(text) => json!({"type": "text", "text": text}),
         ContentBlock::Call(call) => {
-            json!({"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments})
+            json!({"type": "tool_use", "id": call.id, "name": call.name, "input": call.input().unwrap_or_default()})
         }
     }
 }

@@ -1,205 +1,110 @@
 //! The request of `/v1/messages`.
 
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::api::error::ApiError;
-use crate::api::request::chat::{text_of, variables, with_status};
-use crate::api::request::fields::{Fields, tagged};
+use crate::api::prompt::Omission;
+use crate::api::request::chat::{call, completed, continue_own, role, variables};
+use crate::api::request::content::{ContentText, result};
+use crate::api::request::fields::Fields;
 use crate::api::request::{Options, Request, RequestInput, options, tools};
-use crate::chat::{Conversation, Ending, Message, Role, Thinking, ToolCall};
-use crate::output::{OutputOptions, ToolChoice};
+use crate::chat::{Conversation, Message, Role, Thinking};
+use crate::output::ToolChoice;
 
-const UNSUPPORTED: &[(&str, &[&str])] = &[
-    ("mcp_servers", &["[]"]),
-    ("container", &[]),
-    ("context_management", &["{}", r#"{"edits": []}"#, KEEP_THINKING]),
-    ("n", &["1"]),
-    ("n_cmpl", &["1"]),
-];
+const UNSUPPORTED: &[(&str, &[&str])] = &[("container", &[]), ("n", &["1"]), ("n_cmpl", &["1"])];
 /// Claude Code sends this edit, which removes nothing.
 const KEEP_THINKING: &str = r#"{"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}"#;
 
-#[derive(Deserialize)]
-#[serde(expecting = "a message with a role and content")]
-struct BlocksMessage {
-    role: Role,
-    content: Value,
-}
-
-#[derive(Deserialize)]
-#[serde(tag = "type", rename_all = "snake_case")]
-enum WireBlock {
-    Text {
-        text: String,
-    },
-    Thinking {
-        thinking: String,
-    },
-    /// Another provider's reasoning, which only that provider can read.
-    RedactedThinking,
-    ToolUse {
-        id: String,
-        name: String,
-        input: Value,
-    },
-    ToolResult {
-        tool_use_id: String,
-        content: Option<Value>,
-        is_error: Option<bool>,
-    },
-}
-
-#[derive(Deserialize)]
-#[serde(expecting = "a tool with a name and an input_schema")]
-struct AnthropicTool {
-    r#type: Option<String>,
-    name: Option<String>,
-    description: Option<String>,
-    input_schema: Option<Value>,
-    strict: Option<bool>,
-}
-
-#[derive(Deserialize)]
-#[serde(expecting = "an object with a type")]
-struct WireChoice {
-    #[serde(flatten)]
-    kind: ChoiceKind,
-    disable_parallel_tool_use: Option<bool>,
-}
-
-#[derive(Deserialize, PartialEq)]
-#[serde(tag = "type", rename_all = "lowercase")]
-enum ChoiceKind {
-    Auto,
-    Any,
-    Tool { name: String },
-    None,
-}
-
-#[derive(Deserialize)]
-#[serde(tag = "type", rename_all = "lowercase")]
-enum WireThinking {
-    Enabled { budget_tokens: Option<usize> },
-    Adaptive,
-    Disabled,
-}
-
-#[derive(Default, Deserialize)]
-struct OutputConfig {
-    effort: Option<String>,
-    format: Option<Value>,
-}
-
 pub(super) fn request(fields: &Fields, defaults: &Options) -> Result<Request, ApiError> {
-    let options = options::read(fields, defaults)?;
-    let choice = fields.get::<WireChoice>("tool_choice")?;
-    let format = match fields.get::<OutputConfig>("output_config")?.and_then(|config| config.format) {
-        Some(format) => Some(("output_config.format", format)),
-        None => fields.get("output_format")?.map(|format| ("output_format", format)),
+    let mut options = options::read(fields, defaults)?;
+    options.stop = fields.get("stop_sequences")?.unwrap_or(options.stop);
+    let (choice, config) = (fields.object("tool_choice")?, fields.object("output_config")?);
+    options.output.single_call = choice.get("disable_parallel_tool_use")? == Some(true);
+    options.output.tool_choice = match &*choice.kind()? {
+        "any" => ToolChoice::Required,
+        "tool" => ToolChoice::Named(choice.require("name")?),
+        "auto" | "none" => ToolChoice::Auto,
+        "" if fields.raw("tool_choice").is_none() => ToolChoice::Auto,
+        _ => return Err(choice.invalid("type", "must be auto, any, tool or none")),
     };
-    let output = OutputOptions {
-        single_call: choice.as_ref().is_some_and(|choice| choice.disable_parallel_tool_use == Some(true)),
-        tool_choice: match choice.map(|choice| choice.kind) {
-            Some(ChoiceKind::Any) => ToolChoice::Required,
-            Some(ChoiceKind::Tool { name }) => ToolChoice::Named(name),
-            _ => ToolChoice::Auto,
-        },
-        schema: format.map_or(Ok(options.output.schema), |(field, format)| tools::schema(field, format))?,
-        ..options.output
-    };
-    let options = Options {
-        stop: fields.get("stop_sequences")?.unwrap_or(options.stop),
-        reasoning_budget: match fields.get("thinking")? {
-            Some(WireThinking::Enabled { budget_tokens }) => budget_tokens,
-            _ => None,
-        },
-        output,
-        ..options
-    };
-    Ok(Request { input: RequestInput::Chat(conversation(fields)?), options })
+    let formats = [
+        tools::schema(&config, "format", "output_config.format")?,
+        tools::schema(fields, "output_format", "output_format")?,
+    ];
+    options.output.schema = formats.into_iter().flatten().next().or(options.output.schema);
+    Ok(Request { input: RequestInput::Chat(conversation(fields, &choice, &config)?), options })
 }
 
-pub(super) fn conversation(fields: &Fields) -> Result<Conversation, ApiError> {
+fn conversation(fields: &Fields, choice: &Fields, config: &Fields) -> Result<Conversation, ApiError> {
     fields.refuse_unless_neutral(UNSUPPORTED)?;
+    fields.warn_unless_neutral(&[("context_management", &["{}", r#"{"edits": []}"#, KEEP_THINKING])])?;
     let mut chat = Conversation { variables: variables(fields)?, ..Conversation::default() };
-    for (index, wire) in fields.list("messages")?.into_iter().enumerate() {
-        messages(index, wire)?.into_iter().for_each(|message| chat.join(message));
+    for (index, wire) in fields.objects("messages")?.enumerate() {
+        messages(&wire?)?.into_iter().for_each(|message| chat.join(Message { origins: vec![index], ..message }));
     }
-    match chat.messages.last() {
-        None => return Err(ApiError::field("messages", "must have at least one message")),
-        Some(last) if last.role == Role::Assistant && last.tool_calls.is_empty() => chat.ending = Ending::Continued,
-        Some(_) => {}
+    if chat.messages.is_empty() {
+        return Err(ApiError::field("messages", "must have at least one message"));
     }
-    let system = fields.get("system")?.map(|system| text_of(system, "system")).transpose()?;
-    if let Some(content) = system.filter(|system| !system.is_empty()) {
-        chat.messages.insert(0, Message { role: Role::System, content, ..Message::default() });
+    continue_own(&mut chat);
+    let system = ContentText::default().read(fields, "system")?.message(Role::System);
+    if !system.content.is_empty() {
+        chat.messages.insert(0, system);
     }
-    if fields.get::<WireChoice>("tool_choice")?.is_none_or(|choice| choice.kind != ChoiceKind::None) {
-        chat.tools = fields.list("tools")?.into_iter().enumerate().map(tool).collect::<Result<_, _>>()?;
+    for tool in fields.objects("tools")? {
+        chat.tools.extend(definition(&tool?)?);
     }
-    chat.thinking = Thinking {
-        enabled: fields.get("thinking")?.and_then(|thinking| match thinking {
-            WireThinking::Enabled { .. } => Some(true),
-            WireThinking::Adaptive => None,
-            WireThinking::Disabled => Some(false),
-        }),
-        effort: fields.get::<OutputConfig>("output_config")?.unwrap_or_default().effort,
-        binding: None,
+    for server in fields.objects("mcp_servers")? {
+        server?.omit(Omission::Tool, "MCP server");
+    }
+    if choice.kind()? == "none" {
+        chat.tools.clear();
+    }
+    let thinking = fields.object("thinking")?;
+    let enabled = match &*thinking.kind()? {
+        "enabled" => Some(true),
+        "disabled" => Some(false),
+        "" | "adaptive" => None,
+        _ => return Err(thinking.invalid("type", "must be enabled, disabled or adaptive")),
     };
-    Ok(chat)
+    // Here an effort is also about the length of the answer, so it does not turn reasoning on.
+    chat.thinking = Thinking { enabled, effort: config.get("effort")?, budget: thinking.get("budget_tokens")? };
+    completed(chat)
 }
 
 /// Each tool result becomes a message of its own, ahead of one with everything else.
-fn messages(index: usize, BlocksMessage { role, content }: BlocksMessage) -> Result<Vec<Message>, ApiError> {
-    let field = format!("messages[{index}].content");
-    let mut message = Message { role, origins: vec![index], ..Message::default() };
-    let Value::Array(blocks) = content else {
-        return Ok(vec![Message { content: text_of(content, &field)?, ..message }]);
-    };
-    let (mut messages, mut texts, mut thoughts) = (Vec::new(), Vec::new(), Vec::new());
-    for (position, block) in blocks.into_iter().enumerate() {
-        let field = format!("{field}[{position}]");
-        let invalid = |cause| ApiError::field(&field, format!("is not a block that this server takes: {cause}"));
-        match tagged(&block).map_err(invalid)? {
-            WireBlock::Text { text } => texts.push(text),
-            WireBlock::Thinking { thinking } => thoughts.push(thinking),
-            WireBlock::RedactedThinking => message.has_sealed_reasoning = true,
-            WireBlock::ToolUse { id, name, input } => {
-                message.tool_calls.push(ToolCall { id: Some(id), name, arguments: input });
-            }
-            WireBlock::ToolResult { tool_use_id, content, is_error } => {
-                let mut content = content.unwrap_or(json!(""));
-                // A search for tools answers with references. The model has been shown every tool already.
-                for part in content.as_array_mut().into_iter().flatten().filter(|part| part["type"] == "tool_reference")
-                {
-                    *part = json!({"type": "text", "text": part["tool_name"]});
-                }
-                let result = text_of(content, &format!("{field}.content"))?;
-                messages.push(Message {
-                    role: Role::Tool,
-                    content: with_status(result, (is_error == Some(true)).then_some("error")),
-                    tool_call_id: Some(tool_use_id),
-                    origins: vec![index],
-                    ..Message::default()
-                });
-            }
+fn messages(wire: &Fields) -> Result<Vec<Message>, ApiError> {
+    let role = role(wire)?;
+    let (mut text, mut messages, mut rest) = (ContentText::of(role), Vec::new(), Message::default());
+    match wire.raw("content").ok_or_else(|| wire.invalid("content", "is required"))? {
+        list if list.starts_with('[') => {}
+        _ => return Ok(vec![text.read(wire, "content")?.message(role)]),
+    }
+    let mut thoughts: Vec<String> = Vec::new();
+    for block in wire.objects("content")? {
+        let block = block?;
+        match &*block.kind()? {
+            "thinking" => thoughts.push(block.require("thinking")?),
+            // Another provider's reasoning, which only that provider can read.
+            "redacted_thinking" => (rest.has_sealed_reasoning, _) = (true, block.raw("data")),
+            "tool_use" => rest.tool_calls.push(call(block.get("id")?, &block, "input")?),
+            "tool_result" => messages.push(result(&block, "content", block.get("tool_use_id")?)?),
+            _ => text.add_part(&block)?,
         }
     }
-    if messages.is_empty() || !texts.is_empty() || !thoughts.is_empty() || !message.tool_calls.is_empty() {
+    if messages.is_empty() || !text.is_empty() || !thoughts.is_empty() || !rest.tool_calls.is_empty() {
+        let Message { tool_calls, has_sealed_reasoning, .. } = rest;
         let reasoning = (!thoughts.is_empty()).then(|| thoughts.join("\n"));
-        messages.push(Message { content: texts.join("\n"), reasoning, ..message });
+        messages.push(Message { reasoning, tool_calls, has_sealed_reasoning, ..text.message(role) });
     }
     Ok(messages)
 }
 
-fn tool((index, wire): (usize, AnthropicTool)) -> Result<Value, ApiError> {
-    let field = format!("tools[{index}]");
-    match (wire.r#type.as_deref(), wire.name) {
-        (None | Some("custom"), Some(name)) => {
-            Ok(tools::definition(name, wire.description, wire.input_schema, wire.strict))
+fn definition(tool: &Fields) -> Result<Option<Value>, ApiError> {
+    match &*tool.kind()? {
+        "" | "custom" => tools::definition(tool, "input_schema").map(Some),
+        kind => {
+            tool.omit(Omission::Tool, kind);
+            Ok(None)
         }
-        (None | Some("custom"), None) => Err(ApiError::field(field, "must have a `name`")),
-        (Some(kind), _) => Err(tools::built_in(field, kind)),
     }
 }

@@ -57,8 +57,7 @@ async fn complete(State(service): State<Arc<Service>>, route: Endpoint, upload: 
         Endpoint::Chat => read::chat,
         Endpoint::Generate => read::generate,
     };
-    let ((input, options), admission) =
-        service.admit(upload, move |model, fields| read(fields, &model.defaults.options)).await?;
+    let ((input, options), admission) = service.admit(upload, move |model, fields| read(fields, model)).await?;
     let Some(input) = input else {
         prompt::window_not_granted(&service.model, &options);
         // A request with nothing in it asks for the model to be loaded, which it always is.
@@ -138,7 +137,7 @@ impl OllamaWriter {
 
 /// The fields that every line has.
 fn opening(model: &ServedModel, route: Endpoint, part: &Part) -> Value {
-    let Delta { reasoning, text, calls } = &part.delta;
+    let Delta { reasoning, text, calls, .. } = &part.delta;
     let mut delta = match route {
         Endpoint::Chat => json!({"role": "assistant", "content": text}),
         Endpoint::Generate => json!({"response": text}),
@@ -147,9 +146,9 @@ fn opening(model: &ServedModel, route: Endpoint, part: &Part) -> Value {
         delta["thinking"] = json!(reasoning);
     }
     if !calls.is_empty() {
-        let call = |(index, Call { id, name, arguments }): (usize, &Call)| {
-            let function = json!({"index": index, "name": name, "arguments": arguments});
-            json!({"id": id, "function": function})
+        let call = |(index, call): (usize, &Call)| {
+            let function = json!({"index": index, "name": call.name, "arguments": call.input()});
+            json!({"id": call.id, "function": function})
         };
         delta["tool_calls"] = (part.earlier_calls..).zip(calls).map(call).collect();
     }

@@ -4,9 +4,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::api::error::ApiError;
-use crate::api::request::chat::{Content, alternatives, conversation};
+use crate::api::request::chat::{Content, alternatives, continue_own, conversation};
 use crate::api::request::fields::Fields;
 use crate::api::request::{self, OnOverflow, Options, RawPrompt, RequestInput, tools};
+use crate::api::served::ServedModel;
 use crate::chat::{Conversation, Message, Role, Thinking};
 
 const UNSUPPORTED: &[(&str, &[&str])] = &[
@@ -24,16 +25,17 @@ enum Think {
     Level(String),
 }
 
-pub(super) fn chat(fields: &Fields, defaults: &Options) -> Result<(Option<RequestInput>, Options), ApiError> {
-    let (chat, options) = (conversation(fields, Content::Optional)?, options(fields, defaults)?);
+pub(super) fn chat(fields: &Fields, model: &ServedModel) -> Result<(Option<RequestInput>, Options), ApiError> {
+    let (mut chat, options) = (conversation(fields, Content::Optional)?, options(fields, &model.defaults.options)?);
     if chat.messages.is_empty() {
         return Ok((None, options));
     }
+    continue_own(&mut chat);
     Ok((Some(with_thinking(fields, chat)?), options))
 }
 
-pub(super) fn generate(fields: &Fields, defaults: &Options) -> Result<(Option<RequestInput>, Options), ApiError> {
-    let options = options(fields, defaults)?;
+pub(super) fn generate(fields: &Fields, model: &ServedModel) -> Result<(Option<RequestInput>, Options), ApiError> {
+    let options = options(fields, &model.defaults.options)?;
     let text = |name| fields.get::<String>(name).map(|text| text.filter(|text| !text.is_empty()));
     let Some(prompt) = text("prompt")? else { return Ok((None, options)) };
     let (system, history) = (text("system")?, fields.get_compact::<Vec<_>>("context")?.unwrap_or_default());
@@ -42,6 +44,14 @@ pub(super) fn generate(fields: &Fields, defaults: &Options) -> Result<(Option<Re
             return Err(ApiError::field("raw", "takes the prompt alone. Leave out `system` and `context`"));
         }
         return Ok((Some(RequestInput::Raw(vec![RawPrompt::Text(prompt)])), options));
+    }
+    // A base model has no template, and Ollama passes its prompt on as it is.
+    if model.templates.source.is_none() {
+        let text =
+            system.or_else(|| model.defaults.system.clone()).map_or(String::new(), |system| system + "\n\n") + &prompt;
+        let continued = |text: &str| RawPrompt::Tokens([&history[..], &model.tokenizer.encode(text, true)].concat());
+        let prompt = if history.is_empty() { RawPrompt::Text(text) } else { continued(&text) };
+        return Ok((Some(RequestInput::Raw(vec![prompt])), Options { token_ids: true, ..options }));
     }
     let message =
         |(role, content): (Role, Option<String>)| Some(Message { role, content: content?, ..Message::default() });
@@ -54,10 +64,8 @@ pub(super) fn generate(fields: &Fields, defaults: &Options) -> Result<(Option<Re
 
 fn with_thinking(fields: &Fields, mut chat: Conversation) -> Result<RequestInput, ApiError> {
     match fields.get("think")? {
-        Some(Think::Switch(on)) => chat.thinking = Thinking { enabled: Some(on), effort: None, binding: None },
-        Some(Think::Level(level)) => {
-            chat.thinking = Thinking { enabled: None, effort: Some(level), binding: Some("think") }
-        }
+        Some(Think::Switch(on)) => chat.thinking = Thinking::at(Some(on), None),
+        Some(Think::Level(level)) => chat.thinking = Thinking::at(None, Some(level)),
         None => {}
     }
     Ok(RequestInput::Chat(chat))
@@ -66,7 +74,9 @@ fn with_thinking(fields: &Fields, mut chat: Conversation) -> Result<RequestInput
 fn options(fields: &Fields, defaults: &Options) -> Result<Options, ApiError> {
     fields.refuse_unless_neutral(UNSUPPORTED)?;
     let policy = |truncate| if truncate { OnOverflow::Truncate } else { OnOverflow::Error };
-    let mut nested = nested(&fields.object("options")?, defaults).map_err(|error| error.inside("options"))?;
+    let mut nested = nested(&fields.object("options")?, defaults)?;
+    // A call's arguments are an object here, which cannot come in parts.
+    nested.output.streams_calls = false;
     match fields.get::<Value>("format")?.filter(|format| format != "") {
         Some(word) if word == "json" => nested.output.schema = tools::bare_schema("format", json!({"type": "object"}))?,
         Some(schema) => nested.output.schema = tools::bare_schema("format", schema)?,

@@ -62,20 +62,22 @@ impl Route for Chat {
     fn choice<'a>(part: &'a Part, options: &Options, tokenizer: &'a Tokenizer) -> impl Serialize + 'a {
         let delta = &part.delta;
         let calls = (part.earlier_calls..).zip(&delta.calls).map(|(index, call)| {
-            let function = json!({"name": call.name, "arguments": call.arguments.get()});
+            let function = json!({"name": call.name, "arguments": call.arguments});
             let mut call = json!({"id": call.id, "type": "function", "function": function});
             if options.stream {
                 call["index"] = index.into();
             }
             call
         });
+        let more = (!delta.arguments.is_empty())
+            .then(|| json!({"index": part.earlier_calls - 1, "function": {"arguments": delta.arguments}}));
         let content = (!delta.text.is_empty() || delta.calls.is_empty()).then_some(&*delta.text);
         let has_called = part.earlier_calls + delta.calls.len() > 0;
         let text = AssistantMessage {
             role: part.opens_choice.then_some(Role::Assistant),
             content: (part.opens_choice || !delta.text.is_empty()).then_some(content),
             reasoning_content: &delta.reasoning,
-            tool_calls: calls.collect(),
+            tool_calls: more.into_iter().chain(calls).collect(),
         };
         ChatChoice {
             index: part.choice,

@@ -90,7 +90,7 @@ impl ResponsesWriter {
             ContentBlock::Reasoning(_) => json!({"type": "reasoning", "summary": [], "content": content}),
             ContentBlock::Text(_) => json!({"type": "message", "role": "assistant", "content": content}),
             ContentBlock::Call(call) => {
-                let arguments = if done { call.arguments.get() } else { "" };
+                let arguments = if done { &call.arguments } else { "" };
                 let item = json!({"type": "function_call", "call_id": call.id, "arguments": arguments});
                 merged(item, self.echo.naming(&call.name))
             }
@@ -186,10 +186,11 @@ impl BlockWriter for ResponsesWriter {
 
     fn whole(&self, transcript: &Transcript) -> Value {
         let (usage, status) = (transcript.reply.usage, status(transcript.is_cut_off()));
-        let output = transcript.blocks.iter().enumerate().map(|(index, block)| {
-            let is_open_ended = index + 1 == transcript.blocks.len() && !matches!(block, ContentBlock::Call(_));
-            self.item(index, block, if is_open_ended { status } else { "completed" })
-        });
+        let output = transcript
+            .blocks
+            .iter()
+            .enumerate()
+            .map(|(index, block)| self.item(index, block, self::status(transcript.is_unfinished(index))));
         let outcome = json!({
             "output": Value::from_iter(output),
             "incomplete_details": (status == "incomplete").then(|| json!({"reason": "max_output_tokens"})),

@@ -2,23 +2,18 @@
 
 use std::collections::HashMap;
 
-use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use crate::api::error::ApiError;
-use crate::api::request::chat::{arguments, text_of, variables, with_status};
-use crate::api::request::fields::{Fields, tagged};
+use crate::api::prompt::Omission;
+use crate::api::request::chat::{VERBOSITY, call, completed, role, thinking, variables};
+use crate::api::request::content::{ContentText, result};
+use crate::api::request::fields::Fields;
 use crate::api::request::{Options, Request, RequestInput, options, tools};
-use crate::chat::{Conversation, Message, Role, Thinking, ToolCall};
+use crate::chat::{Conversation, Message, Role};
 
-const UNSUPPORTED: &[(&str, &[&str])] = &[
-    ("background", &["false"]),
-    ("prompt", &[]),
-    ("context_management", &["[]"]),
-    ("top_logprobs", &["0"]),
-    ("n", &["1"]),
-    ("n_cmpl", &["1"]),
-];
+const UNSUPPORTED: &[(&str, &[&str])] =
+    &[("background", &["false"]), ("prompt", &[]), ("top_logprobs", &["0"]), ("n", &["1"]), ("n_cmpl", &["1"])];
 
 /// What the response needs of the request.
 pub(super) struct ResponseEcho {
@@ -35,31 +30,6 @@ impl ResponseEcho {
     }
 }
 
-#[derive(Deserialize)]
-#[serde(tag = "type", rename_all = "snake_case")]
-enum InputItem {
-    Message { role: Role, content: Value },
-    Reasoning { content: Option<Value>, summary: Option<Value>, encrypted_content: Option<String> },
-    FunctionCall { call_id: String, name: String, namespace: Option<String>, arguments: Option<Value> },
-    FunctionCallOutput { call_id: String, output: Value, status: Option<String> },
-}
-
-#[derive(Deserialize)]
-#[serde(expecting = "a tool with a type")]
-struct ResponsesTool {
-    r#type: String,
-    name: Option<String>,
-    description: Option<String>,
-    parameters: Option<Value>,
-    strict: Option<bool>,
-    tools: Option<Vec<ResponsesTool>>,
-}
-
-#[derive(Deserialize)]
-struct WireReasoning {
-    effort: Option<String>,
-}
-
 pub(super) fn request(fields: &Fields, defaults: &Options) -> Result<(Request, ResponseEcho), ApiError> {
     fields.refuse_unless_neutral(UNSUPPORTED)?;
     if let Some(name) = ["previous_response_id", "conversation"].into_iter().find(|name| fields.raw(name).is_some()) {
@@ -68,10 +38,13 @@ pub(super) fn request(fields: &Fields, defaults: &Options) -> Result<(Request, R
     let mut options = options::read(fields, defaults)?;
     options.max_tokens = fields.get("max_output_tokens")?.or(options.max_tokens);
     let text = fields.object("text")?;
-    text.refuse_unless_neutral(&[("verbosity", &[r#""medium""#])]).map_err(|error| error.inside("text"))?;
-    if let Some(format) = text.get("format")? {
-        options.output.schema = tools::schema("text.format", format)?;
-    }
+    text.warn_unless_neutral(&[VERBOSITY])?;
+    options.output.schema = tools::schema(&text, "format", "text.format")?.or(options.output.schema);
+    // Reasoning is given as text, so none is ever encrypted.
+    fields.warn_unless_neutral(&[
+        ("context_management", &["[]"]),
+        ("include", &["[]", r#"["reasoning.encrypted_content"]"#]),
+    ])?;
     let choice = tools::choice(fields)?;
     choice.demand(fields, &mut options.output)?;
 
@@ -80,74 +53,66 @@ pub(super) fn request(fields: &Fields, defaults: &Options) -> Result<(Request, R
     for (name, usual) in usual.into_iter().chain(["metadata", "max_output_tokens"].map(|name| (name, Value::Null))) {
         echo.echoed.insert(name.into(), fields.get(name)?.unwrap_or(usual));
     }
-    let mut chat = Conversation {
-        variables: variables(fields)?,
-        thinking: Thinking {
-            enabled: None,
-            effort: fields.get::<WireReasoning>("reasoning")?.and_then(|reasoning| reasoning.effort),
-            binding: Some("reasoning.effort"),
-        },
-        ..Conversation::default()
-    };
-    for (index, tool) in fields.list("tools")?.into_iter().enumerate() {
-        add_tool(&format!("tools[{index}]"), tool, None, &mut chat.tools, &mut echo)?;
+    let mut chat =
+        Conversation { variables: variables(fields)?, thinking: thinking(fields)?, ..Conversation::default() };
+    for tool in fields.objects("tools")? {
+        add_tool(&tool?, None, &mut chat.tools, &mut echo)?;
     }
     choice.narrow(&mut chat.tools);
     input(fields, &mut chat)?;
     if let Some(content) = fields.get::<String>("instructions")?.filter(|text| !text.is_empty()) {
         chat.messages.insert(0, Message { role: Role::System, content, ..Message::default() });
     }
-    Ok((Request { input: RequestInput::Chat(chat), options }, echo))
+    Ok((Request { input: RequestInput::Chat(completed(chat)?), options }, echo))
 }
 
 fn input(fields: &Fields, chat: &mut Conversation) -> Result<(), ApiError> {
-    let items = match fields.raw("input") {
-        Some(text) if text.starts_with('"') => {
-            vec![json!({"role": "user", "content": fields.require::<String>("input")?})]
-        }
-        _ => fields.list("input")?,
-    };
-    if items.is_empty() {
-        return Err(ApiError::field("input", "must be text, or a list of at least one item"));
+    if fields.raw("input").is_some_and(|text| text.starts_with('"')) {
+        chat.join(Message { content: fields.require("input")?, origins: vec![0], ..Message::default() });
+        return Ok(());
     }
-    for (index, item) in items.into_iter().enumerate() {
-        chat.join(Message { origins: vec![index], ..message(fields, &format!("input[{index}]"), item)? });
+    for (index, item) in fields.objects("input")?.enumerate() {
+        message(&item?)?.into_iter().for_each(|message| chat.join(Message { origins: vec![index], ..message }));
     }
-    Ok(())
+    match chat.messages.is_empty() {
+        true => Err(ApiError::field("input", "must be text, or a list with at least one message")),
+        false => Ok(()),
+    }
 }
 
-fn message(fields: &Fields, field: &str, mut item: Value) -> Result<Message, ApiError> {
-    if let Value::Object(item) = &mut item {
-        item.entry("type").or_insert("message".into());
-    }
-    let text = |content, name| text_of(content, &format!("{field}.{name}"));
-    let invalid = |cause| ApiError::field(field, format!("is not an item that this server takes: {cause}"));
+/// None for the record of something that a provider did, or for a reference to what it stores.
+fn message(item: &Fields) -> Result<Option<Message>, ApiError> {
     let assistant = Message { role: Role::Assistant, ..Message::default() };
-    Ok(match tagged(&item).map_err(invalid)? {
-        InputItem::Message { role, content } => {
-            Message { role, content: text(content, "content")?, ..Message::default() }
+    Ok(Some(match &*item.kind()? {
+        "" | "message" => {
+            let role = role(item)?;
+            item.raw("content").ok_or_else(|| item.invalid("content", "is required"))?;
+            ContentText::of(role).read(item, "content")?.message(role)
         }
-        InputItem::Reasoning { content, summary, encrypted_content } => {
-            let parts = [(content, "content"), (summary, "summary")].into_iter();
-            let mut given = parts.filter_map(|(parts, name)| Some((parts.filter(|parts| *parts != json!([]))?, name)));
-            let first = given.next();
-            let has_sealed_reasoning = encrypted_content.is_some_and(|sealed| !sealed.is_empty())
-                && first.as_ref().is_none_or(|(_, name)| *name != "content");
-            let reasoning = first.map(|(parts, name)| text(parts, name)).transpose()?;
+        "reasoning" => {
+            let [content, summary] =
+                ["content", "summary"].map(|name| ContentText::of(Role::Assistant).read(item, name));
+            let (content, summary) = (content?, summary?);
+            let is_sealed = item.get::<String>("encrypted_content")?.is_some_and(|sealed| !sealed.is_empty());
+            let has_sealed_reasoning = is_sealed && content.is_empty();
+            let reasoning = [content, summary].into_iter().find(|text| !text.is_empty()).map(ContentText::text);
             Message { reasoning, has_sealed_reasoning, ..assistant }
         }
-        InputItem::FunctionCall { call_id, name, namespace, arguments: written } => {
-            let name = qualified(namespace.as_deref(), &name);
-            let call = ToolCall { id: Some(call_id), name, arguments: arguments(fields, written)? };
+        kind @ ("function_call" | "custom_tool_call") => {
+            let mut call =
+                call(item.get("call_id")?, item, if kind == "function_call" { "arguments" } else { "input" })?;
+            call.name = qualified(item.get::<String>("namespace")?.as_deref(), &call.name);
             Message { tool_calls: vec![call], ..assistant }
         }
-        InputItem::FunctionCallOutput { call_id, output, status } => Message {
-            role: Role::Tool,
-            content: with_status(text(output, "output")?, status.as_deref()),
-            tool_call_id: Some(call_id),
-            ..Message::default()
-        },
-    })
+        "function_call_output" | "custom_tool_call_output" => {
+            item.first::<String>(&["name", "namespace"])?;
+            result(item, "output", item.get("call_id")?)?
+        }
+        kind => {
+            item.omit(Omission::Content, kind);
+            return Ok(None);
+        }
+    }))
 }
 
 fn qualified(namespace: Option<&str>, name: &str) -> String {
@@ -157,32 +122,33 @@ fn qualified(namespace: Option<&str>, name: &str) -> String {
 /// Templates know a flat list of functions, so a namespace becomes a prefix of its tools' names, and its description
 /// opens that of the first.
 fn add_tool(
-    field: &str,
-    tool: ResponsesTool,
+    tool: &Fields,
     namespace: Option<&str>,
     definitions: &mut Vec<Value>,
     echo: &mut ResponseEcho,
 ) -> Result<(), ApiError> {
-    match (&*tool.r#type, tool.name) {
-        ("function", Some(name)) => {
+    match &*tool.require::<String>("type")? {
+        "function" => {
+            let (mut definition, name) = (tools::definition(tool, "parameters")?, tool.require::<String>("name")?);
             let known_as = qualified(namespace, &name);
             if namespace.is_some() {
                 echo.namespaced.insert(known_as.clone(), json!({"name": name, "namespace": namespace}));
             }
-            definitions.push(tools::definition(known_as, tool.description, tool.parameters, tool.strict));
+            definition["function"]["name"] = known_as.into();
+            definitions.push(definition);
         }
-        ("namespace", Some(name)) if namespace.is_none() => {
-            let mut about_all = tool.description.filter(|text| !text.is_empty());
-            for (index, mut inner) in tool.tools.into_iter().flatten().enumerate() {
-                if let Some(about_all) = about_all.take() {
-                    inner.description =
-                        Some(inner.description.into_iter().fold(about_all, |all, own| all + "\n\n" + &own));
-                }
-                add_tool(&format!("{field}.tools[{index}]"), inner, Some(&name), definitions, echo)?;
+        "namespace" if namespace.is_none() => {
+            let (name, first) = (tool.require::<String>("name")?, definitions.len());
+            for inner in tool.objects("tools")? {
+                add_tool(&inner?, Some(&name), definitions, echo)?;
+            }
+            let about_all = tool.get::<String>("description")?.filter(|text| !text.is_empty());
+            if let Some((about_all, first)) = about_all.zip(definitions.get_mut(first)) {
+                let own = &mut first["function"]["description"];
+                *own = own.as_str().into_iter().fold(about_all, |all, own| all + "\n\n" + own).into();
             }
         }
-        ("function" | "namespace", None) => return Err(ApiError::field(field, "must have a `name`")),
-        (kind, _) => return Err(tools::built_in(field, kind)),
+        kind => tool.omit(Omission::Tool, kind),
     }
     Ok(())
 }
