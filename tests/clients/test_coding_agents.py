@@ -53,6 +53,7 @@ def pi(url, home, work):
     provider = {"baseUrl": f"{url}/v1", "api": "openai-completions", "apiKey": "unused", "models": [model]}
     (home / ".pi/agent").mkdir(parents=True)
     (home / ".pi/agent/models.json").write_text(json.dumps({"providers": {"candor": provider}}))
+    (home / ".pi/agent/settings.json").write_text(json.dumps({"compaction": {"reserveTokens": OUTPUT, "keepRecentTokens": 1}}))
     return ["pi", "--model", "candor/local", "--print"], {}
 
 
@@ -131,7 +132,7 @@ def test_an_agent_goes_on_after_an_image(task, agent):
 @pytest.mark.parametrize(("agent", "outcome"), [(claude, "Task done."), (codex, "context window"), (opencode, "Task done."), (pi, "Task done.")])
 def test_an_agent_meets_an_overflow(task, agent, outcome):
     task.note.write_text("FLOOD\n")
-    said = task.lead(agent, LOOK, READ)
+    said = task.lead(agent, READ, LOOK)
     assert 1 <= task.overflows() <= 4 and outcome in said, said
 
 
