@@ -1,4 +1,4 @@
-//! The codebooks of the IQ1, IQ2 and IQ3 formats, which `codebooks/make.py` takes from the `gguf` package.
+//! The codebooks of the IQ1, IQ2 and IQ3 formats, which `codebooks/generate.py` takes from the `gguf` package.
 //!
 //! A file has sixteen levels, a signed byte each, and then its entries, 32 bits each. An entry has the levels of four or
 //! eight weights as nibbles: weight `j` is the low nibble of byte `j`, and weight `4 + j` the high one. A nibble's top bit

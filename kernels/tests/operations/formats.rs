@@ -25,7 +25,7 @@ fn decoders_agree_with_candle() {
     }
 }
 
-/// `codebooks/make.py` makes the digests from the same noise.
+/// `codebooks/generate.py` makes the digests from the same noise.
 #[test]
 fn decoders_agree_with_the_gguf_package_on_random_blocks() {
     const BLOCKS: usize = 256;
