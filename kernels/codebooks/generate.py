@@ -26,7 +26,7 @@ def codebook(name: str) -> bytes:
     halves = [8 * values + 1, 8 * values - 1] if name.startswith("IQ1") else [values, -values]
     levels = np.concatenate([np.pad(half, (0, 8 - len(half))) for half in halves])
     indices = np.searchsorted(values, kind.grid[0, 0])
-    entries = sum(column << (nth % 4 * 8 + nth // 4 * 4) for nth, column in enumerate(indices.T))
+    entries = np.sum([column << (nth % 4 * 8 + nth // 4 * 4) for nth, column in enumerate(indices.T)], axis=0)
     return bytes(levels.astype("i1").tobytes() + entries.astype("<u4").tobytes())
 
 
