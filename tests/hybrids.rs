@@ -8,7 +8,7 @@ use crate::harness::{Server, candor, candor_json, fixture, number, refusal, rewr
 use crate::variants::{add_vision_tensors, assert_same, fuse, fuse_attention, named, rename_tensors};
 
 /// Each of the tensor's runs of so many rows.
-fn runs<'a>(tensor: &'a Tensor, rows: usize) -> Vec<&'a [u8]> {
+fn runs(tensor: &Tensor, rows: usize) -> Vec<&[u8]> {
     tensor.data.chunks(tensor.data.len() / tensor.dims[1] * rows).collect()
 }
 

@@ -106,7 +106,7 @@ impl Device for CpuDevice<'_> {
 
     fn expert_bytes(&self, layer: usize) -> u64 {
         let bytes = |linear: &Linear| linear.weight.size_bytes() + linear.bias.as_deref().map_or(0, size_of_val);
-        self.spec.experts(layer).map_or(0, |mlp| mlp.linears().into_iter().map(bytes).sum()) as u64
+        self.spec.experts(layer).map_or(0, |mlp| mlp.linears().map(bytes).sum()) as u64
     }
 
     fn open(

@@ -55,6 +55,7 @@ pub(crate) struct RecurrentMixer {
 }
 
 /// What goes with the convolution, and the further projections of the residual that it reads.
+#[expect(clippy::large_enum_variant, reason = "there is one for each layer, and it never moves")]
 pub(crate) enum Recurrence {
     /// Only the delta rule has a `beta`.
     Scan { scan: Scan, z: Linear, beta: Option<Linear>, alpha: Linear },
