@@ -55,3 +55,15 @@ fn synth_writes_the_hybrids_caches() {
         assert_eq!([&kv["bytes_per_token"], &kv["state_bytes"]], [bytes_per_token, state_bytes]);
     }
 }
+
+#[test]
+fn each_line_says_what_ran_and_how_the_rounds_differed() {
+    let flags = "--json --threads 1 --rounds 3 --prefill 8 --decode 2 --depths 0 --kv-type q8_0";
+    let output = candor(&Vec::from_iter(["bench", "-m", BYTE_MODEL].into_iter().chain(flags.split(' '))), b"");
+    let line: Value = serde_json::from_str(str::from_utf8(&output.stdout).unwrap().lines().last().unwrap()).unwrap();
+    assert_eq!([&line["version"], &line["device"], &line["kv_type"]], [env!("CARGO_PKG_VERSION"), "cpu", "q8_0"]);
+    assert!(line["threads"] == 1 && line["model"]["formats"][0] == "F16", "{line}");
+    let mut rounds: Vec<f64> = serde_json::from_value(line["spread"]["rounds"].clone()).unwrap();
+    rounds.sort_by(f64::total_cmp);
+    assert_eq!([&line["spread"]["min"], &line["tokens_per_second"], &line["spread"]["max"]][..], rounds[..]);
+}

@@ -35,7 +35,8 @@ fn on_card(model: &str, mib: u64, flags: &str) -> (Value, String) {
     let (variables, flags): (Vec<_>, Vec<_>) = flags.split_whitespace().partition(|word| word.starts_with("LLAMA_"));
     let mut command = command(&card.split(' ').chain(flags).collect::<Vec<_>>());
     let output = command.envs(variables.iter().filter_map(|variable| variable.split_once('='))).output().unwrap();
-    (serde_json::from_slice(&output.stdout).unwrap_or_default(), String::from_utf8(output.stderr).unwrap())
+    let plan = if output.status.success() { serde_json::from_slice(&output.stdout).unwrap() } else { Value::Null };
+    (plan, String::from_utf8(output.stderr).unwrap())
 }
 
 /// Whether a line of this level has the phrase.

@@ -110,6 +110,15 @@ impl Server {
         String::from_utf8_lossy(&fs::read(self.log.path()).unwrap()).into_owned()
     }
 
+    /// A server writes its log on a thread of its own.
+    pub fn wait_for_log(&self, text: &str) {
+        let start = Instant::now();
+        while !self.log().contains(text) {
+            assert!(start.elapsed() < Duration::from_secs(30), "{text} is not in {}", self.log());
+            thread::sleep(Duration::from_millis(10));
+        }
+    }
+
     pub fn get(&self, path: &str) -> Reply {
         Reply::to(self.client.get(format!("{}{path}", self.url)))
     }

@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::harness::{BYTE_MODEL, TempFile, candor, candor_json, fixture, refusal, rewrite};
+use crate::harness::{BYTE_MODEL, CHAT_MODEL, TempFile, candor, candor_json, fixture, refusal, rewrite};
 
 fn text(path: &str) -> String {
     let output = candor(&["inspect", path], b"");
@@ -63,5 +63,52 @@ fn the_ways_of_not_being_a_model_are_told_apart() {
     for (bytes, phrase) in cases {
         assert!(refusal(&["inspect", "-"], bytes).contains(phrase), "{phrase}");
         assert!(refusal(&["inspect", &TempFile::new("m.gguf", bytes)], b"").contains(phrase), "{phrase}");
+    }
+}
+
+#[test]
+fn one_of_several_files_that_cannot_be_read_does_not_stop_the_others() {
+    let output = candor(&["inspect", "--json", "absent.gguf", BYTE_MODEL], b"");
+    let both: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert!(both[0]["error"]["message"].is_string() && !output.status.success(), "{both}");
+    assert_eq!(both[1], candor_json(&["inspect", BYTE_MODEL], b""));
+}
+
+/// The settings on which a file and a configuration differ.
+fn differences(model: &str, config: Value) -> Vec<String> {
+    let config = TempFile::new("config.json", format!("\u{feff}{config}"));
+    let verdict = candor_json(&["inspect", &fixture(model), "--config", &config], b"")["config"].take();
+    let differing = verdict["settings"].as_array().unwrap().iter().filter(|setting| setting["agrees"] == false);
+    let names = Vec::from_iter(differing.map(|setting| setting["setting"].as_str().unwrap().to_owned()));
+    assert_eq!(verdict["agrees"], names.is_empty());
+    names
+}
+
+#[test]
+fn a_file_is_compared_with_what_its_configuration_means() {
+    let yarn = json!({"type": "yarn", "factor": 8, "original_max_position_embeddings": 512});
+    let with = |name: &str, value: Value| {
+        let mut scaling = yarn.clone();
+        scaling[name] = value;
+        differences("qwen2-yarn.gguf", json!({"max_position_embeddings": 4096, "rope_scaling": scaling}))
+    };
+    assert_eq!(with("beta_fast", json!(32)), [""; 0]);
+    assert_eq!(with("beta_fast", json!(64)), ["beta_fast"]);
+    assert_eq!(with("attention_factor", json!(1)), ["attention_factor"]);
+    assert_eq!(with("type", json!("dynamic")), ["rope_type"]);
+
+    let before_scaling = json!({"text_config": {"max_position_embeddings": 512, "rope_parameters": yarn}});
+    assert_eq!(differences("qwen2-yarn.gguf", before_scaling), [""; 0]);
+    let plain = json!({"max_position_embeddings": 512, "rope_theta": 12345});
+    assert_eq!(differences("qwen2-yarn.gguf", plain), ["max_position_embeddings", "rope_theta", "rope_type"]);
+    let llama3 = json!({"max_position_embeddings": 4096, "rope_scaling": {"rope_type": "llama3", "factor": 8}});
+    assert_eq!(differences("llama2.gguf", llama3), ["rope_type"]);
+}
+
+#[test]
+fn a_configuration_may_be_on_the_hub_and_must_be_one() {
+    assert_eq!(candor_json(&["inspect", CHAT_MODEL, "--config", CHAT_MODEL], b"")["config"]["agrees"], true);
+    for (contents, cause) in [("{}", "no max_position_embeddings"), ("<html>", "not JSON")] {
+        assert!(refusal(&["inspect", BYTE_MODEL, "--config", &TempFile::new("c.json", contents)], b"").contains(cause));
     }
 }

@@ -31,8 +31,8 @@ fn store_of<'a>(layers: impl Iterator<Item = (&'a str, Vec<u8>)>) -> TempDir {
 /// The trained window of the model that the command plans for, or the refusal.
 fn trained(command: &mut Command, name: &str) -> Result<u64, String> {
     let output = command.args(["plan", "--json", "--ctx", "64", "--model", name]).output().unwrap();
-    let plan = serde_json::from_slice::<Value>(&output.stdout);
-    plan.map(|plan| plan["trained"].as_u64().unwrap()).map_err(|_| String::from_utf8(output.stderr).unwrap())
+    let plan: Value = serde_json::from_slice(&output.stdout).unwrap();
+    plan["trained"].as_u64().ok_or_else(|| plan["error"]["message"].as_str().unwrap().to_owned())
 }
 
 fn with_store(store: &TempDir, args: &[&str]) -> Command {

@@ -6,7 +6,7 @@ use std::cmp::Ordering;
 
 use candor_kernels::RopeStyle;
 
-use crate::arch::{self, Architecture};
+use crate::arch;
 use crate::error::Result;
 use crate::gguf::Metadata;
 use crate::keys::Keys;
@@ -27,14 +27,14 @@ fn explain(metadata: &Metadata, sentences: &mut Vec<String>) -> Result<()> {
     let keys = Keys::new(metadata)?;
     let declared = keys.required_count("context_length")?;
     sentences.push(format!("The file declares a window of {declared} tokens."));
-    let architecture = arch::find(keys.architecture)
-        .inspect_err(|error| sentences.push(format!("{error}. What follows reads the keys in the usual way.")))
-        .ok();
-    let rules = architecture.map_or(Rules::paired(RopeStyle::Neox), |architecture| architecture.rope);
+    if let Err(error) = arch::find(keys.architecture) {
+        sentences.push(format!("{error}. What follows reads the keys in the usual way."));
+    }
+    let rules = rules(keys);
     let mut positions = Positions::read(keys, rules, &RopeOverrides::default())?;
     explain_scaling(positions.scaling(), declared, positions.scaled_context(), sentences);
 
-    let layers = layers(keys, architecture)?;
+    let layers = layers(keys)?;
     if let Some(window) = keys.count("attention.sliding_window")?.filter(|_| layers.iter().any(|layer| layer.1)) {
         if keys.has("attention.compress_ratios") {
             sentences.push(
@@ -99,9 +99,13 @@ fn explain_scaling(scaling: &Scaling, declared: usize, longest: usize, sentences
     sentences.extend(scaling.notes.iter().map(|note| format!("Note: {note}.")));
 }
 
+pub(crate) fn rules(keys: Keys) -> Rules {
+    arch::find(keys.architecture).map_or(Rules::paired(RopeStyle::Neox), |architecture| architecture.rope)
+}
+
 /// Each layer with attention: its number, whether it only slides, and the size of its heads, as far as the keys tell.
-fn layers(keys: Keys, architecture: Option<&Architecture>) -> Result<Vec<(usize, bool, usize)>> {
-    let Some(architecture) = architecture else {
+pub(crate) fn layers(keys: Keys) -> Result<Vec<(usize, bool, usize)>> {
+    let Ok(architecture) = arch::find(keys.architecture) else {
         // Which layers are which is not known, so there is one of each kind, and a head may be as wide as it likes.
         let kinds = [false].into_iter().chain(keys.count("attention.sliding_window")?.map(|_| true));
         let layer = |sliding| Ok((0, sliding, head_dim(keys, 0, sliding)?.unwrap_or(usize::MAX - 1)));

@@ -4,6 +4,7 @@
 //! [`Spec`], which describes every layer and what it costs without touching a weight. A [`PipelineStage`] is what
 //! some of its layers need of a device, and a [`Model`] is a spec with a [`LoadedStage`] for each device.
 
+mod agreement;
 mod arch;
 mod decoder;
 mod error;
@@ -18,6 +19,7 @@ mod spec;
 mod stage;
 pub mod tokenizer;
 
+pub use agreement::{Agreement, compare_with_config};
 pub use arch::architectures;
 pub use error::ModelError;
 pub use explain::explain_rope;

@@ -22,7 +22,7 @@ pub(crate) struct Room {
 impl Room {
     pub(crate) fn new(window: usize, max_tokens: Option<usize>) -> Room {
         let step = (window / 4).max(1);
-        let reserve = max_tokens.unwrap_or(step).clamp(1, step);
+        let reserve = max_tokens.unwrap_or(step).min(step);
         Room { window, budget: window.saturating_sub(reserve), step }
     }
 
@@ -53,7 +53,7 @@ pub(crate) fn trim<E>(
     let cuts = CutPoints::new(messages);
     let Some(last) = cuts.at.len().checked_sub(1) else { return Ok(None) };
     let shortest = count(cuts.dropped(last), room.window)?;
-    if shortest >= room.window {
+    if shortest >= room.window && !room.holds(shortest) {
         return Ok(None);
     }
     let original = count(&[], usize::MAX)?;

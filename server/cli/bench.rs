@@ -5,14 +5,16 @@ use std::io::{self, Write};
 use std::ops::Range;
 use std::time::Instant;
 
-use candor_kernels::{Chunk, Limits, PAGE_TOKENS, PageId};
-use candor_models::{Model, ModelError, PagePolicy, Token};
+use candor_kernels::{Chunk, PAGE_TOKENS};
+use candor_models::{ModelError, Token};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde::Serialize;
 
 use super::hardware::Hardware;
 use super::model::{ModelArgs, from_one_to};
+use super::runner::{Runner, Streams};
+use super::setup::Setup;
 use super::window::tokens;
 
 const USUAL_DEPTHS: [usize; 2] = [0, 4096];
@@ -32,7 +34,7 @@ pub(super) struct BenchArgs {
     /// Report the median of this many runs
     #[arg(long, default_value_t = 3, value_name = "N", value_parser = from_one_to(1000))]
     rounds: usize,
-    /// Print a line of JSON for each measurement
+    /// Print a line of JSON for each measurement, with what it ran on
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -40,12 +42,25 @@ pub(super) struct BenchArgs {
 }
 
 #[derive(Serialize)]
-struct Measurement {
+struct Measurement<'a> {
     work: &'static str,
     depth: usize,
     streams: usize,
-    /// Over all streams.
+    /// Those that each stream was timed on.
+    tokens: usize,
+    /// The median, over all streams.
     tokens_per_second: f64,
+    spread: Spread,
+    #[serde(flatten)]
+    setup: &'a Setup,
+}
+
+/// In tokens a second.
+#[derive(Serialize)]
+struct Spread {
+    min: f64,
+    max: f64,
+    rounds: Vec<f64>,
 }
 
 pub(super) fn run(args: BenchArgs) -> Result<(), Box<dyn Error>> {
@@ -68,37 +83,28 @@ pub(super) fn run(args: BenchArgs) -> Result<(), Box<dyn Error>> {
         .into());
     }
 
-    // Each stream has a run of pages in each group, which a sliding group goes round and round.
-    let length = (deepest + timed).div_ceil(PAGE_TOKENS);
-    let ring = |window: usize| (window + plan.limits.batch_tokens).div_ceil(PAGE_TOKENS) + 1;
-    let groups = || plan.pool_sizes.groups.iter().map(|group| group.policy);
-    let run = |group: PagePolicy| group.window.map_or(length, ring).min(length).div_ceil(group.stride);
-    let table = |stream: usize, group: PagePolicy| {
-        (0..length).map(|page| PageId((stream * run(group) + page / group.stride % run(group)) as u32)).collect()
-    };
-    let stages = hardware.open(&plan, groups().map(|group| run(group) * streams).collect())?;
-    let mut bench = Bench {
-        tables: (0..streams).map(|stream| groups().map(|group| table(stream, group)).collect()).collect(),
-        limits: plan.limits,
-        vocab: file.spec.vocab() as Token,
-        random: StdRng::seed_from_u64(0),
-        model: Model::new(file.spec, stages)?,
-    };
+    let setup = hardware.setup(&plan);
+    let (opened, vocab) = (Streams::open(hardware, &plan, streams, deepest + timed)?, file.spec.vocab() as Token);
+    let mut bench = Bench { runner: opened.run(file.spec)?, vocab, random: StdRng::seed_from_u64(0) };
 
     let mut out = io::stdout();
     if !args.json {
-        writeln!(out, "{:8}{:>8}{:>9}{:>11}", "", "depth", "streams", "tokens/s")?;
+        writeln!(out, "{:8}{:>8}{:>9}{:>11}{:>10}{:>10}", "", "depth", "streams", "tokens/s", "slowest", "fastest")?;
     }
     // An untimed batch brings the weights into memory.
-    bench.prefill(0..timed.min(bench.limits.batch_tokens))?;
+    bench.prefill(0..timed.min(bench.runner.limits.batch_tokens))?;
     let mut filled = 0;
     for depth in depths {
         bench.fill(std::mem::replace(&mut filled, depth)..depth)?;
         let mut measure = |work, streams, tokens, run: &mut dyn FnMut() -> Result<(), ModelError>| {
-            let tokens_per_second = (streams * tokens) as f64 / median_seconds(args.rounds, run)?;
+            let rounds = rates(args.rounds, streams * tokens, run)?;
+            let mut sorted = rounds.clone();
+            sorted.sort_by(f64::total_cmp);
+            let [min, median, max] = [0, (args.rounds - 1) / 2, args.rounds - 1].map(|rank| sorted[rank]);
+            let spread = Spread { min, max, rounds };
             let line = match args.json {
-                true => serde_json::to_string(&Measurement { work, depth, streams, tokens_per_second })?,
-                false => format!("{work:8}{depth:>8}{streams:>9}{tokens_per_second:>11.1}"),
+                true => serde_json::to_string(&Measurement { work, depth, streams, tokens, tokens_per_second: median, spread, setup: &setup })?,
+                false => format!("{work:8}{depth:>8}{streams:>9}{median:>11.1}{min:>10.1}{max:>10.1}"),
             };
             Ok::<(), Box<dyn Error>>(writeln!(out, "{line}")?)
         };
@@ -110,24 +116,19 @@ pub(super) fn run(args: BenchArgs) -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-fn median_seconds(rounds: usize, run: &mut dyn FnMut() -> Result<(), ModelError>) -> Result<f64, ModelError> {
-    let time = |_| {
+fn rates(rounds: usize, tokens: usize, run: &mut dyn FnMut() -> Result<(), ModelError>) -> Result<Vec<f64>, ModelError> {
+    let rate = |_| {
         let start = Instant::now();
-        run().map(|()| start.elapsed())
+        run().map(|()| tokens as f64 / start.elapsed().as_secs_f64())
     };
-    let mut times = (0..rounds).map(time).collect::<Result<Vec<_>, _>>()?;
-    times.sort();
-    Ok(times[rounds / 2].as_secs_f64())
+    (0..rounds).map(rate).collect()
 }
 
 struct Bench {
-    model: Model,
-    limits: Limits,
+    runner: Runner,
     vocab: Token,
     /// Tokens are random, so that experts are chosen as evenly as real text chooses them.
     random: StdRng,
-    /// For each stream, a block table for each cache group.
-    tables: Vec<Vec<Vec<PageId>>>,
 }
 
 impl Bench {
@@ -137,18 +138,12 @@ impl Bench {
 
     /// Runs the first stream over these positions, with logits for the last.
     fn prefill(&mut self, positions: Range<usize>) -> Result<(), ModelError> {
-        for start in positions.clone().step_by(self.limits.batch_tokens) {
-            let tokens = self.tokens(self.limits.batch_tokens.min(positions.end - start));
+        for start in positions.clone().step_by(self.runner.limits.batch_tokens) {
+            let tokens = self.tokens(self.runner.limits.batch_tokens.min(positions.end - start));
             let outputs = usize::from(start + tokens.len() == positions.end);
-            self.model.forward(&[Chunk {
-                sequence: 0,
-                tokens: &tokens,
-                start,
-                block_tables: &self.tables[0],
-                outputs,
-            }])?;
+            self.runner.forward(&tokens, start, outputs)?;
             if outputs > 0 {
-                self.model.logits(0..outputs)?;
+                self.runner.model.logits(0..outputs)?;
             }
         }
         Ok(())
@@ -158,9 +153,9 @@ impl Bench {
     fn fill(&mut self, positions: Range<usize>) -> Result<(), ModelError> {
         self.prefill(positions.clone())?;
         let pages = positions.start / PAGE_TOKENS..positions.end.div_ceil(PAGE_TOKENS);
-        for tables in &self.tables[1..] {
-            for (group, (from, to)) in self.tables[0].iter().zip(tables).enumerate() {
-                pages.clone().try_for_each(|page| self.model.copy_page(group, from[page], to[page]))?;
+        for tables in &self.runner.tables[1..] {
+            for (group, (from, to)) in self.runner.tables[0].iter().zip(tables).enumerate() {
+                pages.clone().try_for_each(|page| self.runner.model.copy_page(group, from[page], to[page]))?;
             }
         }
         Ok(())
@@ -169,13 +164,13 @@ impl Bench {
     fn decode(&mut self, streams: usize, positions: Range<usize>) -> Result<(), ModelError> {
         for start in positions {
             let tokens = self.tokens(streams);
-            let each = tokens.chunks(1).zip(&self.tables).enumerate();
+            let each = tokens.chunks(1).zip(&self.runner.tables).enumerate();
             let chunks: Vec<_> = each
                 .map(|(sequence, (tokens, block_tables))| Chunk { sequence, tokens, start, block_tables, outputs: 1 })
                 .collect();
-            self.model.forward(&chunks)?;
-            for first in (0..streams).step_by(self.limits.logit_rows) {
-                self.model.logits(first..streams.min(first + self.limits.logit_rows))?;
+            self.runner.model.forward(&chunks)?;
+            for first in (0..streams).step_by(self.runner.limits.logit_rows) {
+                self.runner.model.logits(first..streams.min(first + self.runner.limits.logit_rows))?;
             }
         }
         Ok(())

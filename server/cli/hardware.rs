@@ -8,6 +8,8 @@ use candor_models::tokenizer::Tokenizer;
 use candor_models::{LoadedStage, ModelError};
 
 use super::model::{DeviceKind, ModelArgs, ModelFile};
+use super::setup::{ModelSummary, Setup};
+use crate::api::WeightsSummary;
 use crate::device::{Assignment, CpuBackends, CpuDevice, CudaDevice, Device};
 use crate::plan::{GpuLayers, LayerKinds, ModelFacts, Plan, Planner};
 
@@ -60,7 +62,26 @@ impl<'a> Hardware<'a> {
         hardware.log_placement(&plan);
         hardware.log_expert_flags(&plan);
         hardware.warn_of_assumptions(&plan);
+        tracing::info!("{}", hardware.setup(&plan));
         Ok((hardware, plan))
+    }
+
+    pub fn setup(&self, plan: &Plan) -> Setup {
+        let ModelFile { source, gguf, spec, flags, .. } = self.model;
+        let host_works = !plan.host().layers.is_empty() || !plan.host_experts.layers.is_empty();
+        let cards = plan.offloads.iter().map(|offload| self.cards[offload.card].as_ref());
+        let devices = Vec::from_iter(cards.chain(host_works.then_some(&self.host as &dyn Device)));
+        let (name, architecture) = (source.name.clone(), spec.architecture().to_owned());
+        Setup {
+            version: env!("CARGO_PKG_VERSION"),
+            model: ModelSummary { name, architecture, weights: WeightsSummary::of(gguf) },
+            device: Vec::from_iter(devices.iter().map(|device| device.name())).join(","),
+            hardware: devices.iter().map(|device| device.product()).collect(),
+            threads: self.host.backends.threads,
+            cpu_tier: self.host.backends.tier.to_string(),
+            kv_type: flags.kv.to_string(),
+            window: plan.window,
+        }
     }
 
     /// Opens the plan's devices, with this many pages in each cache group, and lets go of the others.

@@ -5,9 +5,10 @@ use std::error::Error;
 use std::fmt;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 
 use candor_models::gguf::{Gguf, GgufError, Header, Metadata, Value, type_name};
-use candor_models::{explain_rope, source};
+use candor_models::{Agreement, compare_with_config, explain_rope, source};
 use serde::Serialize;
 use serde::ser::{SerializeMap, Serializer};
 
@@ -16,13 +17,17 @@ const CONTEXT_KEYS: [&str; 4] = ["context_length", "rope", "sliding_window", "at
 
 #[derive(clap::Args)]
 pub(crate) struct InspectArgs {
-    /// A GGUF file or any shard of one, hf:ORG/REPO[:QUANT], ollama:NAME[:TAG], or - for standard input. Only the header
-    /// is read
-    model: PathBuf,
+    /// Each a GGUF file or any shard of one, hf:ORG/REPO[:QUANT], ollama:NAME[:TAG], or - for standard input. Only
+    /// headers are read
+    #[arg(required = true)]
+    models: Vec<PathBuf>,
+    /// Compare the window and the RoPE keys with the original model's config.json: a path, or hf:ORG/REPO
+    #[arg(long)]
+    config: Option<String>,
     /// Use only the cached files of a hub model
     #[arg(long)]
     offline: bool,
-    /// Print JSON, with every key of the file
+    /// Print JSON, with every key of the file. Several files give a list
     #[arg(long)]
     json: bool,
 }
@@ -38,18 +43,32 @@ struct Inspection {
     explanation: Vec<String>,
     /// What is wrong beyond the header, such as weights that are cut off or a missing shard.
     warnings: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    config: Option<ConfigVerdict>,
+    #[serde(skip)]
+    has_divisors: bool,
+}
+
+#[derive(Serialize)]
+struct ConfigVerdict {
+    agrees: bool,
+    settings: Vec<Agreement>,
 }
 
 impl Inspection {
-    fn new(path: &Path, version: u32, metadata: &Metadata, type_ids: impl Iterator<Item = u32>) -> Inspection {
-        let mut tensor_types = BTreeMap::new();
-        type_ids.for_each(|id| *tensor_types.entry(type_name(id)).or_default() += 1);
+    /// `tensors` has the name and the type of each.
+    fn new<'a>(path: &Path, version: u32, metadata: &Metadata, tensors: impl Iterator<Item = (&'a str, u32)>) -> Inspection {
+        let (mut tensor_types, mut has_divisors) = (BTreeMap::new(), false);
+        for (name, id) in tensors {
+            *tensor_types.entry(type_name(id)).or_default() += 1;
+            has_divisors |= name == "rope_freqs.weight";
+        }
         let explanation = match metadata.companion() {
             Some(what) => vec![format!("This is not a model, but {what}.")],
             None => explain_rope(metadata),
         };
         let (file, metadata) = (path.display().to_string(), metadata.clone());
-        Inspection { file, version, metadata, tensor_types, explanation, warnings: Vec::new() }
+        Inspection { file, version, metadata, tensor_types, explanation, warnings: Vec::new(), config: None, has_divisors }
     }
 
     fn of_model(model: &Gguf) -> Inspection {
@@ -57,12 +76,12 @@ impl Inspection {
             model.path(),
             model.version(),
             model.metadata(),
-            model.tensors().iter().map(|tensor| tensor.type_id),
+            model.tensors().iter().map(|tensor| (&*tensor.name, tensor.type_id)),
         )
     }
 
     fn of_header(Header { path, version, metadata, tensors, .. }: &Header) -> Inspection {
-        Inspection::new(path, *version, metadata, tensors.iter().map(|tensor| tensor.type_id))
+        Inspection::new(path, *version, metadata, tensors.iter().map(|tensor| (&*tensor.name, tensor.type_id)))
     }
 
     fn of_file(path: &Path) -> Result<Inspection, GgufError> {
@@ -75,16 +94,46 @@ impl Inspection {
     }
 }
 
-pub(crate) fn run(args: InspectArgs) -> Result<(), Box<dyn Error>> {
-    let report = match args.model.to_str() {
+/// Of several files, one that cannot be read does not stop the others.
+pub(crate) fn run(args: InspectArgs) -> Result<ExitCode, Box<dyn Error>> {
+    let config = args.config.as_ref().map(|name| source::config(name, args.offline)).transpose()?;
+    let (mut status, mut shown, mut objects) = (ExitCode::SUCCESS, Vec::new(), Vec::new());
+    for model in &args.models {
+        match inspect(model, args.offline, config.as_ref()) {
+            Ok(report) if args.json => objects.push(serde_json::to_value(report)?),
+            Ok(report) => shown.push(printable(&report.to_string())),
+            Err(error) if args.models.len() == 1 => return Err(error),
+            Err(error) => {
+                eprintln!("error: {}", printable(&error.to_string()));
+                let file = model.display().to_string();
+                objects.push(serde_json::json!({"file": file, "error": {"message": error.to_string()}}));
+                status = ExitCode::FAILURE;
+            }
+        }
+    }
+    let text = match &objects[..] {
+        _ if !args.json => shown.join("\n"),
+        [only] => serde_json::to_string_pretty(only)? + "\n",
+        all => serde_json::to_string_pretty(all)? + "\n",
+    };
+    io::stdout().write_all(text.as_bytes())?;
+    Ok(status)
+}
+
+fn inspect(model: &Path, offline: bool, config: Option<&serde_json::Value>) -> Result<Inspection, Box<dyn Error>> {
+    let mut report = match model.to_str() {
         Some("-") => Inspection::of_header(&Header::read(io::stdin(), Path::new("standard input"))?),
         Some(name) if name.starts_with("hf:") || name.starts_with("ollama:") => {
-            Inspection::of_model(&source::resolve(name, args.offline)?.preview()?)
+            Inspection::of_model(&source::resolve(name, offline)?.preview()?)
         }
-        _ => Inspection::of_file(&args.model)?,
+        _ => Inspection::of_file(model)?,
     };
-    let text = if args.json { serde_json::to_string_pretty(&report)? + "\n" } else { printable(&report.to_string()) };
-    Ok(io::stdout().write_all(text.as_bytes())?)
+    if let Some(config) = config {
+        let settings = compare_with_config(&report.metadata, report.has_divisors, config)
+            .map_err(|error| format!("{} cannot be compared: {error}", report.file))?;
+        report.config = Some(ConfigVerdict { agrees: settings.iter().all(|setting| setting.agrees), settings });
+    }
+    Ok(report)
 }
 
 /// A vocabulary is given as `{"length": N}`.
@@ -123,6 +172,22 @@ impl fmt::Display for Inspection {
         shown.iter().try_for_each(|(key, value)| writeln!(f, "  {key:width$}  {value}"))?;
         writeln!(f)?;
         self.explanation.iter().try_for_each(|sentence| writeln!(f, "{sentence}"))?;
-        self.warnings.iter().try_for_each(|warning| writeln!(f, "Warning: {warning}."))
+        self.warnings.iter().try_for_each(|warning| writeln!(f, "Warning: {warning}."))?;
+        self.config.iter().try_for_each(|verdict| write!(f, "\n{verdict}"))
+    }
+}
+
+impl fmt::Display for ConfigVerdict {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        writeln!(f, "  {:34}{:>12}{:>14}", "", "file", "config.json")?;
+        for Agreement { setting, file, config, agrees } in &self.settings {
+            let [file, config] = [file, config].map(|value| match value {
+                serde_json::Value::Null => "-".to_owned(),
+                _ => value.as_str().map_or_else(|| value.to_string(), str::to_owned),
+            });
+            writeln!(f, "  {setting:34}{file:>12}{config:>14}{}", if *agrees { "" } else { "  differs" })?;
+        }
+        let verb = if self.agrees { "agree" } else { "do not agree" };
+        writeln!(f, "\nThe file's window and RoPE keys {verb} with config.json.")
     }
 }

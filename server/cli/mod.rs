@@ -10,16 +10,21 @@ mod key_override;
 mod llama;
 mod log;
 mod model;
+mod perplexity;
 mod plan;
+mod progress;
 mod pull;
+mod runner;
 mod sampling;
 mod serve;
+mod setup;
 mod synth;
 mod tokenize;
 mod window;
 
 use std::env;
 use std::error::Error;
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -58,6 +63,8 @@ enum Command {
     Tokenize(tokenize::TokenizeArgs),
     /// Measure prefill and decode speed at chosen depths
     Bench(bench::BenchArgs),
+    /// Measure how well a model predicts a text, overall and by position in the window
+    Perplexity(perplexity::PerplexityArgs),
     /// Write a model with a real one's shape and random weights, to measure speed without a download
     Synth(synth::SynthArgs),
     /// Compare every CUDA kernel with the CPU reference, on each GPU
@@ -66,21 +73,31 @@ enum Command {
     Completions { shell: Shell },
 }
 
-/// Runs the command that the process's arguments name. A refusal is one message on standard error.
+/// Runs the command that the process's arguments name. A refusal is one message on standard error, and under `--json`
+/// also an object on standard output.
 pub fn run() -> ExitCode {
     let mut log = None;
-    let Err(error) = start(&mut log) else { return ExitCode::SUCCESS };
-    match log {
-        Some(log) => log.refuse(&*error),
-        None => eprintln!("error: {error}"),
+    let error = match start(&mut log) {
+        Ok(status) => return status,
+        Err(error) => error,
+    };
+    let misuse = error.downcast_ref::<clap::Error>();
+    if env::args_os().any(|word| word == "--json") && misuse.is_none_or(clap::Error::use_stderr) {
+        let message = misuse.map_or_else(|| error.to_string(), complaint);
+        _ = writeln!(io::stdout(), "{}", serde_json::json!({"error": {"message": message}}));
+    }
+    match (misuse, log) {
+        (Some(misuse), _) => misuse.exit(),
+        (None, Some(log)) => log.refuse(&*error),
+        (None, None) => eprintln!("error: {error}"),
     }
     ExitCode::FAILURE
 }
 
-fn start(started_log: &mut Option<log::Log>) -> Result<(), Box<dyn Error>> {
+fn start(started_log: &mut Option<log::Log>) -> Result<ExitCode, Box<dyn Error>> {
     let variables = env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
     let translation = llama::translate(env::args_os().collect(), &variables.collect())?;
-    let command = Cli::parse_from(&translation.args).command;
+    let command = Cli::try_parse_from(&translation.args)?.command;
     let (log, listener) = match &command {
         Command::Serve(serve) => (&serve.log, Some(serve.api.bind())),
         Command::Plan(plan) => (&plan.serve.log, None),
@@ -93,13 +110,17 @@ fn start(started_log: &mut Option<log::Log>) -> Result<(), Box<dyn Error>> {
     // The log file is a running server's until this one has shown, by taking the port, that there is none.
     *started_log = Some(log.start(matches!(listener, Some(Ok(_))))?);
     translation.notes.iter().for_each(|note| tracing::info!("{note}"));
-    match command {
+    let done = match command {
         Command::Serve(args) => serve::run(args, listener.expect("a server binds")?),
         Command::Plan(args) => plan::run(args),
         Command::Pull(args) => pull::run(args),
-        Command::Inspect(args) => inspect::run(args),
+        Command::Inspect(args) => return inspect::run(args),
         Command::Tokenize(args) => tokenize::run(args),
         Command::Bench(args) => bench::run(args),
+        Command::Perplexity(args) => {
+            let second = args.against()?.map(|more| second_run(&translation.args, more)).transpose()?;
+            perplexity::run(&args, second.as_ref())
+        }
         Command::Synth(args) => synth::run(args),
         Command::CheckGpu => check_gpu::run(),
         Command::Completions { shell } => {
@@ -107,7 +128,23 @@ fn start(started_log: &mut Option<log::Log>) -> Result<(), Box<dyn Error>> {
             clap_complete::generate(shell, &mut Cli::command(), "candor", &mut script);
             Ok(io::stdout().write_all(&script)?)
         }
+    };
+    done.map(|()| ExitCode::SUCCESS)
+}
+
+/// The flags of a `perplexity` command with `more` after them.
+fn second_run(args: &[OsString], more: Vec<String>) -> Result<model::ModelArgs, String> {
+    match Cli::try_parse_from(args.iter().cloned().chain(more.into_iter().map(OsString::from))) {
+        Ok(Cli { command: Command::Perplexity(second) }) => Ok(second.model),
+        Ok(_) => unreachable!("the command is the same"),
+        Err(error) => Err(format!("--against: {}", complaint(&error))),
     }
+}
+
+/// What clap has found wrong, without its account of the usage.
+fn complaint(error: &clap::Error) -> String {
+    let text = error.to_string();
+    text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default().to_owned()
 }
 
 #[cfg(any(test, fuzzing))]

@@ -14,8 +14,10 @@ use tracing::subscriber::NoSubscriber;
 use super::experts::{ExpertArgs, ExpertRules};
 use super::hardware::Hardware;
 use super::key_override::KeyOverride;
-use super::window::{self, context, tokens};
+use super::window::{self, Asked, context, tokens};
 use crate::plan::{Context, GpuLayers, PlanFlags};
+
+const USUAL_PARALLEL: usize = 4;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -34,6 +36,9 @@ pub(super) struct ModelArgs {
     /// [default: auto]
     #[arg(long, help_heading = "Window", value_name = "N", value_parser = context)]
     ctx: Option<Context>,
+    /// llama-server's name for it
+    #[arg(short, long, hide = true, overrides_with = "ctx", value_parser = context)]
+    ctx_size: Option<Context>,
     /// Refuse to start with a smaller window than this
     #[arg(long, help_heading = "Window", value_name = "N", value_parser = tokens)]
     min_ctx: Option<usize>,
@@ -41,9 +46,9 @@ pub(super) struct ModelArgs {
     /// KEYS/VALUES, such as q8_0/q4_0, gives each its own
     #[arg(long, help_heading = "Window", default_value = "f16", value_name = "TYPE")]
     kv_type: KvType,
-    /// How many requests run at once. Each may use the whole window
-    #[arg(long, help_heading = "Window", default_value_t = 4, value_name = "N", value_parser = from_one_to(256))]
-    parallel: usize,
+    /// How many requests run at once. Each may use the whole window [default: 4]
+    #[arg(long, help_heading = "Window", value_name = "N", value_parser = from_one_to(256))]
+    parallel: Option<usize>,
     /// The most memory that the process may use on each device that holds layers, weights included, such as 24GiB
     #[arg(long, help_heading = "Window", value_name = "SIZE")]
     memory_limit: Option<ByteSize>,
@@ -132,16 +137,16 @@ impl ModelFile {
 impl ModelArgs {
     /// The model, without the weights if they have yet to be downloaded.
     pub fn preview(&self) -> Result<ModelFile, Box<dyn Error>> {
-        let (source, context) = self.resolve()?;
-        self.read(source.preview()?, source, context).inspect(ModelFile::warn)
+        let (source, asked) = self.resolve()?;
+        self.read(source.preview()?, source, asked).inspect(ModelFile::warn)
     }
 
     /// A model on the hub is downloaded only once its header has shown that it would run.
     pub fn open(&self) -> Result<ModelFile, Box<dyn Error>> {
-        let (mut source, context) = self.resolve()?;
+        let (mut source, asked) = self.resolve()?;
         if let Some(outline) = source.outline()? {
             let trial = || -> Result<Resolved, Box<dyn Error>> {
-                let file = self.read(outline, source, context)?;
+                let file = self.read(outline, source, asked)?;
                 Tokenizer::new(file.gguf.metadata())?;
                 Hardware::estimate(self, &file)?;
                 Ok(file.source)
@@ -149,10 +154,10 @@ impl ModelArgs {
             // What it has to say is said again of the real file.
             source = tracing::subscriber::with_default(NoSubscriber::default(), trial)?;
         }
-        self.read(source.open()?, source, context).inspect(ModelFile::warn)
+        self.read(source.open()?, source, asked).inspect(ModelFile::warn)
     }
 
-    fn resolve(&self) -> Result<(Resolved, Context), Box<dyn Error>> {
+    fn resolve(&self) -> Result<(Resolved, Asked), Box<dyn Error>> {
         if matches!(self.device, DeviceKind::Cuda(_)) && self.gpu_layers == GpuLayers::Last(0) {
             return Err("--device cuda and --gpu-layers 0 contradict each other; drop one of them".into());
         }
@@ -162,13 +167,17 @@ impl ModelArgs {
                 .into());
         }
         let source = source::resolve(&self.model, self.offline)?;
-        let context = window::requested(self.ctx, source.stored.as_ref())?;
-        Ok((source, context))
+        let flag = self.ctx.or(self.ctx_size).map(|context| Asked { context, is_total: self.ctx.is_none() });
+        let asked = window::requested(flag, source.stored.as_ref())?;
+        Ok((source, asked))
     }
 
-    fn read(&self, mut gguf: Gguf, source: Resolved, context: Context) -> Result<ModelFile, Box<dyn Error>> {
+    fn read(&self, mut gguf: Gguf, source: Resolved, asked: Asked) -> Result<ModelFile, Box<dyn Error>> {
         self.override_kv.iter().for_each(|key| key.apply(gguf.metadata_mut()));
-        let spec = Spec::read(&gguf, &self.rope(context))?;
+        let (mut context, mut spec) = (asked.context, Spec::read(&gguf, &self.rope(asked.context))?);
+        if let Some(share) = self.parallel.and_then(|slots| asked.share(slots, spec.scaled_context())) {
+            (context, spec) = (share, Spec::read(&gguf, &self.rope(share))?);
+        }
         let expert_rules = self.experts.resolve(gguf.tensors().iter().map(|tensor| tensor.name.as_str()))?;
         let flags = PlanFlags {
             context,
@@ -177,7 +186,7 @@ impl ModelArgs {
             experts: expert_rules.placed(),
             needs_card: matches!(self.device, DeviceKind::Cuda(_)),
             kv: self.kv_type,
-            parallel: self.parallel,
+            parallel: self.parallel.unwrap_or(USUAL_PARALLEL),
             page_weights: self.page_weights,
             memory_limit: self.memory_limit.map(|size| size.0),
             assume_memory: self.assume_memory.map(|size| size.0),

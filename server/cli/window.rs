@@ -9,8 +9,31 @@ use crate::plan::Context;
 pub(super) const LLAMA_VARIABLE: &str = "LLAMA_ARG_CTX_SIZE";
 const OLLAMA_VARIABLE: &str = "OLLAMA_CONTEXT_LENGTH";
 
+/// A window as it was asked for.
+#[derive(Clone, Copy)]
+pub(super) struct Asked {
+    pub context: Context,
+    /// Whether it is in llama-server's words, in which it is the sum of all slots' windows.
+    pub is_total: bool,
+}
+
+impl Asked {
+    /// A slot's share of a total that is over the `longest` window of the model, if that share is not.
+    pub fn share(self, slots: usize, longest: usize) -> Option<Context> {
+        let Asked { context: Context::Exactly(total), is_total: true } = self else { return None };
+        let share = total / slots;
+        (total > longest && (2..=longest).contains(&share)).then(|| {
+            tracing::info!(
+                "-c {total} is more than the model's {longest} tokens, so it is divided among {slots} slots as \
+                 llama-server would divide it: each request may use {share}"
+            );
+            Context::Exactly(share)
+        })
+    }
+}
+
 /// `stored` is there for a model from Ollama's store, and only such a model is subject to Ollama's variable.
-pub(super) fn requested(flag: Option<Context>, stored: Option<&Stored>) -> Result<Context, String> {
+pub(super) fn requested(flag: Option<Asked>, stored: Option<&Stored>) -> Result<Asked, String> {
     let variable = |name| env::var(name).ok().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty());
     let from_ollama = ollama_variable(OLLAMA_VARIABLE);
     if stored.is_none() && from_ollama.is_some() {
@@ -28,11 +51,11 @@ pub(super) fn requested(flag: Option<Context>, stored: Option<&Stored>) -> Resul
         (OLLAMA_VARIABLE, stored.and(from_ollama).map(|text| if text == "0" { "auto".into() } else { text })),
     ];
     let Some((place, text)) = places.into_iter().find_map(|(place, text)| Some((place, text?))) else {
-        return Ok(Context::Auto);
+        return Ok(Asked { context: Context::Auto, is_total: false });
     };
     let context = context(&text).map_err(|why| format!("{place} is {text:?}: {why}. Change it, or pass --ctx"))?;
     tracing::info!("the window is asked for by {place}, which is taken as --ctx {text}");
-    Ok(context)
+    Ok(Asked { context, is_total: place == LLAMA_VARIABLE })
 }
 
 pub(super) fn tokens(text: &str) -> Result<usize, &'static str> {

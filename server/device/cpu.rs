@@ -10,6 +10,7 @@ use candor_kernels::{
     Allocation, Backend, BackendLayout, DeviceError, KvType, Limits, Linear, ThreadPool, Tier, cpu, cuda,
 };
 use candor_models::{LoadedStage, ModelError, Spec};
+use sysinfo::{CpuRefreshKind, RefreshKind, System};
 
 use super::{Assignment, Device, Footprint, MeasuredBy, Memory, cgroup};
 
@@ -23,8 +24,8 @@ const THREAD_BYTES: u64 = 256 << 10;
 /// which starts with the first of them.
 #[derive(Clone)]
 pub(crate) struct CpuBackends {
-    threads: usize,
-    tier: Tier,
+    pub(crate) threads: usize,
+    pub(crate) tier: Tier,
     pool: Rc<OnceCell<ThreadPool>>,
 }
 
@@ -41,7 +42,7 @@ impl CpuBackends {
 
 pub(crate) struct CpuDevice<'a> {
     spec: &'a Spec,
-    backends: CpuBackends,
+    pub(crate) backends: CpuBackends,
     memory: Memory,
     /// That of a back end which runs the experts of any of a card's layers.
     experts_layout: BackendLayout,
@@ -73,6 +74,11 @@ impl<'a> CpuDevice<'a> {
 impl Device for CpuDevice<'_> {
     fn name(&self) -> &str {
         "cpu"
+    }
+
+    fn product(&self) -> String {
+        let system = System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()));
+        system.cpus().first().map(|cpu| cpu.brand().trim().to_owned()).unwrap_or_default()
     }
 
     fn memory(&self) -> Memory {

@@ -125,6 +125,10 @@ impl Device for CudaDevice<'_> {
         &self.name
     }
 
+    fn product(&self) -> String {
+        self.gpu.as_ref().map(Gpu::to_string).unwrap_or_default()
+    }
+
     fn memory(&self) -> Memory {
         self.memory
     }

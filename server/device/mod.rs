@@ -23,6 +23,9 @@ pub(crate) trait Device {
     /// `cpu`, `cuda0` and so on.
     fn name(&self) -> &str;
 
+    /// What its maker calls it.
+    fn product(&self) -> String;
+
     /// What was free for this process when the device was found.
     fn memory(&self) -> Memory;
 

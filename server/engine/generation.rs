@@ -22,8 +22,8 @@ const UNSTREAMED_BATCH: usize = 128;
 /// What a reply keeps for a token, and for each byte of its text: in the parser, in the reply's parts, and as JSON.
 const TOKEN_BYTES: (usize, usize) = (24, 10);
 /// A whole reply keeps this for a token's score, and for the token and each alternative, as numbers and as JSON.
-const SCORE_BYTES: usize = 96;
-const SCORED_TOKEN_BYTES: (usize, usize) = (64, 6);
+const SCORE_BYTES: usize = 112;
+const SCORED_TOKEN_BYTES: (usize, usize) = (80, 7);
 /// An event that has not been read, with its strings and its place in the channel.
 const EVENT_BYTES: usize = size_of::<Event>() + 64;
 

@@ -47,7 +47,7 @@ pub(crate) struct ReasoningBudget {
 /// One completion to generate.
 #[derive(Clone, Debug)]
 pub(crate) struct Job {
-    /// Not empty, shorter than `window`, and all with an embedding in the model.
+    /// Not empty, and all with an embedding in the model. It fills `window` only if `max_tokens` is 0.
     pub prompt: Vec<Token>,
     /// Positions in the prompt, in order.
     pub branches: Vec<(usize, Branch)>,

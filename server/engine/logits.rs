@@ -32,7 +32,7 @@ fn fold_lanes(logits: &[f32], start: f32, step: impl Fn(f32, f32) -> f32) -> [f3
     lanes
 }
 
-pub(super) fn all_finite(logits: &[f32]) -> bool {
+pub(crate) fn all_finite(logits: &[f32]) -> bool {
     // Zero times an infinity or a NaN is a NaN.
     fold_lanes(logits, 0.0, |sum, logit| sum + logit * 0.0) == [0.0; LANES]
 }
@@ -129,7 +129,7 @@ pub(super) fn top(logits: &[f32], k: usize) -> Vec<Candidate> {
 
 /// Scores `token` and the likeliest `alternatives` among the first `vocabulary` ids. Any logits beyond those are
 /// padding: they are part of the model's distribution, but name no token.
-pub(super) fn score(logits: &[f32], vocabulary: usize, token: Token, alternatives: usize) -> Logprobs {
+pub(crate) fn score(logits: &[f32], vocabulary: usize, token: Token, alternatives: usize) -> Logprobs {
     let max = max(logits);
     let log_mass = mass(logits, max, 1.0).ln();
     let logprob = |logit: f32| (logit - max - log_mass).max(f32::MIN);
@@ -139,6 +139,20 @@ pub(super) fn score(logits: &[f32], vocabulary: usize, token: Token, alternative
         logprob: logprob(logits[token as usize]),
         top: best.iter().map(|&(token, logit)| (token, logprob(logit))).collect(),
     }
+}
+
+/// The Kullback-Leibler divergence of `other`'s distribution from that of `logits`, in nats.
+pub(crate) fn divergence(logits: &[f32], other: &[f32]) -> f64 {
+    let [(max, mass), (other_max, other_mass)] = [logits, other].map(|row| (max(row), mass(row, max(row), 1.0)));
+    let block = |(own, other): (&[f32], &[f32])| {
+        let mut terms = [0.0; 1024];
+        for (term, (own, other)) in terms.iter_mut().zip(own.iter().zip(other)) {
+            *term = exp(own - max) * ((own - max) - (other - other_max));
+        }
+        f64::from(sum(&terms, |term| term))
+    };
+    let gap: f64 = logits.chunks(1024).zip(other.chunks(1024)).map(block).sum();
+    (gap / f64::from(mass) + (f64::from(other_mass) / f64::from(mass)).ln()).max(0.0)
 }
 
 #[cfg(test)]
@@ -180,6 +194,20 @@ mod tests {
             found.sort_by(by_rank);
             assert_eq!(found, format);
         }
+    }
+
+    #[test]
+    fn divergence_matches_double_precision() {
+        let mut rng = StdRng::seed_from_u64(3);
+        let own: Vec<f32> = (0..5000).map(|_| rng.random_range(-8.0..8.0)).collect();
+        let other: Vec<f32> = own.iter().map(|logit| logit + rng.random_range(2.0..3.0)).collect();
+        let [p, q] = [&own, &other].map(|row| {
+            let mass: f64 = row.iter().map(|&logit| f64::from(logit).exp()).sum();
+            Vec::from_iter(row.iter().map(|&logit| f64::from(logit).exp() / mass))
+        });
+        let exact: f64 = p.iter().zip(q).map(|(p, q)| p * (p / q).ln()).sum();
+        assert!((divergence(&own, &other) - exact).abs() < 1e-5 && exact > 0.01);
+        assert_eq!(divergence(&own, &own), 0.0);
     }
 
     #[test]

@@ -12,7 +12,7 @@ mod dry;
 mod filters;
 mod generation;
 mod job;
-mod logits;
+pub(crate) mod logits;
 mod outbox;
 mod pool;
 mod pool_sizes;

@@ -46,7 +46,7 @@ pub(crate) struct DevicePlan {
     pub available_bytes: u64,
     pub weights_bytes: u64,
     pub scratch_bytes: u64,
-    pub(super) reserve_bytes: u64,
+    pub reserve_bytes: u64,
     pub(super) reserve_is_estimate: bool,
     /// The part of the reserve that is meant to stay free.
     pub(super) margin_bytes: u64,

@@ -1,7 +1,9 @@
-"""lm-eval and llama-benchy, run as docs/switching.md says to."""
+"""Benchmark harnesses, run as docs/switching.md says to."""
 
 import json
+import math
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -36,7 +38,8 @@ def lm_eval(folder, task, *args):
     return json.loads(results.read_text())["results"]["capitals"], list(map(json.loads, samples.read_text().splitlines()))
 
 
-def test_lm_eval_scores_choices(smollm, tmp_path):
+@pytest.mark.parametrize("back_end", ["local-completions", "gguf"])
+def test_lm_eval_scores_choices(smollm, tmp_path, back_end):
     task = {
         "output_type": "multiple_choice",
         "doc_to_text": "Question: What is the capital of {{country}}?\nAnswer:",
@@ -45,7 +48,8 @@ def test_lm_eval_scores_choices(smollm, tmp_path):
         "metric_list": [{"metric": "acc"}],
     }
     model = f"model=any,base_url={smollm.url}/v1/completions,tokenizer_backend=remote,max_length=1024"
-    results, samples = lm_eval(tmp_path, task, "--model", "local-completions", "--model_args", model, "--batch_size", 4)
+    model = f"base_url={smollm.url}" if back_end == "gguf" else model
+    results, samples = lm_eval(tmp_path, task, "--model", back_end, "--model_args", model, "--batch_size", 4)
     assert results["acc,none"] == 1
     best = {sample["doc"]["city"]: max(float(logprob) for logprob, _ in sample["filtered_resps"]) for sample in samples}
     # transformers' values in f32. Eight bits move them by up to 0.4 here, and by 0.3 in llama-server.
@@ -97,3 +101,28 @@ def test_aiperf_counts_the_tokens_that_it_asked_for(smollm, program, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     results = json.loads((tmp_path / "profile_export_aiperf.json").read_text())
     assert (results["request_count"]["avg"], results["output_sequence_length"]["avg"]) == (3, 8)
+
+
+def test_guidellm_counts_the_tokens_that_it_asked_for(smollm, program, tmp_path):
+    options = {
+        "--backend": f"kind=openai_http,target={smollm.url}",
+        "--profile": "kind=concurrent,streams=2",
+        "--constraint": "kind=max_requests,count=4",
+        "--data": "kind=synthetic_text,prompt_tokens=40,output_tokens=8",
+        "--tokenizer": f"kind=huggingface_auto,model={REPOSITORY}",
+        "--output": f"kind=json,path={tmp_path}/report.json",
+    }
+    run(program("guidellm"), "run", *(word for pair in options.items() for word in pair))
+    [benchmark] = json.loads((tmp_path / "report.json").read_text())["benchmarks"]
+    assert [request["output_tokens"] for request in benchmark["requests"]["successful"]] == [8] * 4
+
+
+def test_perplexity_is_llama_perplexitys(program):
+    model, text = run(os.environ["CANDOR"], "pull", f"hf:{REPOSITORY}").strip(), Path(__file__).parents[2] / "LICENSE"
+    # It scores the second half of one chunk, and wants a text of two.
+    command = [program("llama-perplexity"), "-m", model, "-f", text, "-c", "64", "--chunks", "3", "--no-escape"]
+    said = subprocess.run(command, capture_output=True, text=True, timeout=300, check=True).stderr
+    report = json.loads(run(os.environ["CANDOR"], "perplexity", "-m", model, "--ctx", 65, "--json", text))
+    late = [row for row in report["by_position"] if row["from"] > 32]
+    ours = sum(math.log(row["perplexity"]) * row["tokens"] for row in late) / sum(row["tokens"] for row in late)
+    assert ours == pytest.approx(math.log(float(re.search(r"PPL = ([\d.]+)", said)[1])), abs=0.05)

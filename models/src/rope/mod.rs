@@ -4,6 +4,7 @@
 //! and a magnitude for each layer. `settings` reads what holds for the whole model, and `layers` what differs between
 //! full and sliding layers. Both read through the `ledger`, which refuses a file with a key that neither accounted for.
 
+mod config;
 mod divisors;
 mod layers;
 mod ledger;
@@ -26,6 +27,7 @@ use crate::spec::Tensors;
 use divisors::Divisors;
 use layers::LayerReader;
 use ledger::KeyLedger;
+pub(crate) use config::RopeConfig;
 pub use overrides::RopeOverrides;
 pub use report::RopeReport;
 pub(crate) use rules::{Implied, Nope, Rules};

@@ -20,6 +20,8 @@ mod selection;
 mod text;
 mod variables;
 
+use std::fs::File;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::gguf::Gguf;
@@ -30,7 +32,8 @@ use ollama::OllamaModel;
 pub use ollama::Stored;
 use repository::{HubModel, Repository};
 use selection::FileSelection;
-pub use text::read_text;
+use text::read_small;
+pub use text::{decode_text, read_text};
 pub use variables::ollama_variable;
 
 pub struct Resolved {
@@ -73,6 +76,20 @@ impl Resolved {
     pub fn preview(&self) -> Result<Gguf, SourceError> {
         self.outline()?.map_or_else(|| self.open(), Ok)
     }
+}
+
+/// The `config.json` that a path, a folder or `hf:ORG/REPO[@REVISION]` names.
+pub fn config(name: &str, offline: bool) -> Result<serde_json::Value, SourceError> {
+    const FILE: &str = "config.json";
+    let path = if Path::new(name).is_dir() { Path::new(name).join(FILE) } else { name.into() };
+    let bytes = match name.strip_prefix("hf:") {
+        Some(repository) => Repository::named(repository)?.small_file(FILE, offline)?,
+        None => File::open(&path).and_then(read_small).map_err(at(&path))?,
+    };
+    let text = decode_text(&bytes).map_err(at(&path))?;
+    // Python writes these for Mamba's limits, though JSON has no such number.
+    serde_json::from_str(&text.replace("Infinity", "1e308"))
+        .map_err(|error| at(&path)(io::Error::other(format!("it is not JSON ({error}); give the model's {FILE}"))))
 }
 
 /// Finds a file, a folder, `hf:ORG/REPO[@REVISION][:QUANT]` or `ollama:NAME[:TAG]`. With `offline`, only the cache is

@@ -13,6 +13,7 @@ use super::holdings::Holding;
 use super::hub::{HubClient, Listing, RemoteFile, is_plain};
 use super::remote::RemoteReader;
 use super::selection::{self, FileSelection};
+use super::text::read_small;
 use crate::gguf::Gguf;
 
 /// The first range of a header that is asked for.
@@ -92,6 +93,24 @@ impl Repository {
         let remotes = selection.files().iter().map(describe).collect::<Result<_, _>>()?;
         let holding = Holding::Snapshot(self.cache.clone(), listing.sha.clone());
         Ok(HubModel { repository: self, selection, holding, pending: Some(PendingFiles { hub, listing, remotes }) })
+    }
+
+    /// One file that is not a model, from the cache if it is there. It is not added to the cache.
+    pub fn small_file(&self, file: &str, offline: bool) -> Result<Vec<u8>, SourceError> {
+        let commits = Vec::from_iter(self.cache.commit(&self.revision));
+        let read = || match self.holdings(&commits).find(|holding| holding.has(file)) {
+            Some(holding) => fs::File::open(holding.path(file)).and_then(read_small).map_err(|why| why.to_string()),
+            None => {
+                let hub = HubClient::connect(offline)?;
+                let listing = hub.list(&self.id, &self.revision)?;
+                if listing.siblings.iter().all(|sibling| sibling.rfilename != file) {
+                    return Err("the repository has no such file; name the one that the GGUF was made from".to_owned());
+                }
+                let remote = hub.describe(&self.id, &listing.sha, file)?;
+                read_small(RemoteReader::new(&hub, &remote, 0, HEADER_RANGE)).map_err(|why| why.to_string())
+            }
+        };
+        read().map_err(|why| self.failure(file, why))
     }
 
     /// The best choice among the files that any client has downloaded.

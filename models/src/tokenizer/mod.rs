@@ -179,6 +179,13 @@ impl Tokenizer {
         self.vocabulary.types.len()
     }
 
+    /// A prompt begins with one BOS if the model wants one, whether or not its text spells it.
+    pub fn add_bos(&self, tokens: &mut Vec<Token>) {
+        if let Some(bos) = self.bos().filter(|bos| self.adds_bos() && tokens.first() != Some(bos)) {
+            tokens.insert(0, bos);
+        }
+    }
+
     pub fn bos(&self) -> Option<Token> {
         self.vocabulary.bos
     }

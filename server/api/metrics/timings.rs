@@ -1,5 +1,6 @@
 //! How long one reply took, under llama-server's names and in its log lines, which benchmark scripts read.
 
+use std::fmt::Display;
 use std::time::Duration;
 
 use serde::{Serialize, Serializer};
@@ -9,6 +10,8 @@ use crate::engine::JobStats;
 
 #[derive(Clone, Copy)]
 pub(in crate::api) struct Timings {
+    /// From the request's arrival to the start of its prompt's first pass.
+    queue: Duration,
     pub(in crate::api) cached: usize,
     /// The part of the prompt that was not cached.
     pub(in crate::api) prompt: PhaseTiming,
@@ -46,11 +49,13 @@ impl PhaseTiming {
 }
 
 impl Timings {
-    pub(in crate::api) fn new(prompt_tokens: usize, stats: &JobStats) -> Timings {
+    /// `preparation` is the time before the engine had the request.
+    pub(in crate::api) fn new(prompt_tokens: usize, preparation: Duration, stats: &JobStats) -> Timings {
         let (computed, generated) = (prompt_tokens - stats.cached_tokens, stats.completion_tokens);
         // Scripts divide by a reply's time, even when it has one token.
         let time = stats.generation_time.max(Duration::from_micros(1));
         Timings {
+            queue: preparation + stats.queue_time,
             cached: stats.cached_tokens,
             prompt: PhaseTiming { tokens: computed, timed: computed, time: stats.prompt_time },
             reply: PhaseTiming { tokens: generated, timed: generated.saturating_sub(1), time },
@@ -65,12 +70,12 @@ impl Timings {
         self.prompt_tokens() + self.reply.tokens
     }
 
-    /// Scripts split these lines at their punctuation.
-    pub(in crate::api) fn log(&self, truncated: bool) {
+    /// Scripts split these lines at their punctuation, so the id brings none.
+    pub(in crate::api) fn log(&self, id: impl Display, truncated: bool) {
         let Timings { prompt, reply, .. } = *self;
         for (name, phase) in [("prompt eval", prompt), ("eval", reply)] {
             tracing::info!(
-                "{name:>11} time = {:10.2} ms / {:5} tokens ({:8.2} ms per token, {:8.2} tokens per second)",
+                "{id} {name:>11} time = {:10.2} ms / {:5} tokens ({:8.2} ms per token, {:8.2} tokens per second)",
                 phase.ms(),
                 phase.tokens,
                 phase.ms_per_token(),
@@ -78,15 +83,16 @@ impl Timings {
             );
         }
         let (ms, tokens) = (prompt.ms() + reply.ms(), prompt.tokens + reply.tokens);
-        tracing::info!("      total time = {ms:10.2} ms / {tokens:5} tokens");
-        tracing::info!("stop processing: n_tokens = {}, truncated = {}", self.total_tokens(), u8::from(truncated));
+        tracing::info!("{id}       total time = {ms:10.2} ms / {tokens:5} tokens");
+        tracing::info!("{id} stop processing: n_tokens = {}, truncated = {}", self.total_tokens(), u8::from(truncated));
     }
 }
 
 impl Serialize for Timings {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Timings { cached, prompt, reply } = *self;
+        let Timings { queue, cached, prompt, reply } = *self;
         let fields = json!({
+            "queue_ms": queue.as_secs_f64() * 1e3,
             "cache_n": cached,
             "prompt_n": prompt.tokens,
             "prompt_ms": prompt.ms(),
@@ -106,7 +112,7 @@ fn rates_count_only_the_tokens_that_took_the_time() {
     let (prompt_time, generation_time) = (Duration::from_millis(500), Duration::from_secs(2));
     let stats =
         JobStats { cached_tokens: 60, completion_tokens: 11, prompt_time, generation_time, ..JobStats::default() };
-    let timings = json!(Timings::new(100, &stats));
+    let timings = json!(Timings::new(100, Duration::ZERO, &stats));
     assert_eq!([&timings["prompt_n"], &timings["predicted_n"]], [40, 11]);
     assert_eq!([&timings["prompt_per_second"], &timings["predicted_per_second"]], [80.0, 5.0]);
 }

@@ -8,7 +8,7 @@ use candor_models::tokenizer::AtLeast;
 
 use super::{Counted, Prompt, Report, Warning, Window, branches, constraint, encode, length};
 use crate::api::error::ApiError;
-use crate::api::request::{OnOverflow, Options};
+use crate::api::request::{Naming, OnOverflow, Options};
 use crate::api::served::ServedModel;
 use crate::chat::{Conversation, Renderer, Role, Room, Survey, Truncation, trim};
 use crate::engine::ReasoningBudget;
@@ -16,7 +16,6 @@ use crate::output::Start;
 
 const HUGE_BYTES: usize = 1 << 20;
 
-const CHAT_ADVICE: &str = "Shorten the chat, or set truncation to auto to have its oldest messages dropped.";
 const TRIMMED_ADVICE: &str = "Trimming cannot help, because the messages that must stay do not fit.";
 
 /// The text that a whole chat would be given as, whether or not it fits. Its control tokens are to be parsed.
@@ -35,17 +34,18 @@ pub(super) fn prepare(
     window: Window,
     mut chat: Conversation,
     options: &Options,
+    Naming { chat_field, chat_advice, .. }: Naming,
 ) -> Result<(Vec<Prompt>, Report), ApiError> {
     let model = window.model;
     model.defaults.complete(&mut chat);
     let may_trim = options.on_overflow.unwrap_or(model.on_overflow) == OnOverflow::Truncate;
-    let advice = if may_trim { TRIMMED_ADVICE } else { CHAT_ADVICE };
+    let advice = if may_trim { TRIMMED_ADVICE } else { chat_advice };
     // Rendering copies a message several times, so a question that alone is many windows long is refused before that.
     let question = chat.messages.iter().rfind(|message| message.role == Role::User).map(|user| user.content.trim());
     if let Some(question) = question.filter(|question| question.len() > HUGE_BYTES)
         && let counted @ Err(_) = encode(model, question, window.counting_limit())
     {
-        return Err(window.overflow(&counted, "messages", advice));
+        return Err(window.overflow(&counted, chat_field, advice));
     }
 
     let budget = chat.thinking.budget.or(options.reasoning_budget);
@@ -57,7 +57,7 @@ pub(super) fn prepare(
         None => fitter.fit_by_survey()?,
     };
     let dropped = truncation.as_ref().map_or(&[][..], |cut| &cut.dropped_messages);
-    let tokens = window.admit(counted, "messages", advice)?;
+    let tokens = window.admit(counted, chat_field, advice)?;
 
     let about = |messages: Vec<usize>, warning: fn(Vec<usize>) -> Warning| {
         (!messages.is_empty()).then(|| warning(renderer.origins(&messages)))

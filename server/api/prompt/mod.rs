@@ -9,13 +9,13 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use candor_models::Token;
-use candor_models::tokenizer::{AtLeast, Tokenizer};
+use candor_models::tokenizer::AtLeast;
 
 pub(super) use self::chat::rendered;
 pub(super) use self::omissions::{Omission, Omissions};
 pub(super) use self::report::{Report, Warning};
 use super::error::{ApiError, Overflow, WindowLimit};
-use super::request::{Options, RawPrompt, RequestInput, known};
+use super::request::{Naming, Options, RawPrompt, RequestInput, known};
 use super::served::ServedModel;
 use crate::allowance::work;
 use crate::engine::{Branch, Constraint, ReasoningBudget};
@@ -27,7 +27,7 @@ const COUNTED_TOKENS: usize = 1 << 16;
 
 const RAW_ADVICE: &str = "Shorten the prompt: a raw one is never trimmed.";
 
-/// Tokens that leave room in the window for a reply.
+/// Tokens that fit the window.
 pub(super) struct Prompt {
     pub(super) tokens: Vec<Token>,
     pub(super) branches: Vec<(usize, Branch)>,
@@ -46,6 +46,8 @@ struct Window<'a> {
     model: &'a ServedModel,
     size: usize,
     limit: WindowLimit,
+    /// The tokens that a prompt must leave free: one, unless no reply is asked for.
+    kept_free: usize,
 }
 
 type Counted = Result<Vec<Token>, AtLeast>;
@@ -54,15 +56,17 @@ pub(super) fn prepare(
     model: &ServedModel,
     input: RequestInput,
     options: &Options,
+    naming: Naming,
 ) -> Result<(Vec<Prompt>, Report), ApiError> {
     let plan = &model.plan;
-    let window = match options.window {
-        Some(size) if size < plan.window => Window { model, size, limit: WindowLimit::Request },
-        _ => Window { model, size: plan.window, limit: WindowLimit::Plan(plan.limited_by) },
+    let (size, limit) = match options.window {
+        Some(size) if size < plan.window => (size, WindowLimit::Request),
+        _ => (plan.window, WindowLimit::Plan(plan.limited_by)),
     };
+    let window = Window { model, size, limit, kept_free: usize::from(options.max_tokens != Some(0)) };
     let not_granted = window_not_granted(model, options);
     let (prompts, mut report) = match input {
-        RequestInput::Chat(conversation) => chat::prepare(window, conversation, options),
+        RequestInput::Chat(conversation) => chat::prepare(window, conversation, options, naming),
         RequestInput::Raw(prompts) => raw(window, prompts, options),
     }?;
     not_granted.into_iter().for_each(|asked| report.warn(Warning::WindowNotGranted(asked)));
@@ -130,15 +134,8 @@ fn raw(window: Window, prompts: Vec<RawPrompt>, options: &Options) -> Result<(Ve
 /// Tokenizes a whole prompt.
 fn encode(model: &ServedModel, text: &str, limit: usize) -> Counted {
     let mut tokens = model.tokenizer.encode_up_to(text, true, limit)?;
-    add_bos(&model.tokenizer, &mut tokens);
+    model.tokenizer.add_bos(&mut tokens);
     Ok(tokens)
-}
-
-/// A prompt begins with one BOS if the model wants one, whether or not its text spells it.
-pub(super) fn add_bos(tokenizer: &Tokenizer, tokens: &mut Vec<Token>) {
-    if let Some(bos) = tokenizer.bos().filter(|bos| tokenizer.adds_bos() && tokens.first() != Some(bos)) {
-        tokens.insert(0, bos);
-    }
 }
 
 fn length(counted: &Counted) -> usize {
@@ -150,12 +147,11 @@ impl Window<'_> {
         self.size.saturating_mul(COUNTED_WINDOWS).max(COUNTED_TOKENS)
     }
 
-    /// A prompt fits when it leaves room for one token.
     fn admit(self, counted: Counted, field: &'static str, advice: &'static str) -> Result<Vec<Token>, ApiError> {
         match counted {
             Ok(tokens) if tokens.is_empty() => Err(ApiError::field(field, "must give the model at least one token")),
             // Some files spell tokens that their model has no embedding for, and text can name them.
-            Ok(tokens) if tokens.len() < self.size => {
+            Ok(tokens) if tokens.len() + self.kept_free <= self.size => {
                 known(field, tokens.iter().copied(), self.model.vocabulary).map(|()| tokens)
             }
             _ => Err(self.overflow(&counted, field, advice)),

@@ -8,7 +8,7 @@ use candor_models::Token;
 use candor_models::tokenizer::Tokenizer;
 use serde::{Serialize, Serializer};
 
-use super::TokenScore;
+use super::{Part, TokenScore};
 use crate::engine::Logprobs;
 
 /// Writes an iterator as a list.
@@ -28,15 +28,17 @@ fn name(tokenizer: &Tokenizer, token: Token) -> Cow<'_, str> {
 }
 
 #[derive(Serialize)]
-struct Columns<A, B, C, D> {
+struct Columns<A, B, C, D, E> {
     tokens: A,
     token_logprobs: B,
     top_logprobs: C,
     text_offset: D,
+    content: E,
 }
 
-/// The shape of raw completions.
-pub(in crate::api) fn columns<'a>(scores: &'a [TokenScore], tokenizer: &'a Tokenizer) -> impl Serialize + 'a {
+/// The shape of raw completions. llama-server's rows go beside the columns, and as there, are of the reply alone.
+pub(in crate::api) fn columns<'a>(part: &'a Part, tokenizer: &'a Tokenizer) -> impl Serialize + 'a {
+    let scores = &part.scores;
     let alternatives = move |score: &'a TokenScore| {
         score.scored.as_ref().map(|scored| Alternatives { token: score.token, scored, tokenizer })
     };
@@ -45,6 +47,7 @@ pub(in crate::api) fn columns<'a>(scores: &'a [TokenScore], tokenizer: &'a Token
         token_logprobs: List(scores.iter().map(|score| score.scored.as_ref().map(|scored| scored.logprob))),
         top_logprobs: List(scores.iter().map(alternatives)),
         text_offset: List(scores.iter().map(|score| score.offset)),
+        content: list(&scores[part.echoed_scores..], tokenizer, true),
     }
 }
 

@@ -7,7 +7,7 @@ pub(super) mod wire;
 
 use std::mem;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use axum::body::Bytes;
 use candor_models::Token;
@@ -17,7 +17,7 @@ use tokio::sync::{OwnedSemaphorePermit, watch};
 use super::error::ApiError;
 use super::metrics::Timings;
 use super::prompt::{Prompt, Report, Warning};
-use super::request::Options;
+use super::request::{Options, RequestId};
 use super::served::ServedModel;
 use crate::allowance::Holding;
 use crate::engine::{CacheScope, Event, Events, FinishReason, Job, JobStats, Logprobs};
@@ -26,7 +26,7 @@ use crate::output::{Delta, Utf8Decoder};
 /// A request that the engine is working on. Dropping it cancels that work.
 pub(super) struct Reply {
     pub(super) report: Report,
-    /// Complete once the last part has been taken.
+    /// Its counts of the prompt and the completion are always up to date, and the others after the last part.
     pub(super) usage: Usage,
     /// Those of the first choice, once it has finished.
     pub(super) timings: Option<Timings>,
@@ -36,11 +36,14 @@ pub(super) struct Reply {
     /// The request's field that its constraint comes from.
     demanding_field: &'static str,
     pub(super) model: Arc<ServedModel>,
-    ticket: Ticket,
+    pub(super) ticket: Ticket,
+    /// From the request's arrival until the engine had it.
+    preparation: Duration,
 }
 
 /// What a request runs under.
 pub(super) struct Ticket {
+    pub(super) id: RequestId,
     pub(super) arrived: Instant,
     pub(super) scope: Option<CacheScope>,
     /// Turns true when a server that is shutting down can wait no longer.
@@ -69,6 +72,8 @@ pub(super) struct Part {
     pub(super) earlier_calls: usize,
     /// Empty unless the request asks for log-probabilities.
     pub(super) scores: Vec<TokenScore>,
+    /// How many of those are an echoed prompt's.
+    pub(super) echoed_scores: usize,
     /// Both are empty unless the request asks for token ids. The prompt's are in the part that opens the choice.
     pub(super) prompt_ids: Vec<Token>,
     pub(super) token_ids: Vec<Token>,
@@ -124,8 +129,8 @@ impl Reply {
         let demanding_field = prompts[0].format.demanding_field();
         // A constraint that only one job has is not copied.
         drop(prompts);
-        let events = model.engine.submit(jobs, holding);
-        Reply { report, usage, timings: None, options, choices, events, demanding_field, model, ticket }
+        let (preparation, events) = (ticket.arrived.elapsed(), model.engine.submit(jobs, holding));
+        Reply { report, usage, timings: None, options, choices, events, demanding_field, model, ticket, preparation }
     }
 
     /// The body of a whole reply.
@@ -146,6 +151,7 @@ impl Reply {
                         Some(last) => metrics.between_tokens.observe((at - last).as_secs_f64()),
                         None => metrics.to_first_token.observe((at - self.ticket.arrived).as_secs_f64()),
                     }
+                    self.usage.completion_tokens += 1;
                     choice.add(token, delta, scored, &self.model.tokenizer);
                     let part = &mut choice.part;
                     // An id waits for the next text, because llama-benchy counts only the ids that come with some.
@@ -195,14 +201,14 @@ impl Reply {
 
     fn finish(&mut self, index: usize, finish: FinishReason, stats: &JobStats) -> Part {
         let choice = &mut self.choices[index];
-        let timings = Timings::new(choice.prompt_tokens, stats);
-        timings.log(self.report.is_truncated() || matches!(finish, FinishReason::Window | FinishReason::Memory));
+        let timings = Timings::new(choice.prompt_tokens, self.preparation, stats);
+        let is_cut = matches!(finish, FinishReason::Window | FinishReason::Memory);
+        timings.log(self.ticket.id, is_cut || self.report.is_truncated());
         self.model.metrics.count(|totals| totals.add(&timings));
         self.model.metrics.in_queue.observe(stats.queue_time.as_secs_f64());
         if index == 0 {
             self.timings = Some(timings);
         }
-        self.usage.completion_tokens += stats.completion_tokens;
         if index.is_multiple_of(self.options.samples) {
             self.usage.cached_tokens += stats.cached_tokens;
         }
@@ -271,6 +277,7 @@ impl ChoiceState {
                 choice: index,
                 opens_choice: true,
                 delta: Delta { text, ..Delta::default() },
+                echoed_scores: scores.len(),
                 scores,
                 prompt_ids,
                 ..Part::default()

@@ -3,7 +3,7 @@
 use candor_models::source::{Stored, read_text};
 use serde_json::{Map, Value};
 
-use super::Options;
+use super::{Options, StreamUsage};
 use crate::chat::{Conversation, Message, Role};
 use crate::engine::Sampling;
 use crate::output::{OutputOptions, Schema};
@@ -85,7 +85,7 @@ impl Defaults {
             window: None,
             on_overflow: None,
             stream: false,
-            stream_usage: false,
+            stream_usage: StreamUsage::None,
         };
         let switch = (args.reasoning_budget == Some(0)).then(|| ("enable_thinking".to_owned(), false.into()));
         let variables = switch.into_iter().chain(args.chat_template_kwargs.into_iter().flatten()).collect();

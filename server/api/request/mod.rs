@@ -8,6 +8,7 @@ pub(super) mod defaults;
 pub(super) mod fields;
 mod harmless;
 pub(super) mod mend;
+mod naming;
 pub(super) mod options;
 pub(super) mod raw;
 mod sampling;
@@ -18,6 +19,7 @@ use std::ops::RangeInclusive;
 
 use candor_models::Token;
 
+pub(super) use self::naming::{Naming, RequestId};
 use super::error::ApiError;
 use crate::chat::Conversation;
 use crate::engine::Sampling;
@@ -74,8 +76,15 @@ pub(super) struct Options {
     /// `None` takes the server's policy.
     pub(super) on_overflow: Option<OnOverflow>,
     pub(super) stream: bool,
-    /// Ends a stream with its usage.
-    pub(super) stream_usage: bool,
+    pub(super) stream_usage: StreamUsage,
+}
+
+/// Which events of a stream carry its usage.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum StreamUsage {
+    None,
+    Last,
+    Every,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]

@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use super::defaults::ReasoningFormat;
 use super::fields::Fields;
-use super::{OnOverflow, Options, sampling, tools};
+use super::{OnOverflow, Options, StreamUsage, sampling, tools};
 use crate::api::error::ApiError;
 use crate::output::{OutputOptions, Schema};
 
@@ -83,8 +83,16 @@ pub(in crate::api) fn read(fields: &Fields, defaults: &Options) -> Result<Option
             WireTruncation::Disabled => OnOverflow::Error,
         }),
         stream: fields.get("stream")?.unwrap_or(false),
-        stream_usage: fields.object("stream_options")?.get("include_usage")?.unwrap_or(false),
+        stream_usage: stream_usage(&fields.object("stream_options")?)?,
         ..defaults.clone()
+    })
+}
+
+fn stream_usage(options: &Fields) -> Result<StreamUsage, ApiError> {
+    Ok(match (options.get("include_usage")?, options.get("continuous_usage_stats")?) {
+        (_, Some(true)) => StreamUsage::Every,
+        (Some(true), _) => StreamUsage::Last,
+        _ => StreamUsage::None,
     })
 }
 

@@ -1,5 +1,6 @@
 //! The model that the server is handed once it has loaded.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -28,11 +29,12 @@ pub(crate) struct LoadedModel {
 }
 
 /// What lists of models say about the tensors.
+#[derive(serde::Serialize)]
 pub(crate) struct WeightsSummary {
     pub(in crate::api) parameters: usize,
     pub(in crate::api) bytes: usize,
-    /// The block format that most parameters have.
-    pub(in crate::api) format: String,
+    /// The block formats, from the one that most parameters have.
+    pub(crate) formats: Vec<String>,
 }
 
 impl WeightsSummary {
@@ -41,10 +43,12 @@ impl WeightsSummary {
         for tensor in file.tensors() {
             *by_type.entry(tensor.type_id).or_default() += tensor.dims.iter().product::<usize>();
         }
+        let mut by_type = Vec::from_iter(by_type);
+        by_type.sort_by_key(|&(_, count)| Reverse(count));
         WeightsSummary {
-            parameters: by_type.values().sum(),
+            parameters: by_type.iter().map(|(_, count)| count).sum(),
             bytes: file.tensors().iter().map(|tensor| tensor.data.len()).sum(),
-            format: by_type.iter().max_by_key(|(_, count)| **count).map(|(&id, _)| type_name(id)).unwrap_or_default(),
+            formats: by_type.iter().map(|&(id, _)| type_name(id)).collect(),
         }
     }
 }

@@ -16,7 +16,7 @@ use super::error::ApiError;
 use super::prompt::{self, Omission, Omissions};
 use super::reply::{Reply, Ticket, off_thread, wire};
 use super::request::fields::{BODY_COPIES, Fields};
-use super::request::{Options, Request, mend};
+use super::request::{Naming, Options, Request, mend};
 use super::served::ServedModel;
 use crate::allowance::work::RequestMemory;
 use crate::allowance::{Allowance, heap};
@@ -60,7 +60,7 @@ pub(super) struct Service {
 
 /// What a request holds from the moment that its body has been read.
 pub(super) struct Admission {
-    pub(super) arrived: Instant,
+    arrived: Instant,
     caller: Caller,
     place: OwnedSemaphorePermit,
     lane: Arc<Semaphore>,
@@ -114,11 +114,12 @@ impl Service {
     pub(super) async fn start(
         &self,
         upload: Upload,
+        naming: Naming,
         read: fn(&Fields, &Options) -> Result<Request, ApiError>,
     ) -> Result<Reply, ApiError> {
         let (request, admission) =
             self.admit(upload, move |model, fields| read(fields, &model.defaults.options)).await?;
-        self.submit(request, admission).await
+        self.submit(request, naming, admission).await
     }
 
     /// Reads the body, takes a place in the queue, and gives what `read` makes of the body.
@@ -160,14 +161,14 @@ impl Service {
         })
     }
 
-    pub(super) async fn submit(&self, request: Request, mut admission: Admission) -> Result<Reply, ApiError> {
+    pub(super) async fn submit(&self, request: Request, naming: Naming, mut admission: Admission) -> Result<Reply, ApiError> {
         if request.needs_grammar() && Arc::ptr_eq(&admission.lane, &self.lanes[0]) {
             admission.lane = Arc::clone(&self.lanes[LANES - 1]);
         }
         let model = Arc::clone(&self.model);
         let work = move || {
             request.validate(model.vocabulary)?;
-            Ok((prompt::prepare(&model, request.input, &request.options)?, request.options))
+            Ok((prompt::prepare(&model, request.input, &request.options, naming)?, request.options))
         };
         let (((prompts, mut report), options), admission) = admission.prepare(work).await?;
 
@@ -178,7 +179,7 @@ impl Service {
         let (model, closing) = (Arc::clone(&self.model), self.closing.clone());
         off_thread(move || {
             let scope = options.use_cache.then(|| CacheScope::of((caller, &options.cache_salt)));
-            let ticket = Ticket { arrived, scope, closing, _place: place };
+            let ticket = Ticket { id: naming.id, arrived, scope, closing, _place: place };
             Ok(Reply::submit(model, prompts, report, options, ticket, holding))
         })
         .await

@@ -40,7 +40,7 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
     (Becomes("--offline"), &["--offline $OFFLINE"]),
     (Converted("--alias", first), &["-a --alias VALUE $ALIAS"]),
     // Its variable has a place of its own in the order of those that can ask for a window.
-    (Becomes("--ctx"), &["-c --ctx-size VALUE"]),
+    (Becomes("--ctx-size"), &["-c --ctx-size VALUE"]),
     (Becomes("--min-ctx"), &["-fitc --fit-ctx VALUE $FIT_CTX"]),
     (Gathered(Half::KeyType), &["-ctk --cache-type-k VALUE $CACHE_TYPE_K"]),
     (Gathered(Half::ValueType), &["-ctv --cache-type-v VALUE $CACHE_TYPE_V"]),

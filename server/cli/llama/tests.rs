@@ -31,8 +31,8 @@ fn serve_is_implied_by_a_flag_a_link_or_a_variable() {
 #[test]
 fn flags_keep_their_meaning() {
     let cases = [
-        ("-fa -c 0 -fa on -fa=off -np 2 -t -1", "--ctx=0 --parallel=2"),
-        ("--ctx_size=8k --repeat_last_n -1 -n -1", "--ctx=8k --repeat-last-n -1 --max-tokens=-1"),
+        ("-fa -c 0 -fa on -fa=off -np 2 -t -1", "--ctx-size=0 --parallel=2"),
+        ("--ctx_size=8k --repeat_last_n -1 -n -1", "--ctx-size=8k --repeat-last-n -1 --max-tokens=-1"),
         ("-ctv q8_0 -ctk f16 -ctk q8_0", "--kv-type=q8_0"),
         ("-ctk f16 -ctv f16 --kv-type q8_0", "--kv-type=f16 --kv-type q8_0"),
         ("--no-slots --no-ui --slots --webui --no-webui --offline", "--no-webui --offline"),

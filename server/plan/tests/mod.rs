@@ -47,6 +47,10 @@ struct FakeDevice<'a> {
 }
 
 impl Device for FakeDevice<'_> {
+    fn product(&self) -> String {
+        String::new()
+    }
+
     fn name(&self) -> &str {
         &self.name
     }

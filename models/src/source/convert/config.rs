@@ -9,6 +9,7 @@ use serde_json::{Map, Value};
 
 use super::description::{ConvertError, read_json};
 use crate::gguf::Metadata;
+use crate::rope::RopeConfig;
 
 const ARCHITECTURES: [&str; 3] = ["llama", "qwen2", "qwen3"];
 const ROPE_KEYS: [&str; 3] = ["rope_theta", "rope_scaling", "rope_parameters"];
@@ -37,6 +38,7 @@ pub(super) struct Config {
 /// `rope_scaling`, or `rope_parameters` as transformers 5 calls it, apart from its type.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
+#[expect(dead_code, reason = "the magnitude's settings are here only to have their types checked")]
 struct RopeParameters {
     rope_theta: Option<f64>,
     partial_rotary_factor: Option<f64>,
@@ -122,25 +124,18 @@ impl Config {
 
     /// Sets the `rope.*` keys. Llama 3's scaling has none, and comes back as the values of `rope_freqs.weight`.
     pub(super) fn describe_rope(&self, metadata: &mut Metadata) -> Result<Option<Vec<f32>>, ConvertError> {
-        // People add the old block to new files by hand, so it goes on top.
-        let mut settings = self.rope_parameters.clone().unwrap_or_default();
-        if let Some(scaling) = self.rope_scaling.clone().filter(|scaling| !scaling.is_empty()) {
-            settings.retain(|key, _| key == "rope_theta");
-            settings.extend(scaling);
-        }
-        let kind =
-            settings.get("rope_type").or(settings.get("type")).and_then(Value::as_str).unwrap_or("default").to_owned();
+        let block = RopeConfig::new(self.rope_parameters.as_ref(), self.rope_scaling.as_ref());
+        let RopeConfig { kind, settings } = &block;
         if !["default", "linear", "yarn", "llama3"].contains(&kind.as_str()) {
             return Err(format!("its RoPE type {kind:?} is not one of default, linear, yarn and llama3").into());
         }
-        settings.retain(|key, _| key != "rope_type" && key != "type");
-        if let Some((key, _)) = settings.iter().find(|(key, value)| !value.is_null() && is_foreign(key, &kind)) {
+        if let Some((key, _)) = settings.iter().find(|(key, value)| !value.is_null() && is_foreign(key, kind)) {
             return Err(format!(
                 "its RoPE settings have {key}, which the type {kind} does not read; remove it, or correct rope_type"
             )
             .into());
         }
-        let rope: RopeParameters = serde_path_to_error::deserialize(Value::from(settings))
+        let rope: RopeParameters = serde_path_to_error::deserialize(Value::from(settings.clone()))
             .map_err(|error| format!("its RoPE settings: {error}"))?;
         if kind == "default" && rope.factor.is_some_and(|factor| factor != 1.0) {
             return Err("its RoPE settings have a factor but no type; add \"rope_type\": \"yarn\" or \"linear\"".into());
@@ -160,7 +155,7 @@ impl Config {
         metadata.set(&self.key("rope.freq_base"), base as f32);
         let scaling = match kind.as_str() {
             "linear" => vec![("type", "linear".into()), ("factor", (required(rope.factor, "factor")? as f32).into())],
-            "yarn" => yarn_keys(&rope, rope.factor.unwrap_or(f64::from(context) / f64::from(original)), original),
+            "yarn" => yarn_keys(&block, &rope, rope.factor.unwrap_or(f64::from(context) / f64::from(original)), original),
             "llama3" => {
                 let factor = required(rope.factor, "factor")?;
                 let low = required(rope.low_freq_factor, "low_freq_factor")?;
@@ -191,15 +186,10 @@ fn is_foreign(key: &str, kind: &str) -> bool {
     }
 }
 
-fn yarn_keys(rope: &RopeParameters, factor: f64, original: u32) -> Vec<(&'static str, crate::gguf::Value)> {
-    let usual = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
-    let magnitude = match (rope.attention_factor, rope.mscale, rope.mscale_all_dim) {
-        (Some(magnitude), ..) => magnitude,
-        (None, Some(over), Some(under)) if over != 0.0 && under != 0.0 => usual(over) / usual(under),
-        _ => usual(1.0) * rope.attn_factor.unwrap_or(1.0),
-    };
+fn yarn_keys(block: &RopeConfig, rope: &RopeParameters, factor: f64, original: u32) -> Vec<(&'static str, crate::gguf::Value)> {
+    let usual = RopeConfig::new(None, None).yarn_magnitude(factor);
     // `yarn_attn_factor` has two readings, so the magnitude is stated as `attn_factor`, which always multiplies.
-    let multiplier = Some((magnitude / usual(1.0)) as f32).filter(|&multiplier| multiplier != 1.0);
+    let multiplier = Some((block.yarn_magnitude(factor) / usual) as f32).filter(|&multiplier| multiplier != 1.0);
     let keys = [
         ("type", Some("yarn".into())),
         ("factor", Some((factor as f32).into())),

@@ -15,7 +15,7 @@ use crate::api::prompt::Report;
 use crate::api::reply::wire::{self, event};
 use crate::api::reply::{Part, Reply, logprobs, off_thread};
 use crate::api::request::fields::Fields;
-use crate::api::request::{Options, Request, RequestInput, options, raw};
+use crate::api::request::{Naming, Options, Request, RequestInput, options, raw};
 use crate::api::service::{Service, Upload};
 use crate::engine::FinishReason;
 
@@ -36,7 +36,7 @@ struct CompletionChunk<'a, L> {
 }
 
 pub(super) async fn complete(State(service): State<Arc<Service>>, upload: Upload) -> Result<Response, ApiError> {
-    let mut reply = service.start(upload, read).await?;
+    let mut reply = service.start(upload, Naming::new("cmpl-"), read).await?;
     if reply.options.stream {
         let events = stream::unfold(Some(reply), async |reply| {
             let mut reply = reply?;
@@ -81,6 +81,7 @@ fn piece<'a>(part: &'a Part, reply: &'a Reply) -> impl Serialize + 'a {
             FinishReason::MaxTokens | FinishReason::Window | FinishReason::Memory => ("limit", ""),
         };
         json!({
+            "id": reply.ticket.id,
             "model": model.name,
             "tokens_predicted": timings.reply.tokens,
             "tokens_evaluated": timings.prompt_tokens(),

@@ -62,7 +62,7 @@ fn tokens(model: &ServedModel, fields: &Fields) -> Result<Vec<Token>, ApiError> 
     };
     let mut tokens = tokenizer.encode(&text, fields.get("parse_special")?.unwrap_or(true));
     if adds_bos {
-        prompt::add_bos(tokenizer, &mut tokens);
+        tokenizer.add_bos(&mut tokens);
     }
     Ok(tokens)
 }

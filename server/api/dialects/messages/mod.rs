@@ -15,7 +15,7 @@ use crate::api::prompt;
 use crate::api::reply::Usage;
 use crate::api::reply::blocks::{self, BlockWriter, ContentBlock, Transcript};
 use crate::api::reply::wire::merged;
-use crate::api::request::RequestInput;
+use crate::api::request::{Naming, RequestInput};
 use crate::api::service::{Service, Upload};
 use crate::engine::FinishReason;
 
@@ -24,9 +24,8 @@ pub(super) fn routes() -> Router<Arc<Service>> {
 }
 
 async fn create(State(service): State<Arc<Service>>, upload: Upload) -> Result<Response, ApiError> {
-    let reply = service.start(upload, read::request).await?;
-    let message = MessagesWriter { id: format!("msg_{:032x}", rand::random::<u128>()) };
-    blocks::respond(message, reply).await
+    let reply = service.start(upload, Naming::new("msg_"), read::request).await?;
+    blocks::respond(MessagesWriter, reply).await
 }
 
 /// The count is that of the whole chat, whether or not it fits.
@@ -35,15 +34,13 @@ async fn count_tokens(State(service): State<Arc<Service>>, upload: Upload) -> Re
         let tokenizer = &model.tokenizer;
         let RequestInput::Chat(chat) = read::request(fields, &model.defaults.options)?.input else { return Ok(0) };
         let mut tokens = tokenizer.encode(&prompt::rendered(model, chat)?, true);
-        prompt::add_bos(tokenizer, &mut tokens);
+        tokenizer.add_bos(&mut tokens);
         Ok(tokens.len())
     });
     Ok(Json(json!({"input_tokens": count.await?.0})))
 }
 
-struct MessagesWriter {
-    id: String,
-}
+struct MessagesWriter;
 
 impl BlockWriter for MessagesWriter {
     const NUMBERED: bool = false;
@@ -89,7 +86,7 @@ impl BlockWriter for MessagesWriter {
 
     fn whole(&self, transcript: &Transcript) -> Value {
         let message = json!({
-            "id": self.id,
+            "id": transcript.reply.ticket.id,
             "type": "message",
             "role": "assistant",
             "model": transcript.reply.model.name,

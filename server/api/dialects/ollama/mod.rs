@@ -4,7 +4,6 @@ mod models;
 mod read;
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use axum::extract::State;
 use axum::http::Uri;
@@ -20,7 +19,7 @@ use crate::api::error::{ApiError, ErrorFormat};
 use crate::api::prompt;
 use crate::api::reply::wire::{self, merged};
 use crate::api::reply::{Part, Reply, logprobs, off_thread};
-use crate::api::request::Request;
+use crate::api::request::{Naming, Request};
 use crate::api::served::ServedModel;
 use crate::api::service::{Service, Upload};
 use crate::output::{Call, Delta};
@@ -52,6 +51,20 @@ enum Endpoint {
     Generate,
 }
 
+impl Endpoint {
+    fn naming(self) -> Naming {
+        let (prefix, chat_field, chat_advice) = match self {
+            Endpoint::Chat => (
+                "chatcmpl-",
+                "messages",
+                "Shorten the chat, or set truncate to true to have its oldest messages dropped.",
+            ),
+            Endpoint::Generate => ("cmpl-", "prompt", "Shorten the prompt, or what goes before it in system and context."),
+        };
+        Naming { chat_field, chat_advice, ..Naming::new(prefix) }
+    }
+}
+
 async fn complete(State(service): State<Arc<Service>>, route: Endpoint, upload: Upload) -> Result<Response, ApiError> {
     let read = match route {
         Endpoint::Chat => read::chat,
@@ -65,10 +78,9 @@ async fn complete(State(service): State<Arc<Service>>, route: Endpoint, upload: 
         (line["done"], line["done_reason"]) = (json!(true), json!("load"));
         return Ok(Json(line).into_response());
     };
-    let arrived = admission.arrived;
-    let reply = service.submit(Request { input, options }, admission).await?;
+    let reply = service.submit(Request { input, options }, route.naming(), admission).await?;
     let headers = reply.report.headers();
-    let mut writer = OllamaWriter { reply, route, arrived, history: Vec::new() };
+    let mut writer = OllamaWriter { reply, route, history: Vec::new() };
     if writer.reply.options.stream {
         let lines = stream::unfold(Some(writer), async |writer| {
             let mut writer = writer?;
@@ -91,7 +103,6 @@ async fn complete(State(service): State<Arc<Service>>, route: Endpoint, upload: 
 struct OllamaWriter {
     reply: Reply,
     route: Endpoint,
-    arrived: Instant,
     /// The tokens so far, which generate gives back for the next turn to continue from.
     history: Vec<Token>,
 }
@@ -112,11 +123,13 @@ impl OllamaWriter {
         let mut fields = opening(&self.reply.model, self.route, part);
         let mut set = |(name, value): (&str, Value)| fields[name] = value;
         if let Some(timings) = part.timings {
+            set(("id", json!(self.reply.ticket.id)));
             set(("done_reason", json!(part.finish_reason())));
             let figures = [
-                ("total_duration", self.arrived.elapsed().as_nanos() as u64),
+                ("total_duration", self.reply.ticket.arrived.elapsed().as_nanos() as u64),
                 ("load_duration", 0),
                 ("prompt_eval_count", timings.prompt_tokens() as u64),
+                ("prompt_eval_cached_count", timings.cached as u64),
                 ("prompt_eval_duration", timings.prompt.time.as_nanos() as u64),
                 ("eval_count", timings.reply.tokens as u64),
                 ("eval_duration", timings.reply.time.as_nanos() as u64),

@@ -98,7 +98,7 @@ fn details(model: &ServedModel) -> Value {
         "family": family(model),
         "families": [family(model)],
         "parameter_size": if millions < 1e3 { format!("{millions:.2}M") } else { format!("{:.1}B", millions / 1e3) },
-        "quantization_level": model.weights.format,
+        "quantization_level": model.weights.formats.first(),
     })
 }
 

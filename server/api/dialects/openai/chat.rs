@@ -47,7 +47,7 @@ struct AssistantMessage<'a> {
 }
 
 impl Route for Chat {
-    const ID_PREFIX: &str = "chatcmpl";
+    const ID_PREFIX: &str = "chatcmpl-";
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
     const OPENS_UNSCORED: bool = true;

@@ -36,7 +36,7 @@ struct CompletionChoice<'a, L> {
 }
 
 impl Route for Completions {
-    const ID_PREFIX: &str = "cmpl";
+    const ID_PREFIX: &str = "cmpl-";
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = "text_completion";
 
@@ -51,7 +51,7 @@ impl Route for Completions {
         CompletionChoice {
             index: part.choice,
             text: &part.delta.text,
-            logprobs: (!part.scores.is_empty()).then(|| logprobs::columns(&part.scores, tokenizer)),
+            logprobs: (!part.scores.is_empty()).then(|| logprobs::columns(part, tokenizer)),
             finish_reason: part.finish_reason(),
             prompt_token_ids: &part.prompt_ids,
             token_ids: options.token_ids.then_some(&part.token_ids),

@@ -22,7 +22,7 @@ use crate::api::metrics::Timings;
 use crate::api::prompt::Report;
 use crate::api::reply::wire::{self, event};
 use crate::api::reply::{Part, Reply, Usage, off_thread};
-use crate::api::request::options;
+use crate::api::request::{Naming, RequestId, StreamUsage, options};
 use crate::api::service::{Service, Upload};
 
 pub(super) fn routes() -> Router<Arc<Service>> {
@@ -36,9 +36,9 @@ pub(super) fn routes() -> Router<Arc<Service>> {
 }
 
 async fn complete<R: Route>(State(service): State<Arc<Service>>, upload: Upload) -> Result<Response, ApiError> {
-    let reply = service.start(upload, |fields, defaults| R::read(fields, options::read(fields, defaults)?)).await?;
-    let id = format!("{}-{:032x}", R::ID_PREFIX, rand::random::<u128>());
-    let mut writer = OpenAiWriter { reply, id, created: jiff::Timestamp::now().as_second(), begun: false, next: None };
+    let naming = Naming::new(R::ID_PREFIX);
+    let reply = service.start(upload, naming, |fields, defaults| R::read(fields, options::read(fields, defaults)?)).await?;
+    let mut writer = OpenAiWriter { reply, created: jiff::Timestamp::now().as_second(), begun: false, next: None };
     let headers = writer.reply.report.headers();
     if writer.reply.options.stream {
         let events = stream::unfold(Some(writer), async |writer| writer?.next_event::<R>().await);
@@ -46,7 +46,7 @@ async fn complete<R: Route>(State(service): State<Arc<Service>>, upload: Upload)
     }
     let parts = writer.reply.whole().await?;
     let body = off_thread(move || {
-        let json = wire::encode(writer.envelope::<R>(&parts, true, true));
+        let json = wire::encode(writer.envelope::<R>(&parts, true, Some(usage(writer.reply.usage))));
         Ok(writer.reply.into_body(json))
     });
     Ok((headers, wire::JSON, body.await?).into_response())
@@ -55,7 +55,6 @@ async fn complete<R: Route>(State(service): State<Arc<Service>>, upload: Upload)
 /// A reply on its way out.
 struct OpenAiWriter {
     reply: Reply,
-    id: String,
     created: i64,
     begun: bool,
     /// A part that has been taken from the reply but not yet sent.
@@ -64,7 +63,7 @@ struct OpenAiWriter {
 
 #[derive(Serialize)]
 struct Envelope<'a, C> {
-    id: &'a str,
+    id: RequestId,
     object: &'a str,
     created: i64,
     model: &'a str,
@@ -80,16 +79,16 @@ struct Envelope<'a, C> {
 }
 
 impl OpenAiWriter {
-    fn envelope<'a, R: Route>(&'a self, parts: &'a [Part], with_report: bool, with_usage: bool) -> impl Serialize + 'a {
+    fn envelope<'a, R: Route>(&'a self, parts: &'a [Part], with_report: bool, usage: Option<Value>) -> impl Serialize + 'a {
         let model = &self.reply.model;
         let streamed = self.reply.options.stream;
         Envelope {
-            id: &self.id,
+            id: self.reply.ticket.id,
             object: if streamed { R::CHUNK_OBJECT } else { R::OBJECT },
             created: self.created,
             model: &model.name,
             choices: parts.iter().map(|part| R::choice(part, &self.reply.options, &model.tokenizer)).collect(),
-            usage: with_usage.then(|| usage(self.reply.usage)),
+            usage,
             timings: parts.first().map_or(self.reply.timings, |part| part.timings),
             prompt_token_ids: parts.first().filter(|_| R::ONE_PROMPT).map_or(&[], |part| &part.prompt_ids),
             report: with_report.then_some(&self.reply.report),
@@ -112,22 +111,31 @@ impl OpenAiWriter {
                 }
                 let with_report = !self.begun || part.finish.is_some();
                 self.begun = true;
-                let event = event(self.envelope::<R>(&[part], with_report, false));
+                let so_far = (self.reply.options.stream_usage == StreamUsage::Every).then(|| counts(self.reply.usage));
+                let event = event(self.envelope::<R>(&[part], with_report, so_far));
                 Some((event, Some(self)))
             }
-            Ok(None) => self.reply.options.stream_usage.then(|| (event(self.envelope::<R>(&[], false, true)), None)),
+            Ok(None) if self.reply.options.stream_usage == StreamUsage::None => None,
+            Ok(None) => Some((event(self.envelope::<R>(&[], false, Some(usage(self.reply.usage)))), None)),
             Err(error) => Some((event(ErrorFormat::OpenAi.body(&error)), None)),
         }
     }
 }
 
-fn usage(Usage { prompt_tokens, cached_tokens, completion_tokens, .. }: Usage) -> Value {
+fn counts(Usage { prompt_tokens, completion_tokens, .. }: Usage) -> Value {
     json!({
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": cached_tokens},
     })
+}
+
+fn usage(usage: Usage) -> Value {
+    let details = json!({
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+    });
+    wire::merged(counts(usage), details)
 }
 
 async fn models(service: State<Arc<Service>>) -> Json<Value> {
@@ -146,6 +154,7 @@ async fn model(State(service): State<Arc<Service>>) -> Json<Value> {
         "root": model.path.to_string_lossy(),
         "max_model_len": model.plan.window,
         "context_length": model.plan.window,
+        "max_input_tokens": model.plan.window,
         "meta": {
             "n_ctx": model.plan.window,
             "n_ctx_train": model.plan.trained,

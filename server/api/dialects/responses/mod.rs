@@ -17,6 +17,7 @@ use crate::api::error::{ApiError, ErrorFormat};
 use crate::api::reply::blocks::{self, BlockWriter, ContentBlock, Transcript};
 use crate::api::reply::wire::{self, merged};
 use crate::api::request::fields::Fields;
+use crate::api::request::{Naming, RequestId};
 use crate::api::served::ServedModel;
 use crate::api::service::{Service, Upload};
 
@@ -35,9 +36,9 @@ async fn create(State(service): State<Arc<Service>>, upload: Upload) -> Result<R
     };
     let ((request, echo), admission) = service.admit(upload, read).await?;
     let streamed = request.options.stream;
-    let (id, created) = (format!("{:032x}", rand::random::<u128>()), jiff::Timestamp::now().as_second());
-    let writer = ResponsesWriter { id, created, model: service.model.name.clone(), echo };
-    match service.submit(request, admission).await {
+    let (naming, created) = (Naming { chat_field: "input", ..Naming::new("resp_") }, jiff::Timestamp::now().as_second());
+    let writer = ResponsesWriter { id: naming.id, created, model: service.model.name.clone(), echo };
+    match service.submit(request, naming, admission).await {
         Ok(reply) => blocks::respond(writer, reply).await,
         // Codex compacts its chat when a stream fails this way, and takes a 400 for a bad request.
         Err(error @ ApiError::Overflow(_)) if streamed => {
@@ -50,7 +51,7 @@ async fn create(State(service): State<Arc<Service>>, upload: Upload) -> Result<R
 }
 
 struct ResponsesWriter {
-    id: String,
+    id: RequestId,
     created: i64,
     model: String,
     echo: ResponseEcho,
@@ -60,7 +61,7 @@ impl ResponsesWriter {
     /// A response with no output yet.
     fn response(&self, status: &str) -> Value {
         let response = json!({
-            "id": format!("resp_{}", self.id),
+            "id": self.id,
             "object": "response",
             "created_at": self.created,
             "model": self.model,
@@ -80,7 +81,7 @@ impl ResponsesWriter {
             ContentBlock::Text(_) => "msg",
             ContentBlock::Call(_) => "fc",
         };
-        format!("{prefix}_{}_{index}", self.id)
+        format!("{prefix}_{}_{index}", self.id.with_prefix(""))
     }
 
     fn item(&self, index: usize, block: &ContentBlock, status: &str) -> Value {
