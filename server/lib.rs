@@ -2,10 +2,12 @@
 //!
 //! `cli` reads the flags, `device` measures the hardware, and `plan` turns that into a window. A request then flows one
 //! way: `api` validates it, `chat` renders it and fits it to the window, `engine` generates tokens, and `output` reads
-//! them as reasoning, text and tool calls. All along, the `allowance` counts its memory.
+//! them as reasoning, text and tool calls. All along, the `allowance` counts its memory. The `audit` examines other
+//! servers from outside.
 
 mod allowance;
 mod api;
+mod audit;
 mod chat;
 mod cli;
 mod device;
@@ -16,5 +18,6 @@ mod log_sink;
 mod output;
 mod plan;
 mod signals;
+mod terminal;
 
 pub use cli::run;

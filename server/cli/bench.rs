@@ -138,13 +138,10 @@ impl Bench {
 
     /// Runs the first stream over these positions, with logits for the last.
     fn prefill(&mut self, positions: Range<usize>) -> Result<(), ModelError> {
-        for start in positions.clone().step_by(self.runner.limits.batch_tokens) {
-            let tokens = self.tokens(self.runner.limits.batch_tokens.min(positions.end - start));
-            let outputs = usize::from(start + tokens.len() == positions.end);
-            self.runner.forward(&tokens, start, outputs)?;
-            if outputs > 0 {
-                self.runner.model.logits(0..outputs)?;
-            }
+        let tokens = self.tokens(positions.len());
+        self.runner.prefill(&tokens, positions.start)?;
+        if !tokens.is_empty() {
+            self.runner.model.logits(0..1)?;
         }
         Ok(())
     }

@@ -12,6 +12,8 @@ use candor_models::{Agreement, compare_with_config, explain_rope, source};
 use serde::Serialize;
 use serde::ser::{SerializeMap, Serializer};
 
+use crate::terminal::printable;
+
 /// Parts of the names of the keys that decide how long a context is and how positions are encoded.
 const CONTEXT_KEYS: [&str; 4] = ["context_length", "rope", "sliding_window", "attention.temperature"];
 
@@ -148,11 +150,6 @@ fn without_long_arrays<S: Serializer>(metadata: &Metadata, serializer: S) -> Res
         }?;
     }
     map.end()
-}
-
-/// A stranger's file should not be able to drive the terminal.
-fn printable(text: &str) -> String {
-    text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
 }
 
 impl fmt::Display for Inspection {

@@ -1,6 +1,7 @@
 //! The command line: one file for each subcommand, and one for each group of flags that `serve` and `plan` share.
 //! Before any of them, `llama` puts a command line that was written for llama-server into candor's words.
 
+mod audit;
 mod bench;
 mod check_gpu;
 mod experts;
@@ -12,7 +13,6 @@ mod log;
 mod model;
 mod perplexity;
 mod plan;
-mod progress;
 mod pull;
 mod runner;
 mod sampling;
@@ -39,6 +39,7 @@ Examples:
   candor serve --model hf:HuggingFaceTB/SmolLM2-135M-Instruct
   candor serve --model ollama:qwen3:8b --port 11434
   candor plan --model model.gguf --assume-memory 24GiB
+  candor audit localhost:11434
   candor -m model.gguf -c 0 -ngl 99 -fa on    (llama-server's flags need no command)";
 
 #[derive(Parser)]
@@ -55,6 +56,9 @@ enum Command {
     Serve(serve::ServeArgs),
     /// Show the window that `serve` would choose with the same flags, without loading the weights
     Plan(plan::PlanArgs),
+    /// Measure the window that any server really gives, and what it does with a longer prompt
+    #[command(after_help = audit::EXIT_STATUS)]
+    Audit(audit::AuditArgs),
     /// Download a hub model, and print where its file is
     Pull(pull::PullArgs),
     /// Show and explain the context and RoPE keys of any GGUF file
@@ -91,7 +95,8 @@ pub fn run() -> ExitCode {
         (None, Some(log)) => log.refuse(&*error),
         (None, None) => eprintln!("error: {error}"),
     }
-    ExitCode::FAILURE
+    // To the audit, 1 is a finding.
+    if env::args_os().nth(1).is_some_and(|command| command == "audit") { ExitCode::from(2) } else { ExitCode::FAILURE }
 }
 
 fn start(started_log: &mut Option<log::Log>) -> Result<ExitCode, Box<dyn Error>> {
@@ -113,6 +118,7 @@ fn start(started_log: &mut Option<log::Log>) -> Result<ExitCode, Box<dyn Error>>
     let done = match command {
         Command::Serve(args) => serve::run(args, listener.expect("a server binds")?),
         Command::Plan(args) => plan::run(args),
+        Command::Audit(args) => return audit::run(args),
         Command::Pull(args) => pull::run(args),
         Command::Inspect(args) => return inspect::run(args),
         Command::Tokenize(args) => tokenize::run(args),

@@ -43,6 +43,13 @@ pub(super) struct Runner {
 }
 
 impl Runner {
+    /// Runs any number of tokens in the first stream. The last can then be read as logits.
+    pub fn prefill(&mut self, tokens: &[Token], start: usize) -> Result<(), ModelError> {
+        let (batch, end) = (self.limits.batch_tokens, start + tokens.len());
+        let mut parts = (start..).step_by(batch).zip(tokens.chunks(batch));
+        parts.try_for_each(|(start, part)| self.forward(part, start, usize::from(start + part.len() == end)))
+    }
+
     /// Runs one batch of the first stream. Its last `outputs` tokens can then be read as logits.
     pub fn forward(&mut self, tokens: &[Token], start: usize, outputs: usize) -> Result<(), ModelError> {
         self.model.forward(&[Chunk { sequence: 0, tokens, start, block_tables: &self.tables[0], outputs }])

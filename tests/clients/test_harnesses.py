@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 from conftest import REPOSITORY
 from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
 
 CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Germany": "Berlin"}
 
@@ -117,12 +118,14 @@ def test_guidellm_counts_the_tokens_that_it_asked_for(smollm, program, tmp_path)
     assert [request["output_tokens"] for request in benchmark["requests"]["successful"]] == [8] * 4
 
 
-def test_perplexity_is_llama_perplexitys(program):
+def test_perplexity_is_llama_perplexitys(program, tmp_path):
     model, text = run(os.environ["CANDOR"], "pull", f"hf:{REPOSITORY}").strip(), Path(__file__).parents[2] / "LICENSE"
     # It scores the second half of one chunk, and wants a text of two.
-    command = [program("llama-perplexity"), "-m", model, "-f", text, "-c", "64", "--chunks", "3", "--no-escape"]
+    command = [program("llama-perplexity"), "-m", model, "-f", text, "-c", "96", "--chunks", "1", "--no-escape"]
     said = subprocess.run(command, capture_output=True, text=True, timeout=300, check=True).stderr
-    report = json.loads(run(os.environ["CANDOR"], "perplexity", "-m", model, "--ctx", 65, "--json", text))
-    late = [row for row in report["by_position"] if row["from"] > 32]
+    _, end = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).encode(text.read_text()).offsets[95]
+    (tmp_path / "chunk.txt").write_text(text.read_text()[:end])
+    report = json.loads(run(os.environ["CANDOR"], "perplexity", "-m", model, "--json", tmp_path / "chunk.txt"))
+    late = [row for row in report["by_position"] if row["from"] > 48]
     ours = sum(math.log(row["perplexity"]) * row["tokens"] for row in late) / sum(row["tokens"] for row in late)
-    assert ours == pytest.approx(math.log(float(re.search(r"PPL = ([\d.]+)", said)[1])), abs=0.05)
+    assert ours == pytest.approx(math.log(float(re.search(r"PPL = ([\d.]+)", said)[1])), abs=0.02)

@@ -15,11 +15,11 @@ use candor_models::tokenizer::Tokenizer;
 use self::report::{PerplexityReport, Tally};
 use super::hardware::Hardware;
 use super::model::{ModelArgs, ModelFile};
-use super::progress::Progress;
 use super::runner::{Runner, Streams};
 use super::setup::Setup;
 use crate::engine::logits;
 use crate::plan::Plan;
+use crate::terminal::Progress;
 
 const MOST_BYTES: u64 = 64 << 20;
 

@@ -1,0 +1,114 @@
+//! Asks a model things, on the first route that works.
+
+use serde_json::{Value, json};
+
+use super::Result;
+use super::endpoint::{Answer, Endpoint, count};
+use crate::terminal::Progress;
+
+/// The last is for a model that has no chat template.
+const ROUTES: [&str; 3] = ["/v1/chat/completions", OLLAMA_ROUTE, RAW_ROUTE];
+const OLLAMA_ROUTE: &str = "/api/chat";
+const RAW_ROUTE: &str = "/v1/completions";
+/// Some servers refuse a long prompt as if the fault were their own.
+const LENGTH_WORDS: [&str; 5] = ["context", "token", "length", "too long", "too large"];
+
+pub(crate) struct ChatClient<'a> {
+    pub(super) endpoint: &'a Endpoint,
+    model: Option<String>,
+    pub(super) progress: &'a Progress,
+    route: &'static str,
+}
+
+pub(super) struct Completion {
+    /// The prompt's tokens, and those of them that were cached. Some servers leave the second out of the first.
+    pub counted: Option<usize>,
+    pub cached: usize,
+    /// Whether the reply says that some of the prompt was dropped.
+    pub admits_loss: bool,
+    /// With any reasoning.
+    pub text: String,
+    pub ran_out_while_reasoning: bool,
+}
+
+/// The error is the server's refusal.
+pub(super) type Outcome = std::result::Result<Completion, String>;
+
+impl<'a> ChatClient<'a> {
+    /// This loads the model, on a server that loads on demand.
+    pub fn open(endpoint: &'a Endpoint, model: Option<String>, progress: &'a Progress) -> Result<ChatClient<'a>> {
+        progress.step("waiting for the model's first token".to_owned());
+        let (mut client, mut complaint) = (ChatClient { endpoint, model, progress, route: "" }, None);
+        for route in ROUTES {
+            client.route = route;
+            let answer = client.send(&["Hello".to_owned()], 1)?;
+            if Completion::read(&answer).is_some() {
+                return Ok(client);
+            }
+            let speaks_of_error = !answer.is_success() && answer.body.as_object().is_some_and(|body| body.contains_key("error") || body.contains_key("message"));
+            complaint = complaint.or(speaks_of_error.then(|| format!("{route} answered {}", answer.complaint())));
+        }
+        let base = &endpoint.base;
+        Err(match complaint {
+            Some(complaint) => format!("{base} does not complete a short chat: {complaint}. Check --model"),
+            None => format!("{base} is not an LLM server that speaks OpenAI's or Ollama's API; check the address and its port"),
+        })
+    }
+
+    /// A server that lists no model may still want a name.
+    pub(super) fn model(&self) -> &str {
+        self.model.as_deref().unwrap_or("default")
+    }
+
+    /// `turns` are the user's and the assistant's in turn.
+    pub(super) fn ask(&self, turns: &[String], max_tokens: usize) -> Result<Outcome> {
+        let answer = self.send(turns, max_tokens)?;
+        if let Some(completion) = Completion::read(&answer) {
+            return Ok(Ok(completion));
+        }
+        let complaint = answer.complaint();
+        if answer.status.is_client_error() || LENGTH_WORDS.iter().any(|word| !answer.is_success() && complaint.to_lowercase().contains(word)) {
+            return Ok(Err(complaint));
+        }
+        let bytes: usize = turns.iter().map(String::len).sum();
+        Err(format!("the server failed on a prompt of {bytes} bytes, with {complaint}. See its log, or stay lower with --ceiling"))
+    }
+
+    fn send(&self, turns: &[String], max_tokens: usize) -> Result<Answer> {
+        let roles = ["user", "assistant"].into_iter().cycle();
+        let messages = Value::from_iter(roles.zip(turns).map(|(role, text)| json!({"role": role, "content": text})));
+        let mut body = match self.route {
+            OLLAMA_ROUTE => json!({"messages": messages, "options": {"num_predict": max_tokens, "temperature": 0}}),
+            RAW_ROUTE => json!({"prompt": turns.join("\n"), "max_tokens": max_tokens, "temperature": 0}),
+            _ => json!({"messages": messages, "max_tokens": max_tokens, "temperature": 0}),
+        };
+        (body["model"], body["stream"]) = (json!(self.model()), json!(false));
+        self.endpoint.post(self.route, &body)
+    }
+}
+
+impl Completion {
+    pub fn read(answer: &Answer) -> Option<Completion> {
+        let (body, choice) = (&answer.body, &answer.body["choices"][0]);
+        if !answer.is_success() || !(choice.is_object() || body["message"].is_object() || body["done"] == true) {
+            return None;
+        }
+        let message = if choice.is_object() { &choice["message"] } else { &body["message"] };
+        let text = |fields: &[&str]| String::from_iter(fields.iter().filter_map(|field| message[field].as_str()));
+        let (reasoning, content) = (text(&["reasoning_content", "reasoning", "thinking"]), text(&["content"]));
+        let ran_out = choice["finish_reason"] == "length" || body["done_reason"] == "length";
+        let usage = &body["usage"];
+        let cached = [&usage["prompt_tokens_details"]["cached_tokens"], &body["timings"]["cache_n"], &body["prompt_eval_cached_count"]];
+        let warnings = [&body["warnings"], &body["warning"]].map(|said| said.to_string().to_lowercase());
+        Some(Completion {
+            counted: count(&usage["prompt_tokens"]).or(count(&body["prompt_eval_count"])),
+            cached: cached.into_iter().find_map(count).unwrap_or(0),
+            admits_loss: body["truncated"] == true
+                || ["context", "context_report"].iter().any(|report| body[report]["truncation"].is_object())
+                || warnings.iter().any(|said| said.contains("truncat"))
+                || answer.headers.contains_key("x-context-dropped-messages"),
+            ran_out_while_reasoning: ran_out && (!reasoning.is_empty() || content.contains("<think>")),
+            text: reasoning + &content + choice["text"].as_str().unwrap_or_default(),
+        })
+    }
+}

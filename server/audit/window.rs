@@ -1,0 +1,194 @@
+//! Measures the window by the server's own count of a prompt's tokens.
+//!
+//! A probe is a chat of one long message and a short exchange after it. Its length in tokens can be foreseen from
+//! shorter ones, so a count that falls short shows that something was dropped, and how much shows what.
+
+use serde::Serialize;
+
+use super::chat::ChatClient;
+use super::search::{FILLER, Ruler, Search, filler};
+use super::{Advertisement, Result, recall};
+
+/// The words of the two probes that the ruler is made from.
+const SHORT: usize = FILLER.len();
+const LONGER: usize = 5 * FILLER.len();
+/// Where to stop if the server gives no hint of its window.
+const USUAL_CEILING: usize = 1 << 21;
+
+/// What becomes of a prompt that is too long, from the least harmful.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Fate {
+    Error,
+    Reported,
+    /// The rest are silent. This is known only by what the model cannot recall.
+    Forgotten,
+    Cut,
+    Halved,
+    DroppedTurns,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Method {
+    Usage,
+    Recall,
+}
+
+#[derive(Serialize)]
+pub(crate) struct MeasuredWindow {
+    /// The longest prompt that was served whole.
+    #[serde(skip)]
+    pub measured: usize,
+    /// The shortest that was not. There is none if the ceiling was reached first.
+    pub(super) too_long: Option<usize>,
+    pub(super) long_chat: Option<Fate>,
+    pub(super) long_message: Option<Fate>,
+    pub(super) method: Method,
+    /// False if the limit may be the model's own.
+    pub(super) is_certain: bool,
+    /// False if the lengths take a word for a token, since the server counts none.
+    pub(super) is_counted: bool,
+    #[serde(skip)]
+    pub(super) ruler: Ruler,
+}
+
+/// How a server's count of a prompt is to be read.
+#[derive(Clone, Copy, PartialEq)]
+enum Counting {
+    Whole,
+    /// It leaves out the cached tokens, and gives them apart.
+    PlusCached,
+    /// It leaves them out altogether, so each probe must open differently.
+    Uncached,
+}
+
+struct Prober<'a> {
+    chat: &'a ChatClient<'a>,
+    counting: Counting,
+    opening: String,
+}
+
+/// Text of a fixed number of tokens that no earlier prompt began with.
+fn fresh_opening() -> String {
+    (0..6).fold("Note".to_owned(), |text, _| format!("{text} {}", rand::random_range(0..10))) + ":"
+}
+
+/// What came of a probe.
+enum Verdict {
+    Whole(usize),
+    /// With the windows that the answer hints at.
+    Lost(Fate, Vec<usize>),
+}
+
+pub(crate) fn measure(chat: &ChatClient, server: &Advertisement, expected: Option<usize>, ceiling: Option<usize>) -> Result<MeasuredWindow> {
+    let likely = Vec::from_iter([server.advertised, server.trained, expected].into_iter().flatten());
+    let usual = [server.advertised, server.trained].into_iter().flatten().max().map(|known| 2 * known.max(expected.unwrap_or(0)));
+    let limit = ceiling.or(usual).unwrap_or(USUAL_CEILING);
+    let mut prober = Prober { chat, counting: Counting::Whole, opening: fresh_opening() };
+    loop {
+        let Some(ruler) = prober.calibrate()? else { return recall::measure(chat, None, limit, &likely) };
+        let search = Search::new(ruler, limit, prober.counting != Counting::Uncached, &likely);
+        let Some(window) = prober.search(search)? else {
+            prober.counting = Counting::Uncached;
+            continue;
+        };
+        // A count that goes past all that the server claims may be of the prompt as it was sent.
+        let claimed = server.advertised.or(server.trained).unwrap_or(USUAL_CEILING / 2);
+        let is_doubtful = window.too_long.is_none() && window.measured > claimed;
+        return if is_doubtful { recall::measure(chat, Some(window.ruler), limit, &likely) } else { Ok(window) };
+    }
+}
+
+impl Prober<'_> {
+    fn chat_of(&self, words: usize) -> [String; 3] {
+        let opening = if self.counting == Counting::Uncached { fresh_opening() } else { self.opening.clone() };
+        [opening + &filler(words), "Yes.".to_owned(), "Go on.".to_owned()]
+    }
+
+    fn count(&self, counted: Option<usize>, cached: usize) -> usize {
+        counted.unwrap_or(0) + if self.counting == Counting::PlusCached { cached } else { 0 }
+    }
+
+    /// None if the server's counts do not follow the prompts.
+    fn calibrate(&mut self) -> Result<Option<Ruler>> {
+        let ask = |prober: &Prober, words| match prober.chat.ask(&prober.chat_of(words), 1)? {
+            Ok(completion) => Ok((completion.counted, completion.cached)),
+            Err(refusal) => Err(format!("the server refuses a chat of some {words} words, with {refusal}")),
+        };
+        if self.counting == Counting::Whole {
+            let [first, again] = [ask(self, LONGER)?, ask(self, LONGER)?];
+            let sum = |(counted, cached): (Option<usize>, usize)| counted.unwrap_or(0) + cached;
+            if again.0 < first.0 {
+                self.counting = if sum(again) == sum(first) { Counting::PlusCached } else { Counting::Uncached };
+            }
+        }
+        let [short, tokens] = [ask(self, SHORT)?, ask(self, LONGER)?].map(|(counted, cached)| self.count(counted, cached));
+        let tokens_per_word = (tokens as f64 - short as f64) / (LONGER - SHORT) as f64;
+        let ruler = Ruler { words: LONGER, tokens, tokens_per_word };
+        Ok((short > 0 && (0.5..=8.0).contains(&tokens_per_word)).then_some(ruler))
+    }
+
+    /// None if counts that fell short have turned out to be the work of the cache.
+    fn search(&self, mut search: Search) -> Result<Option<MeasuredWindow>> {
+        let (first, mut long_chat, mut long_message) = (search.ruler, None, None);
+        while let Some(words) = search.next() {
+            let ruler = search.ruler;
+            match self.probe(&self.chat_of(words), ruler, ruler.tokens(words), first.tokens)? {
+                Verdict::Whole(tokens) => {
+                    let tokens_per_word = ((tokens - first.tokens) as f64 / (words - first.words) as f64).max(0.5);
+                    // The rate is taken anew only over a stretch that makes it more exact.
+                    let ruler = if words >= 2 * first.words { Ruler { tokens_per_word, ..ruler } } else { ruler };
+                    search.ruler = Ruler { words, tokens, ..ruler };
+                }
+                Verdict::Lost(fate, hints) => {
+                    search.suspect(hints);
+                    if search.too_long.replace(words).is_none() {
+                        match self.long_message(ruler, words)? {
+                            Verdict::Lost(fate, hints) => long_message = (Some(fate), search.suspect(hints)).0,
+                            Verdict::Whole(_) if fate > Fate::Reported && self.counting != Counting::Uncached => return Ok(None),
+                            Verdict::Whole(_) => {}
+                        }
+                    }
+                    long_chat = long_chat.max(Some(fate));
+                }
+            }
+        }
+        let (ruler, method) = (search.ruler, Method::Usage);
+        let (measured, too_long) = (ruler.tokens, search.too_long.map(|words| ruler.tokens(words)));
+        Ok(Some(MeasuredWindow { measured, too_long, long_chat, long_message, method, is_certain: true, is_counted: true, ruler }))
+    }
+
+    /// One message that is plainly longer than a chat of these words, with nothing cached.
+    fn long_message(&self, ruler: Ruler, words: usize) -> Result<Verdict> {
+        // A chat's other turns are taken to be at most so many tokens.
+        let (turns, words) = (64, words + words / 8 + 128);
+        self.probe(&[fresh_opening() + &filler(words)], ruler, ruler.tokens(words) - turns, 0)
+    }
+
+    /// `least` is what a chat that has lost its long message could count at most.
+    fn probe(&self, turns: &[String], ruler: Ruler, expected: usize, least: usize) -> Result<Verdict> {
+        self.chat.progress.step(format!("trying {expected} tokens"));
+        let completion = match self.chat.ask(turns, 1)? {
+            Ok(completion) => completion,
+            Err(refusal) => {
+                let numbers = refusal.split(|c: char| !c.is_ascii_digit()).skip(1).filter_map(|digits| digits.parse().ok());
+                return Ok(Verdict::Lost(Fate::Error, numbers.collect()));
+            }
+        };
+        let counted = self.count(completion.counted, completion.cached);
+        if counted == 0 {
+            return Err("the server has stopped counting the tokens of prompts; see its log".to_owned());
+        }
+        // The ruler is exact near its own mark. An opening may share a few tokens with an earlier one.
+        let slack = if self.counting == Counting::Uncached { 8 } else { 2 } + expected.saturating_sub(ruler.tokens) / 16;
+        let fate = match counted {
+            _ if completion.admits_loss => Fate::Reported,
+            _ if counted + slack >= expected => return Ok(Verdict::Whole(counted.max(ruler.tokens))),
+            _ if counted < least => Fate::DroppedTurns,
+            _ if counted + counted / 64 < ruler.tokens => Fate::Halved,
+            _ => Fate::Cut,
+        };
+        Ok(Verdict::Lost(fate, vec![if fate == Fate::Halved { 2 * counted } else { counted }]))
+    }
+}
