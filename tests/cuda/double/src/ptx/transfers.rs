@@ -42,6 +42,8 @@ impl StateSpace {
 
 pub fn step(parts: &[&str], o: Operands) -> Option<Step> {
     match parts {
+        // A generic address is a global one, since no instruction here makes one of any other space.
+        [direction @ ("ld" | "st"), kind] => step(&[direction, "global", kind], o),
         // Cache operators change no value here.
         [direction @ ("ld" | "st"), space, hints @ .., kind] => {
             hints.iter().all(|hint| ["nc", "cg", "v2", "v4"].contains(hint)).then_some(())?;
