@@ -37,7 +37,9 @@ fn every_dialects_reply_has_the_id_of_its_lines_in_the_log() {
     let input = json!({"input": "Hi"});
     let routes = ["/v1/chat/completions", "/v1/messages", "/api/chat"].map(|route| (route, &chat)).into_iter();
     let routes = routes.chain(["/v1/completions", "/completion", "/api/generate"].map(|route| (route, &raw)));
-    let ids = Vec::from_iter(routes.chain([("/v1/responses", &input)]).map(|(route, body)| server.post(route, body).ok()["id"].take()));
+    let ids = Vec::from_iter(
+        routes.chain([("/v1/responses", &input)]).map(|(route, body)| server.post(route, body).ok()["id"].take()),
+    );
     for id in ids {
         let id = id.as_str().unwrap();
         server.wait_for_log(&format!("{id} stop processing"));
@@ -69,7 +71,12 @@ fn a_prompt_may_fill_the_window_if_it_asks_for_no_reply() {
     assert_eq!(scored["choices"][0]["logprobs"]["token_logprobs"].as_array().unwrap().len(), 64);
     server.complete(vec![65; 65], scoring).error(400);
     server.complete(vec![65; 64], json!({})).error(400);
-    let chat = server.chat([user("a"), json!({"role": "assistant", "content": "b"}), user(&"c".repeat(13))], json!({"max_tokens": 0, "truncation": "auto"})).ok();
+    let chat = server
+        .chat(
+            [user("a"), json!({"role": "assistant", "content": "b"}), user(&"c".repeat(13))],
+            json!({"max_tokens": 0, "truncation": "auto"}),
+        )
+        .ok();
     assert!(chat["context"]["truncation"].is_null(), "{chat}");
 }
 
@@ -87,7 +94,13 @@ fn an_overflow_names_the_fields_of_its_dialect() {
 #[test]
 fn llama_servers_total_is_divided_only_if_it_is_too_long_for_one_request() {
     let plan = |flags: &'static str| Vec::from_iter(["plan", "-m", BYTE_MODEL].into_iter().chain(flags.split(' ')));
-    for (flags, window) in [("-c 16384 -np 4", 4096), ("-c 8k -np 4", 2048), ("-c 4096 -np 4", 4096), ("-c 64 --ctx 99", 99), ("--ctx 99 -c 64", 64)] {
+    for (flags, window) in [
+        ("-c 16384 -np 4", 4096),
+        ("-c 8k -np 4", 2048),
+        ("-c 4096 -np 4", 4096),
+        ("-c 64 --ctx 99", 99),
+        ("--ctx 99 -c 64", 64),
+    ] {
         assert_eq!(candor_json(&plan(flags), b"")["window"], window, "{flags}");
     }
     for flags in ["-c 16384", "-c 16384 -np 2", "--ctx 16384 --parallel 4"] {
@@ -97,7 +110,9 @@ fn llama_servers_total_is_divided_only_if_it_is_too_long_for_one_request() {
 
 #[test]
 fn a_refusal_under_json_is_json() {
-    for (args, cause) in [("bench -m absent.gguf", "no such file"), ("bench --rounds 0", "--rounds"), ("plan -m x --lora y", "--lora")] {
+    for (args, cause) in
+        [("bench -m absent.gguf", "no such file"), ("bench --rounds 0", "--rounds"), ("plan -m x --lora y", "--lora")]
+    {
         let output = candor(&Vec::from_iter(args.split(' ').chain(["--json"])), b"");
         let answer: Value = serde_json::from_slice(&output.stdout).unwrap();
         assert!(!output.status.success() && answer["error"]["message"].as_str().unwrap().contains(cause), "{answer}");

@@ -35,7 +35,10 @@ fn every_kind_of_cache_gives_the_servers_scores_in_each_window() {
         assert_perplexity(&report, &[&first[..], &second].concat());
         assert_perplexity(&report["by_position"][0], &[&first[..128], &second[..128]].concat());
         assert_perplexity(&report["by_position"][11], &first[1408..]);
-        assert_eq!([&report["windows"], &report["by_position"][11]["from"], &report["by_position"][11]["to"]], [2, 1409, 1499]);
+        assert_eq!(
+            [&report["windows"], &report["by_position"][11]["from"], &report["by_position"][11]["to"]],
+            [2, 1409, 1499]
+        );
     }
 }
 
@@ -60,9 +63,13 @@ fn a_second_run_is_compared_with_the_first() {
 
 #[test]
 fn a_file_is_read_as_standard_input_is_and_plotted() {
-    let (text, run) = (text(200), |file: &str, input: &str| candor(&["perplexity", "-m", BYTE_MODEL, file], input.as_bytes()).stdout);
+    let (text, run) =
+        (text(200), |file: &str, input: &str| candor(&["perplexity", "-m", BYTE_MODEL, file], input.as_bytes()).stdout);
     let plot = String::from_utf8(run("-", &text)).unwrap();
-    assert!(plot.contains("over 199 tokens in 1 window\n") && plot.contains("193 - 199") && plot.contains('█'), "{plot}");
+    assert!(
+        plot.contains("over 199 tokens in 1 window\n") && plot.contains("193 - 199") && plot.contains('█'),
+        "{plot}"
+    );
     assert_eq!(run(&TempFile::new("marked.txt", format!("\u{feff}{text}")), ""), plot.as_bytes());
 }
 

@@ -47,7 +47,9 @@ fn rounded(number: f64) -> Value {
 pub fn compare_with_config(metadata: &Metadata, has_divisors: bool, whole: &Value) -> Result<Vec<Agreement>> {
     let config = TEXT_PARTS.iter().map(|part| &whole[part]).find(|part| part.is_object()).unwrap_or(whole);
     let Some(window) = WINDOW_KEYS.iter().find_map(|key| config[key].as_f64()) else {
-        refuse!("the configuration has no max_position_embeddings, so it states no window; give the model's config.json")
+        refuse!(
+            "the configuration has no max_position_embeddings, so it states no window; give the model's config.json"
+        )
     };
     let keys = Keys::new(metadata)?;
     let flags = RopeOverrides { allow_unknown_keys: true, ..RopeOverrides::default() };

@@ -11,11 +11,18 @@ fn quoted(word: &str) -> String {
 
 /// How to get a window of so many tokens.
 pub(super) fn longer_window(server: &Advertisement, tokens: Option<usize>) -> String {
-    let (window, model) = (tokens.map_or("N".to_owned(), |tokens| tokens.to_string()), quoted(server.model.as_deref().unwrap_or("MODEL")));
+    let (window, model) = (
+        tokens.map_or("N".to_owned(), |tokens| tokens.to_string()),
+        quoted(server.model.as_deref().unwrap_or("MODEL")),
+    );
     match (server.server, tokens.zip(server.slots).filter(|(_, slots)| *slots > 1)) {
-        (Product::Ollama, _) if server.stores_window => format!("set PARAMETER num_ctx {window} in the model's Modelfile, and create it again"),
+        (Product::Ollama, _) if server.stores_window => {
+            format!("set PARAMETER num_ctx {window} in the model's Modelfile, and create it again")
+        }
         (Product::Ollama, _) => format!("restart Ollama with OLLAMA_CONTEXT_LENGTH={window}"),
-        (Product::LlamaServer, Some((tokens, slots))) => format!("start llama-server with -c {window} -np 1, or -c {} -np {slots}", tokens * slots),
+        (Product::LlamaServer, Some((tokens, slots))) => {
+            format!("start llama-server with -c {window} -np 1, or -c {} -np {slots}", tokens * slots)
+        }
         (Product::LlamaServer, None) => format!("start llama-server with -c {window} -np 1"),
         (Product::LmStudio, _) => format!("lms load {model} --context-length {window}"),
         (Product::Vllm, _) => format!("start vLLM with --max-model-len {window}"),
@@ -27,7 +34,9 @@ pub(super) fn longer_window(server: &Advertisement, tokens: Option<usize>) -> St
 /// How to get an error in place of a loss.
 pub(super) fn no_silence(product: Product) -> &'static str {
     match product {
-        Product::Ollama => r#"for an error in place of a loss, send "truncate": false to /api/chat; /v1 has no such setting"#,
+        Product::Ollama => {
+            r#"for an error in place of a loss, send "truncate": false to /api/chat; /v1 has no such setting"#
+        }
         Product::LlamaServer => "start llama-server with --no-context-shift",
         Product::LmStudio => "set the model's Context Overflow to Stop at Limit",
         _ => "look for a setting that truncates prompts, in the server or in a proxy before it, and turn it off",
@@ -37,7 +46,9 @@ pub(super) fn no_silence(product: Product) -> &'static str {
 /// How to have the file's scaling applied.
 pub(super) fn scaling(product: Product, rope: &RopeReport) -> String {
     let mut flags = format!("--rope-scaling {} --rope-scale {}", rope.kind, rope.factor);
-    if let (RopeScaling::Yarn, Some(original), Some(fast), Some(slow)) = (rope.kind, rope.original_context, rope.beta_fast, rope.beta_slow) {
+    if let (RopeScaling::Yarn, Some(original), Some(fast), Some(slow)) =
+        (rope.kind, rope.original_context, rope.beta_fast, rope.beta_slow)
+    {
         flags += &format!(" --yarn-orig-ctx {original} --yarn-beta-fast {fast} --yarn-beta-slow {slow}");
     }
     match product {
@@ -49,7 +60,8 @@ pub(super) fn scaling(product: Product, rope: &RopeReport) -> String {
 
 /// `file` is the model as the user has named it.
 pub(super) fn candor_command(server: &Advertisement, file: Option<&str>, port: Option<u16>) -> String {
-    let stored = server.model.as_ref().filter(|_| server.server == Product::Ollama).map(|name| format!("ollama:{name}"));
+    let stored =
+        server.model.as_ref().filter(|_| server.server == Product::Ollama).map(|name| format!("ollama:{name}"));
     let model = stored.as_deref().or(file).or(server.path.as_deref().filter(|path| path.ends_with(".gguf")));
     let usual = if server.server == Product::Ollama { "ollama:NAME" } else { "MODEL.gguf" };
     let port = port.filter(|port| *port != 8080).map(|port| format!(" --port {port}")).unwrap_or_default();

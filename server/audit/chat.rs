@@ -45,13 +45,19 @@ impl<'a> ChatClient<'a> {
             if Completion::read(&answer).is_some() {
                 return Ok(client);
             }
-            let speaks_of_error = !answer.is_success() && answer.body.as_object().is_some_and(|body| body.contains_key("error") || body.contains_key("message"));
+            let speaks_of_error = !answer.is_success()
+                && answer
+                    .body
+                    .as_object()
+                    .is_some_and(|body| body.contains_key("error") || body.contains_key("message"));
             complaint = complaint.or(speaks_of_error.then(|| format!("{route} answered {}", answer.complaint())));
         }
         let base = &endpoint.base;
         Err(match complaint {
             Some(complaint) => format!("{base} does not complete a short chat: {complaint}. Check --model"),
-            None => format!("{base} is not an LLM server that speaks OpenAI's or Ollama's API; check the address and its port"),
+            None => format!(
+                "{base} is not an LLM server that speaks OpenAI's or Ollama's API; check the address and its port"
+            ),
         })
     }
 
@@ -67,11 +73,15 @@ impl<'a> ChatClient<'a> {
             return Ok(Ok(completion));
         }
         let complaint = answer.complaint();
-        if answer.status.is_client_error() || LENGTH_WORDS.iter().any(|word| !answer.is_success() && complaint.to_lowercase().contains(word)) {
+        if answer.status.is_client_error()
+            || LENGTH_WORDS.iter().any(|word| !answer.is_success() && complaint.to_lowercase().contains(word))
+        {
             return Ok(Err(complaint));
         }
         let bytes: usize = turns.iter().map(String::len).sum();
-        Err(format!("the server failed on a prompt of {bytes} bytes, with {complaint}. See its log, or stay lower with --ceiling"))
+        Err(format!(
+            "the server failed on a prompt of {bytes} bytes, with {complaint}. See its log, or stay lower with --ceiling"
+        ))
     }
 
     fn send(&self, turns: &[String], max_tokens: usize) -> Result<Answer> {
@@ -98,7 +108,11 @@ impl Completion {
         let (reasoning, content) = (text(&["reasoning_content", "reasoning", "thinking"]), text(&["content"]));
         let ran_out = choice["finish_reason"] == "length" || body["done_reason"] == "length";
         let usage = &body["usage"];
-        let cached = [&usage["prompt_tokens_details"]["cached_tokens"], &body["timings"]["cache_n"], &body["prompt_eval_cached_count"]];
+        let cached = [
+            &usage["prompt_tokens_details"]["cached_tokens"],
+            &body["timings"]["cache_n"],
+            &body["prompt_eval_cached_count"],
+        ];
         let warnings = [&body["warnings"], &body["warning"]].map(|said| said.to_string().to_lowercase());
         Some(Completion {
             counted: count(&usage["prompt_tokens"]).or(count(&body["prompt_eval_count"])),

@@ -49,7 +49,10 @@ fn name(model: &Value) -> Option<&str> {
 
 /// The entry of the model, or the only one, since a server with one model takes any name for it.
 fn entry<'a>(list: &'a Value, model: Option<&str>, may_be_only: bool) -> &'a Value {
-    let is_named = |entry: &&Value| name(entry).is_some_and(|own| [Some(own), own.strip_suffix(":latest")].contains(&Some(model.unwrap_or_default())));
+    let is_named = |entry: &&Value| {
+        name(entry)
+            .is_some_and(|own| [Some(own), own.strip_suffix(":latest")].contains(&Some(model.unwrap_or_default())))
+    };
     let only = items(list).next().filter(|_| may_be_only && items(list).count() == 1);
     items(list).find(is_named).or(only).unwrap_or(&Value::Null)
 }
@@ -64,7 +67,10 @@ impl Advertisement {
         let all = if listed["data"].is_array() { listed["data"].clone() } else { get("/api/tags")?["models"].clone() };
         let model = match model {
             Some(model) => Some(model.to_owned()),
-            None => choose(&all, items(&running["models"]).chain(items(&studio["data"]).filter(|model| model["state"] == "loaded")))?,
+            None => choose(
+                &all,
+                items(&running["models"]).chain(items(&studio["data"]).filter(|model| model["state"] == "loaded")),
+            )?,
         };
 
         let own = entry(&all, model.as_deref(), true);
@@ -75,7 +81,9 @@ impl Advertisement {
             Some("vllm") => (Product::Vllm, &Value::Null),
             owner if owner == Some("llamacpp") || settings.is_object() => (Product::LlamaServer, &props["build_info"]),
             _ if studio.is_object() => (Product::LmStudio, &Value::Null),
-            _ if version["version"].is_string() || running["models"].is_array() => (Product::Ollama, &version["version"]),
+            _ if version["version"].is_string() || running["models"].is_array() => {
+                (Product::Ollama, &version["version"])
+            }
             _ => (Product::Unknown, &Value::Null),
         };
         let shown = match server {
@@ -85,7 +93,11 @@ impl Advertisement {
         let parameters = shown["parameters"].as_str().unwrap_or_default().lines();
         let stored = parameters.filter_map(|line| line.strip_prefix("num_ctx")?.trim().parse().ok()).next();
         let info = &shown["model_info"];
-        let declared = info.as_object().into_iter().flatten().find(|(key, _)| key.split_once('.').is_some_and(|(_, rest)| rest == "context_length"));
+        let declared = info
+            .as_object()
+            .into_iter()
+            .flatten()
+            .find(|(key, _)| key.split_once('.').is_some_and(|(_, rest)| rest == "context_length"));
 
         let served = [
             &loaded["context_length"],

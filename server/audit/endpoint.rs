@@ -49,7 +49,8 @@ impl Answer {
     /// The server's own words for what went wrong.
     pub fn complaint(&self) -> String {
         let body = &self.body;
-        let message = [&body["error"]["message"], &body["error"], &body["message"], body].into_iter().find_map(Value::as_str);
+        let message =
+            [&body["error"]["message"], &body["error"], &body["message"], body].into_iter().find_map(Value::as_str);
         let text = message.map_or_else(|| body.to_string(), str::to_owned);
         let words = Vec::from_iter(text.split_whitespace()).join(" ");
         format!("{}: {}", self.status, String::from_iter(words.chars().take(MOST_QUOTED_CHARS)))
@@ -100,7 +101,7 @@ impl Endpoint {
             let answer = self.send(self.client.post(self.url(route)).json(body), route, timeout)?;
             self.slowest.set(self.slowest.get().max(start.elapsed()));
             let advice = match answer.status.as_u16() {
-                300..400 => {
+                300..=399 => {
                     let target = answer.headers.get(LOCATION).and_then(|to| to.to_str().ok()).unwrap_or("elsewhere");
                     format!("It redirects to {target}, and the audit contacts only the address that it is given")
                 }

@@ -63,7 +63,11 @@ impl LogFindings {
     /// `-` is standard input.
     pub fn read(path: &Path) -> Result<LogFindings> {
         let (name, mut bytes) = (path.display(), Vec::new());
-        let source = if path == "-" { Ok(Box::new(io::stdin()) as Box<dyn Read>) } else { File::open(path).map(|file| Box::new(file) as _) };
+        let source = if path == "-" {
+            Ok(Box::new(io::stdin()) as Box<dyn Read>)
+        } else {
+            File::open(path).map(|file| Box::new(file) as _)
+        };
         let read = source.and_then(|source| source.take(MOST_BYTES + 1).read_to_end(&mut bytes));
         if read.map_err(|error| format!("--log {name}: {error}"))? as u64 > MOST_BYTES {
             return Err(format!("--log {name} is over {} GiB; give its end, with tail", MOST_BYTES >> 30));
@@ -71,7 +75,9 @@ impl LogFindings {
         // A log quotes tokens that are not whole characters.
         let findings = LogFindings::of(&encoding_rs::UTF_8.decode(&bytes).0);
         match findings.server {
-            Product::Unknown => Err(format!("--log {name} has no line of Ollama's or llama-server's; docs/audit.md says where their logs are")),
+            Product::Unknown => Err(format!(
+                "--log {name} has no line of Ollama's or llama-server's; docs/audit.md says where their logs are"
+            )),
             _ => Ok(findings),
         }
     }
@@ -81,7 +87,12 @@ impl LogFindings {
         for (number, line) in (1..).zip(text.lines()) {
             let is_ollamas = line.contains("level=") && line.contains(" msg=");
             has_debug |= is_ollamas && (line.contains("level=DEBUG") || line.contains("level=TRACE"));
-            let entry = |window, what| Entry { line: number, time: field(line, "time").filter(|_| is_ollamas).map(str::to_owned), window, what };
+            let entry = |window, what| Entry {
+                line: number,
+                time: field(line, "time").filter(|_| is_ollamas).map(str::to_owned),
+                window,
+                what,
+            };
             is_starting |= line.contains("msg=\"starting runner") || line.contains("msg=\"starting llama");
             is_starting |= log.server != Product::Ollama && line.contains("load_model: loading model");
             let (window, reduction, truncation) = (runner_window(line), reduction(line), truncation(line));
@@ -89,7 +100,9 @@ impl LogFindings {
             if is_ollamas {
                 log.server = Product::Ollama;
                 log.read_settings(line);
-            } else if log.server == Product::Unknown && (window.is_some() || truncation.is_some() || is_refusal || line.contains("stop processing:")) {
+            } else if log.server == Product::Unknown
+                && (window.is_some() || truncation.is_some() || is_refusal || line.contains("stop processing:"))
+            {
                 log.server = Product::LlamaServer;
             }
             // The later lines of one start are the more exact, and each prompt's line only repeats them.
@@ -99,7 +112,8 @@ impl LogFindings {
                 }
                 log.runners.push(entry(Some(window), format!("a window of {window}")));
             }
-            log.reductions.extend(reduction.map(|(asked, got)| entry(Some(got), format!("{asked} was lowered to {got}"))));
+            log.reductions
+                .extend(reduction.map(|(asked, got)| entry(Some(got), format!("{asked} was lowered to {got}"))));
             log.truncations.extend(truncation.map(|what| entry(after(line, "limit="), what)));
             log.refusals += usize::from(is_refusal && !is_ollamas && !line.contains("{\"error\""));
         }
@@ -142,7 +156,11 @@ fn reduction(line: &str) -> Option<(usize, usize)> {
 fn truncation(line: &str) -> Option<String> {
     let number = |label| after(line, label).map_or("?".to_owned(), |number| number.to_string());
     Some(if line.contains("truncating input prompt") {
-        format!("a prompt of {} tokens was cut to {}", number(" prompt="), after(line, " new=").map_or(number("limit="), |new| new.to_string()))
+        format!(
+            "a prompt of {} tokens was cut to {}",
+            number(" prompt="),
+            after(line, " new=").map_or(number("limit="), |new| new.to_string())
+        )
     } else if line.contains("truncating native chat messages") {
         format!("a chat lost its first {} messages", number("truncated="))
     } else if line.contains("truncating input messages") {
@@ -162,17 +180,23 @@ fn truncation(line: &str) -> Option<String> {
 impl fmt::Display for LogFindings {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         if let Some(window) = self.default_window {
-            writeln!(f, "default     {window}, chosen for {} of VRAM", self.total_vram.as_deref().unwrap_or("an unknown amount"))?;
+            writeln!(
+                f,
+                "default     {window}, chosen for {} of VRAM",
+                self.total_vram.as_deref().unwrap_or("an unknown amount")
+            )?;
         }
         if let Some(window) = self.configured_window {
             writeln!(f, "configured  {window}, by OLLAMA_CONTEXT_LENGTH")?;
         }
-        for (name, entries) in [("runners", &self.runners), ("lowered", &self.reductions), ("truncated", &self.truncations)] {
+        for (name, entries) in
+            [("runners", &self.runners), ("lowered", &self.reductions), ("truncated", &self.truncations)]
+        {
             if entries.is_empty() && name != "lowered" {
                 writeln!(f, "{name:12}none in this log")?;
             }
             let earlier = entries.len().saturating_sub(MOST_SHOWN);
-            let more = (earlier > 0).then(|| format!("{} in all, which --json lists; the last are"  , entries.len()));
+            let more = (earlier > 0).then(|| format!("{} in all, which --json lists; the last are", entries.len()));
             let lines = entries[earlier..].iter().map(|Entry { line, time, what, .. }| match time {
                 Some(time) => format!("{what} (line {line}, {time})"),
                 None => format!("{what} (line {line})"),
@@ -182,7 +206,11 @@ impl fmt::Display for LogFindings {
             }
         }
         if self.may_hide_truncations {
-            writeln!(f, "{:12}Ollama logs the turns that it drops only under OLLAMA_DEBUG=1, which this log lacks.", "")?;
+            writeln!(
+                f,
+                "{:12}Ollama logs the turns that it drops only under OLLAMA_DEBUG=1, which this log lacks.",
+                ""
+            )?;
         }
         if self.refusals > 0 {
             writeln!(f, "refused     {} for their length", self.refusals)?;

@@ -46,14 +46,19 @@ impl<'a> Examiner<'a> {
     fn ask(&self, turns: &[String]) -> Result<Outcome> {
         let outcome = self.chat.ask(turns, self.max_tokens.get())?;
         let needs_more = outcome.as_ref().is_ok_and(|completion| completion.ran_out_while_reasoning);
-        if needs_more && self.max_tokens.replace(REASONING_TOKENS) < REASONING_TOKENS { self.ask(turns) } else { Ok(outcome) }
+        if needs_more && self.max_tokens.replace(REASONING_TOKENS) < REASONING_TOKENS {
+            self.ask(turns)
+        } else {
+            Ok(outcome)
+        }
     }
 
     /// What became of a chat of so many words, or None if it was whole. Servers drop a chat's start or its middle, so
     /// there is a fact in each. One in the last message shows whether the model can answer at all.
     fn fate(&self, words: usize, ruler: Ruler) -> Result<Option<(Fate, bool)>> {
         self.chat.progress.step(format!("asking for facts in about {} tokens", ruler.tokens(words)));
-        let ([start, middle, control], half) = ([(); 3].map(|()| code()), filler(words.saturating_sub(FRAME_WORDS) / 2));
+        let ([start, middle, control], half) =
+            ([(); 3].map(|()| code()), filler(words.saturating_sub(FRAME_WORDS) / 2));
         let long = [fact("red", &start), half.clone(), fact("blue", &middle), half].concat();
         let recalls = |door, code: &str, more: String| -> Result<Option<Fate>> {
             Ok(match self.ask(&[long.clone(), "Yes.".to_owned(), more + &question(door)])? {
@@ -66,13 +71,19 @@ impl<'a> Examiner<'a> {
             None => recalls("blue", &middle, String::new())?,
             lost => lost,
         };
-        let is_sure = lost != Some(Fate::Forgotten) || recalls("green", &control, fact("green", &control) + " ")?.is_none();
+        let is_sure =
+            lost != Some(Fate::Forgotten) || recalls("green", &control, fact("green", &control) + " ")?.is_none();
         Ok(lost.map(|fate| (fate, is_sure)))
     }
 }
 
 /// Without a `counted` ruler, a word is taken for a token.
-pub(super) fn measure(chat: &ChatClient, counted: Option<Ruler>, ceiling: usize, likely: &[usize]) -> Result<MeasuredWindow> {
+pub(super) fn measure(
+    chat: &ChatClient,
+    counted: Option<Ruler>,
+    ceiling: usize,
+    likely: &[usize],
+) -> Result<MeasuredWindow> {
     let (examiner, words) = (Examiner::new(chat), 2 * FRAME_WORDS);
     let ruler = counted.unwrap_or(Ruler { words, tokens: words, tokens_per_word: 1.0 });
     let at = |words| Ruler { words, tokens: ruler.tokens(words), ..ruler };
@@ -93,7 +104,9 @@ pub(super) fn measure(chat: &ChatClient, counted: Option<Ruler>, ceiling: usize,
     // A server's limit is sharp, where a model's recall fades.
     if let Some(too_long) = search.too_long.filter(|_| long_chat == Some(Fate::Forgotten)) {
         for _ in 0..REPEATS {
-            is_certain = is_certain && examiner.fate(search.ruler.words, ruler)?.is_none() && examiner.fate(too_long, ruler)?.is_some();
+            is_certain = is_certain
+                && examiner.fate(search.ruler.words, ruler)?.is_none()
+                && examiner.fate(too_long, ruler)?.is_some();
         }
     }
     let (measured, too_long) = (search.ruler.tokens, search.too_long.map(|words| ruler.tokens(words)));

@@ -88,7 +88,10 @@ impl AuditReport<'_> {
             None => is_silent.then(|| advice::longer_window(&only_logged, None)),
         };
         let scaling = self.rope.as_ref().and_then(|rope| rope.scaling.as_ref()).filter(|_| self.is_ignoring_keys());
-        let others = [is_silent.then(|| advice::no_silence(product).to_owned()), scaling.map(|rope| advice::scaling(product, rope))];
+        let others = [
+            is_silent.then(|| advice::no_silence(product).to_owned()),
+            scaling.map(|rope| advice::scaling(product, rope)),
+        ];
         [longer].into_iter().chain(others).flatten().collect()
     }
 
@@ -108,9 +111,17 @@ impl AuditReport<'_> {
         };
         let claims = [("advertised", self.server.advertised), ("expected", self.expected)];
         let missed = claims.into_iter().filter(|(_, tokens)| self.is_under(*tokens));
-        writeln!(f, "measured    {bound}{}", String::from_iter(missed.map(|(name, tokens)| format!(", UNDER the {} {name}", known(tokens)))))?;
+        writeln!(
+            f,
+            "measured    {bound}{}",
+            String::from_iter(missed.map(|(name, tokens)| format!(", UNDER the {} {name}", known(tokens))))
+        )?;
         if window.method == Method::Recall {
-            let counts = if window.is_counted { "count more than it claims to serve" } else { "count no tokens, so a word is taken for one" };
+            let counts = if window.is_counted {
+                "count more than it claims to serve"
+            } else {
+                "count no tokens, so a word is taken for one"
+            };
             let sureness = match (window.is_certain, window.long_chat) {
                 (false, _) => "NOT SURE: recall fades there, so the limit may be the model's own",
                 (true, Some(Fate::Forgotten)) => "Fairly sure: recall stops at one length, each time",
@@ -119,7 +130,8 @@ impl AuditReport<'_> {
             writeln!(f, "{0:12}by recall of planted facts: the server's replies {counts}.\n{0:12}{sureness}.", "")?;
         }
         let fates = [("a chat", window.long_chat), ("one long message", window.long_message)];
-        let said = Vec::from_iter(fates.iter().filter_map(|(prompt, fate)| Some(format!("{prompt} {}", happening((*fate)?)))));
+        let said =
+            Vec::from_iter(fates.iter().filter_map(|(prompt, fate)| Some(format!("{prompt} {}", happening((*fate)?)))));
         match self.overflow() {
             Some("silent") => writeln!(f, "beyond it   SILENT: {}", said.join("; ")),
             Some(_) => writeln!(f, "beyond it   {}", said.join("; ")),
@@ -144,16 +156,29 @@ impl fmt::Display for AuditReport<'_> {
         let (Advertisement { version, model, .. }, product) = (&self.server, json!(self.product()));
         let version = version.as_ref().map(|version| format!(" {version}")).unwrap_or_default();
         let model = model.as_ref().map(|model| format!(", model {model}")).unwrap_or_default();
-        writeln!(f, "server      {}", format!("{}{version}{model}", product.as_str().unwrap_or_default()).replace('\n', " "))?;
+        writeln!(
+            f,
+            "server      {}",
+            format!("{}{version}{model}", product.as_str().unwrap_or_default()).replace('\n', " ")
+        )?;
         self.window.iter().try_for_each(|window| self.write_window(f, window))?;
         if let Some(RopeFindings { verdict, reason, .. }) = &self.rope {
-            let verdict = if self.is_ignoring_keys() { "IGNORED".to_owned() } else { format!("{verdict:?}").to_lowercase() };
+            let verdict =
+                if self.is_ignoring_keys() { "IGNORED".to_owned() } else { format!("{verdict:?}").to_lowercase() };
             writeln!(f, "RoPE keys   {verdict}: {reason}")?;
         }
         if let Some(RecallGrid { depths, rows }) = &self.recall {
-            writeln!(f, "recall      {:>8}{}   (depth in the prompt)", "tokens", String::from_iter(depths.map(|depth| format!("{depth:>7}%"))))?;
+            writeln!(
+                f,
+                "recall      {:>8}{}   (depth in the prompt)",
+                "tokens",
+                String::from_iter(depths.map(|depth| format!("{depth:>7}%")))
+            )?;
             for row in rows {
-                let marks = row.found.iter().map(|found| format!("{:>8}", found.map_or("refused", |found| if found { "found" } else { "-" })));
+                let marks = row
+                    .found
+                    .iter()
+                    .map(|found| format!("{:>8}", found.map_or("refused", |found| if found { "found" } else { "-" })));
                 writeln!(f, "{:>20}{}", row.tokens, String::from_iter(marks))?;
             }
         }

@@ -71,13 +71,23 @@ struct Sample {
 }
 
 /// `window` is what the server takes whole.
-pub(crate) fn examine_rope(chat: &ChatClient, server: &Advertisement, model: &dyn LocalModel, window: usize) -> Result<RopeFindings> {
-    let scaling = model.rope().iter().find(|rope| matches!(rope.kind, RopeScaling::Yarn | RopeScaling::Linear) && rope.factor != 1.0);
+pub(crate) fn examine_rope(
+    chat: &ChatClient,
+    server: &Advertisement,
+    model: &dyn LocalModel,
+    window: usize,
+) -> Result<RopeFindings> {
+    let scaling = model
+        .rope()
+        .iter()
+        .find(|rope| matches!(rope.kind, RopeScaling::Yarn | RopeScaling::Linear) && rope.factor != 1.0);
     let inconclusive = |reason: &str| {
         let (verdict, reason) = (RopeVerdict::Inconclusive, reason.to_owned());
         Ok(RopeFindings { verdict, reading: None, reason, readings: Vec::new(), scaling: None })
     };
-    let Some(scaling) = scaling else { return inconclusive("the file has no YaRN or linear scaling that a server could ignore") };
+    let Some(scaling) = scaling else {
+        return inconclusive("the file has no YaRN or linear scaling that a server could ignore");
+    };
     let (tokens, prefixes) = prefixes(model.tokenizer(), window.min(MOST_TOKENS));
     let samples = match sample(chat, server.server, model.tokenizer(), &prefixes)? {
         Ok(samples) => samples,
@@ -87,7 +97,9 @@ pub(crate) fn examine_rope(chat: &ChatClient, server: &Advertisement, model: &dy
     for reading in &mut readings {
         chat.progress.step(format!("running the file with {}", reading.name));
         let (mut samples, mut sum) = (samples.iter(), 0.0);
-        model.logits(&reading.flags, &tokens, &after, &mut |row| sum += samples.next().map_or(0.0, |sample| sample.distance(row)))?;
+        model.logits(&reading.flags, &tokens, &after, &mut |row| {
+            sum += samples.next().map_or(0.0, |sample| sample.distance(row))
+        })?;
         reading.distance = sum / after.len() as f64;
     }
     let (verdict, reading, reason) = judge(&readings);
@@ -118,7 +130,11 @@ fn readings(rope: &RopeReport) -> Vec<Reading> {
             all.extend(((own - usual).abs() > 1e-3).then_some(("the betas and the magnitude at their defaults", both)));
         }
     }
-    let reading = |(name, flags): (_, String)| Reading { name, flags: flags.split_whitespace().map(str::to_owned).collect(), distance: 0.0 };
+    let reading = |(name, flags): (_, String)| Reading {
+        name,
+        flags: flags.split_whitespace().map(str::to_owned).collect(),
+        distance: 0.0,
+    };
     all.into_iter().map(reading).collect()
 }
 
@@ -127,18 +143,34 @@ fn judge(readings: &[Reading]) -> (RopeVerdict, Option<&'static str>, String) {
     ranked.sort_by(|a, b| a.distance.total_cmp(&b.distance));
     let (nearest, right) = (ranked[0].distance, readings[0].distance);
     if nearest.is_nan() || nearest > MOST_NOISE {
-        let reason = format!("no reading is nearer than {nearest:.3} nats; is this the very file that the server has loaded?");
+        let reason =
+            format!("no reading is nearer than {nearest:.3} nats; is this the very file that the server has loaded?");
         return (RopeVerdict::Inconclusive, None, reason);
     }
-    let names = Vec::from_iter(ranked.iter().filter(|reading| reading.distance < MARGIN * nearest.max(LEAST_NOISE)).map(|reading| reading.name));
+    let names = Vec::from_iter(
+        ranked
+            .iter()
+            .filter(|reading| reading.distance < MARGIN * nearest.max(LEAST_NOISE))
+            .map(|reading| reading.name),
+    );
     let (only, all) = (Some(names[0]).filter(|_| names.len() == 1), names.join(", or "));
     match (names.contains(&APPLIED), only) {
         (true, Some(_)) => {
             let next = ranked[1].distance;
-            (RopeVerdict::Applied, only, format!("the server is {right:.3} nats from {APPLIED}, and {next:.3} from any other reading"))
+            (
+                RopeVerdict::Applied,
+                only,
+                format!("the server is {right:.3} nats from {APPLIED}, and {next:.3} from any other reading"),
+            )
         }
-        (true, None) => (RopeVerdict::Inconclusive, None, format!("the noise, {nearest:.3} nats, leaves it open: {all}")),
-        (false, _) => (RopeVerdict::Ignored, only, format!("the server matches {all}, to {nearest:.3} nats; it is {right:.3} from {APPLIED}")),
+        (true, None) => {
+            (RopeVerdict::Inconclusive, None, format!("the noise, {nearest:.3} nats, leaves it open: {all}"))
+        }
+        (false, _) => (
+            RopeVerdict::Ignored,
+            only,
+            format!("the server matches {all}, to {nearest:.3} nats; it is {right:.3} from {APPLIED}"),
+        ),
     }
 }
 
@@ -152,7 +184,9 @@ fn prefixes(tokenizer: &Tokenizer, most: usize) -> (Vec<Token>, Vec<(String, usi
     for day in 1..=most / 8 + 1 {
         let [who, did, what] = [PEOPLE, DEEDS, THINGS].map(|words| words[random.random_range(0..words.len())]);
         let earlier = sentences.choose(&mut random).filter(|_| day % 3 == 0).cloned();
-        sentences.push(earlier.unwrap_or_else(|| format!("On day {day} the {who} {did} {} {what}.", random.random_range(2..99))));
+        sentences.push(
+            earlier.unwrap_or_else(|| format!("On day {day} the {who} {did} {} {what}.", random.random_range(2..99))),
+        );
     }
     let text = sentences.join(" ");
     let encode = |text: &str| {
@@ -164,13 +198,21 @@ fn prefixes(tokenizer: &Tokenizer, most: usize) -> (Vec<Token>, Vec<(String, usi
     tokens.truncate(most.saturating_sub(1));
     let ends = &ends[..ends.partition_point(|&end| encode(&text[..end]).len() <= tokens.len())];
     let late = &ends[ends.len() / 4..];
-    let beginnings = late.iter().step_by(late.len().div_ceil(SAMPLES).max(1)).map(|&end| (text[..end].to_owned(), encode(&text[..end])));
+    let beginnings = late
+        .iter()
+        .step_by(late.len().div_ceil(SAMPLES).max(1))
+        .map(|&end| (text[..end].to_owned(), encode(&text[..end])));
     let prefixes = beginnings.filter(|(_, own)| tokens.starts_with(own)).map(|(text, own)| (text, own.len())).collect();
     (tokens, prefixes)
 }
 
 /// The inner error is why the server's answers cannot be compared.
-fn sample(chat: &ChatClient, product: Product, tokenizer: &Tokenizer, prefixes: &[(String, usize)]) -> Result<Result<Vec<Sample>>> {
+fn sample(
+    chat: &ChatClient,
+    product: Product,
+    tokenizer: &Tokenizer,
+    prefixes: &[(String, usize)],
+) -> Result<Result<Vec<Sample>>> {
     // Several tokens may have one spelling, which then names none.
     let mut ids = HashMap::<&[u8], Option<Token>>::new();
     for token in 0..tokenizer.len() as Token {
@@ -181,21 +223,33 @@ fn sample(chat: &ChatClient, product: Product, tokenizer: &Tokenizer, prefixes: 
         chat.progress.step(format!("reading log-probabilities after {length} tokens"));
         // Ollama's OpenAI route would put the prompt in a template.
         let (route, mut body) = match product {
-            Product::Ollama => ("/api/generate", json!({"raw": true, "logprobs": true, "top_logprobs": ALTERNATIVES, "options": {"num_predict": 1, "temperature": 1}})),
+            Product::Ollama => (
+                "/api/generate",
+                json!({"raw": true, "logprobs": true, "top_logprobs": ALTERNATIVES, "options": {"num_predict": 1, "temperature": 1}}),
+            ),
             _ => ("/v1/completions", json!({"logprobs": ALTERNATIVES, "max_tokens": 1, "temperature": 1})),
         };
         (body["model"], body["prompt"], body["stream"]) = (json!(chat.model()), json!(prompt), json!(false));
         let answer = chat.endpoint.post(route, &body)?;
-        let Some(completion) = Completion::read(&answer) else { return Ok(Err(format!("{route} answered {}", answer.complaint()))) };
+        let Some(completion) = Completion::read(&answer) else {
+            return Ok(Err(format!("{route} answered {}", answer.complaint())));
+        };
         // Only the first prompt is sure not to have been cached, which some counts leave out.
-        if let Some(counted) = completion.counted.filter(|&counted| counted > length || samples.is_empty() && counted + completion.cached < length) {
+        if let Some(counted) = completion
+            .counted
+            .filter(|&counted| counted > length || samples.is_empty() && counted + completion.cached < length)
+        {
             return Ok(Err(format!("the server counts {counted} tokens where the file's tokenizer gives {length}")));
         }
         let top = alternatives(&answer.body, |bytes| ids.get(bytes).copied().flatten());
-        let top = Vec::from_iter(top.into_iter().filter(|&(token, logprob)| (token as usize) < tokenizer.len() && logprob > -100.0));
+        let top = Vec::from_iter(
+            top.into_iter().filter(|&(token, logprob)| (token as usize) < tokenizer.len() && logprob > -100.0),
+        );
         samples.extend((top.len() > 1).then_some(Sample { length, top }));
     }
-    Ok(Some(samples).filter(|samples| samples.len() >= SAMPLES / 4).ok_or_else(|| "the server gives too few log-probabilities".to_owned()))
+    Ok(Some(samples)
+        .filter(|samples| samples.len() >= SAMPLES / 4)
+        .ok_or_else(|| "the server gives too few log-probabilities".to_owned()))
 }
 
 /// From llama-server's shape, Ollama's or OpenAI's.
@@ -210,7 +264,12 @@ fn alternatives(body: &Value, id_of: impl Fn(&[u8]) -> Option<Token>) -> Vec<(To
     };
     match rows {
         Some(rows) => rows.iter().filter_map(row).collect(),
-        None => scores["top_logprobs"][0].as_object().into_iter().flatten().filter_map(|(name, logprob)| named(name).zip(logprob.as_f64())).collect(),
+        None => scores["top_logprobs"][0]
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter_map(|(name, logprob)| named(name).zip(logprob.as_f64()))
+            .collect(),
     }
 }
 
@@ -228,7 +287,8 @@ impl Sample {
 fn a_server_is_accused_only_if_the_right_reading_is_far_outside_the_noise() {
     let verdict = |distances: [f64; 3]| {
         let named = [APPLIED, "b", "c"].into_iter().zip(distances);
-        let (verdict, reading, _) = judge(&Vec::from_iter(named.map(|(name, distance)| Reading { name, flags: Vec::new(), distance })));
+        let (verdict, reading, _) =
+            judge(&Vec::from_iter(named.map(|(name, distance)| Reading { name, flags: Vec::new(), distance })));
         (verdict, reading)
     };
     assert_eq!(verdict([0.01, 0.5, 0.04]), (RopeVerdict::Applied, Some(APPLIED)));

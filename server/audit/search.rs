@@ -66,12 +66,18 @@ impl Search {
         }
         let around = |&window: &usize| {
             let below = window.saturating_sub((window / 256).max(4));
-            (self.shares_prefix || self.too_long.is_some()).then_some(below).into_iter().chain([window + (window / 128).max(8)])
+            (self.shares_prefix || self.too_long.is_some())
+                .then_some(below)
+                .into_iter()
+                .chain([window + (window / 128).max(8)])
         };
         // A length that is hardly past a bound tells nothing new.
         let least = ruler.tokens + ruler.tokens / 256;
-        let is_new = |words: &usize| (low + 1..high).contains(words) && self.too_long.is_none_or(|high| *words < high - high / 256);
-        let likely = self.likely.iter().flat_map(around).filter(|tokens| *tokens > least).map(|tokens| ruler.words(tokens));
+        let is_new = |words: &usize| {
+            (low + 1..high).contains(words) && self.too_long.is_none_or(|high| *words < high - high / 256)
+        };
+        let likely =
+            self.likely.iter().flat_map(around).filter(|tokens| *tokens > least).map(|tokens| ruler.words(tokens));
         Some(likely.filter(is_new).min().unwrap_or(if self.too_long.is_some() { low.midpoint(high) } else { high - 1 }))
     }
 }

@@ -81,9 +81,18 @@ enum Verdict {
     Lost(Fate, Vec<usize>),
 }
 
-pub(crate) fn measure(chat: &ChatClient, server: &Advertisement, expected: Option<usize>, ceiling: Option<usize>) -> Result<MeasuredWindow> {
+pub(crate) fn measure(
+    chat: &ChatClient,
+    server: &Advertisement,
+    expected: Option<usize>,
+    ceiling: Option<usize>,
+) -> Result<MeasuredWindow> {
     let likely = Vec::from_iter([server.advertised, server.trained, expected].into_iter().flatten());
-    let usual = [server.advertised, server.trained].into_iter().flatten().max().map(|known| 2 * known.max(expected.unwrap_or(0)));
+    let usual = [server.advertised, server.trained]
+        .into_iter()
+        .flatten()
+        .max()
+        .map(|known| 2 * known.max(expected.unwrap_or(0)));
     let limit = ceiling.or(usual).unwrap_or(USUAL_CEILING);
     let mut prober = Prober { chat, counting: Counting::Whole, opening: fresh_opening() };
     loop {
@@ -123,7 +132,8 @@ impl Prober<'_> {
                 self.counting = if sum(again) == sum(first) { Counting::PlusCached } else { Counting::Uncached };
             }
         }
-        let [short, tokens] = [ask(self, SHORT)?, ask(self, LONGER)?].map(|(counted, cached)| self.count(counted, cached));
+        let [short, tokens] =
+            [ask(self, SHORT)?, ask(self, LONGER)?].map(|(counted, cached)| self.count(counted, cached));
         let tokens_per_word = (tokens as f64 - short as f64) / (LONGER - SHORT) as f64;
         let ruler = Ruler { words: LONGER, tokens, tokens_per_word };
         Ok((short > 0 && (0.5..=8.0).contains(&tokens_per_word)).then_some(ruler))
@@ -146,7 +156,9 @@ impl Prober<'_> {
                     if search.too_long.replace(words).is_none() {
                         match self.long_message(ruler, words)? {
                             Verdict::Lost(fate, hints) => long_message = (Some(fate), search.suspect(hints)).0,
-                            Verdict::Whole(_) if fate > Fate::Reported && self.counting != Counting::Uncached => return Ok(None),
+                            Verdict::Whole(_) if fate > Fate::Reported && self.counting != Counting::Uncached => {
+                                return Ok(None);
+                            }
                             Verdict::Whole(_) => {}
                         }
                     }
@@ -156,7 +168,16 @@ impl Prober<'_> {
         }
         let (ruler, method) = (search.ruler, Method::Usage);
         let (measured, too_long) = (ruler.tokens, search.too_long.map(|words| ruler.tokens(words)));
-        Ok(Some(MeasuredWindow { measured, too_long, long_chat, long_message, method, is_certain: true, is_counted: true, ruler }))
+        Ok(Some(MeasuredWindow {
+            measured,
+            too_long,
+            long_chat,
+            long_message,
+            method,
+            is_certain: true,
+            is_counted: true,
+            ruler,
+        }))
     }
 
     /// One message that is plainly longer than a chat of these words, with nothing cached.
@@ -172,7 +193,8 @@ impl Prober<'_> {
         let completion = match self.chat.ask(turns, 1)? {
             Ok(completion) => completion,
             Err(refusal) => {
-                let numbers = refusal.split(|c: char| !c.is_ascii_digit()).skip(1).filter_map(|digits| digits.parse().ok());
+                let numbers =
+                    refusal.split(|c: char| !c.is_ascii_digit()).skip(1).filter_map(|digits| digits.parse().ok());
                 return Ok(Verdict::Lost(Fate::Error, numbers.collect()));
             }
         };
@@ -181,7 +203,8 @@ impl Prober<'_> {
             return Err("the server has stopped counting the tokens of prompts; see its log".to_owned());
         }
         // The ruler is exact near its own mark. An opening may share a few tokens with an earlier one.
-        let slack = if self.counting == Counting::Uncached { 8 } else { 2 } + expected.saturating_sub(ruler.tokens) / 16;
+        let slack =
+            if self.counting == Counting::Uncached { 8 } else { 2 } + expected.saturating_sub(ruler.tokens) / 16;
         let fate = match counted {
             _ if completion.admits_loss => Fate::Reported,
             _ if counted + slack >= expected => return Ok(Verdict::Whole(counted.max(ruler.tokens))),

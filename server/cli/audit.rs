@@ -71,7 +71,8 @@ fn examine<'a>(args: &'a AuditArgs, endpoint: Option<&'a Endpoint>) -> audit::Re
     // The files come first: a mistake in one should not wait for the search, whose own overflows are no finding.
     let log = args.log.as_deref().map(LogFindings::read).transpose()?;
     let file = args.file.as_deref().map(AuditedFile::open).transpose().map_err(|error| format!("--file: {error}"))?;
-    let report = AuditReport { endpoint, expected: args.expect, file: args.file.as_deref(), log, ..AuditReport::default() };
+    let report =
+        AuditReport { endpoint, expected: args.expect, file: args.file.as_deref(), log, ..AuditReport::default() };
     let Some(endpoint) = endpoint else { return Ok(report) };
 
     let (model, progress) = (Advertisement::read(endpoint, args.model.as_deref())?.model, Progress::spinner());
@@ -105,7 +106,9 @@ fn flags(name: &str, more: &[String]) -> Result<ModelArgs, clap::Error> {
     let model = format!("--model={name}");
     let usual = ["audit", &model, "--device=cpu", "--page-weights", "--parallel=1"];
     let command = ModelArgs::augment_args(clap::Command::new("audit"));
-    ModelArgs::from_arg_matches(&command.try_get_matches_from(usual.into_iter().chain(more.iter().map(String::as_str)))?)
+    ModelArgs::from_arg_matches(
+        &command.try_get_matches_from(usual.into_iter().chain(more.iter().map(String::as_str)))?,
+    )
 }
 
 impl LocalModel for AuditedFile<'_> {
@@ -117,7 +120,13 @@ impl LocalModel for AuditedFile<'_> {
         &self.rope
     }
 
-    fn logits(&self, more: &[String], tokens: &[Token], after: &[usize], visit: &mut dyn FnMut(&[f32])) -> audit::Result<()> {
+    fn logits(
+        &self,
+        more: &[String],
+        tokens: &[Token],
+        after: &[usize],
+        visit: &mut dyn FnMut(&[f32]),
+    ) -> audit::Result<()> {
         let run = || -> Result<(), Box<dyn Error>> {
             let args = flags(self.name, more)?;
             let file = args.open()?;

@@ -103,7 +103,15 @@ pub(super) fn run(args: BenchArgs) -> Result<(), Box<dyn Error>> {
             let [min, median, max] = [0, (args.rounds - 1) / 2, args.rounds - 1].map(|rank| sorted[rank]);
             let spread = Spread { min, max, rounds };
             let line = match args.json {
-                true => serde_json::to_string(&Measurement { work, depth, streams, tokens, tokens_per_second: median, spread, setup: &setup })?,
+                true => serde_json::to_string(&Measurement {
+                    work,
+                    depth,
+                    streams,
+                    tokens,
+                    tokens_per_second: median,
+                    spread,
+                    setup: &setup,
+                })?,
                 false => format!("{work:8}{depth:>8}{streams:>9}{median:>11.1}{min:>10.1}{max:>10.1}"),
             };
             Ok::<(), Box<dyn Error>>(writeln!(out, "{line}")?)
@@ -116,7 +124,11 @@ pub(super) fn run(args: BenchArgs) -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-fn rates(rounds: usize, tokens: usize, run: &mut dyn FnMut() -> Result<(), ModelError>) -> Result<Vec<f64>, ModelError> {
+fn rates(
+    rounds: usize,
+    tokens: usize,
+    run: &mut dyn FnMut() -> Result<(), ModelError>,
+) -> Result<Vec<f64>, ModelError> {
     let rate = |_| {
         let start = Instant::now();
         run().map(|()| tokens as f64 / start.elapsed().as_secs_f64())

@@ -59,7 +59,12 @@ struct ConfigVerdict {
 
 impl Inspection {
     /// `tensors` has the name and the type of each.
-    fn new<'a>(path: &Path, version: u32, metadata: &Metadata, tensors: impl Iterator<Item = (&'a str, u32)>) -> Inspection {
+    fn new<'a>(
+        path: &Path,
+        version: u32,
+        metadata: &Metadata,
+        tensors: impl Iterator<Item = (&'a str, u32)>,
+    ) -> Inspection {
         let (mut tensor_types, mut has_divisors) = (BTreeMap::new(), false);
         for (name, id) in tensors {
             *tensor_types.entry(type_name(id)).or_default() += 1;
@@ -70,7 +75,16 @@ impl Inspection {
             None => explain_rope(metadata),
         };
         let (file, metadata) = (path.display().to_string(), metadata.clone());
-        Inspection { file, version, metadata, tensor_types, explanation, warnings: Vec::new(), config: None, has_divisors }
+        Inspection {
+            file,
+            version,
+            metadata,
+            tensor_types,
+            explanation,
+            warnings: Vec::new(),
+            config: None,
+            has_divisors,
+        }
     }
 
     fn of_model(model: &Gguf) -> Inspection {

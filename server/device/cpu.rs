@@ -78,7 +78,7 @@ impl Device for CpuDevice<'_> {
 
     fn product(&self) -> String {
         let system = System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()));
-        system.cpus().first().map(|cpu| cpu.brand().trim().to_owned()).unwrap_or_default()
+        system.ok().and_then(|system| Some(system.cpus().first()?.brand().trim().to_owned())).unwrap_or_default()
     }
 
     fn memory(&self) -> Memory {

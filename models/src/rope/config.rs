@@ -34,7 +34,9 @@ impl RopeConfig {
     pub fn yarn_magnitude(&self, factor: f64) -> f64 {
         match ["attention_factor", "mscale", "mscale_all_dim"].map(|name| self.number(name)) {
             [Some(magnitude), ..] => magnitude,
-            [None, Some(over), Some(under)] if over != 0.0 && under != 0.0 => mscale(factor, over) / mscale(factor, under),
+            [None, Some(over), Some(under)] if over != 0.0 && under != 0.0 => {
+                mscale(factor, over) / mscale(factor, under)
+            }
             _ => mscale(factor, 1.0) * self.number("attn_factor").unwrap_or(1.0),
         }
     }

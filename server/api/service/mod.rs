@@ -161,7 +161,12 @@ impl Service {
         })
     }
 
-    pub(super) async fn submit(&self, request: Request, naming: Naming, mut admission: Admission) -> Result<Reply, ApiError> {
+    pub(super) async fn submit(
+        &self,
+        request: Request,
+        naming: Naming,
+        mut admission: Admission,
+    ) -> Result<Reply, ApiError> {
         if request.needs_grammar() && Arc::ptr_eq(&admission.lane, &self.lanes[0]) {
             admission.lane = Arc::clone(&self.lanes[LANES - 1]);
         }

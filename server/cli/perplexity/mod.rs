@@ -57,7 +57,8 @@ impl PerplexityArgs {
         let path = self.text.as_ref().or(self.file.as_ref()).filter(|path| *path != "-");
         let name = path.map_or("standard input".to_owned(), |path| path.display().to_string());
         let read = || {
-            let source: Box<dyn Read> = if let Some(path) = path { Box::new(File::open(path)?) } else { Box::new(io::stdin()) };
+            let source: Box<dyn Read> =
+                if let Some(path) = path { Box::new(File::open(path)?) } else { Box::new(io::stdin()) };
             let mut bytes = Vec::new();
             if source.take(MOST_BYTES + 1).read_to_end(&mut bytes)? as u64 > MOST_BYTES {
                 return Err(io::Error::other(format!("it is over {} MiB; score a part of it", MOST_BYTES >> 20)));
@@ -156,7 +157,12 @@ fn check_room(first: &Run, second: &Run, shares_weights: bool) -> Result<(), Str
 }
 
 /// Adds one window to the tallies of its positions. The runs go in step, so that no distribution has to be kept.
-fn score(runs: &mut [Run], tokens: &[Token], tallies: &mut [Tally], progress: &mut Progress) -> Result<(), Box<dyn Error>> {
+fn score(
+    runs: &mut [Run],
+    tokens: &[Token],
+    tallies: &mut [Tally],
+    progress: &mut Progress,
+) -> Result<(), Box<dyn Error>> {
     let least = |limit: fn(&Runner) -> usize| runs.iter().map(|run| limit(&run.runner)).min().unwrap_or(1);
     let (batch, rows) = (least(|runner| runner.limits.batch_tokens), least(|runner| runner.limits.logit_rows));
     for (start, inputs) in (0..).step_by(batch).zip(tokens[..tokens.len() - 1].chunks(batch)) {

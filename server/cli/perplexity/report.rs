@@ -137,7 +137,11 @@ impl fmt::Display for Perplexity {
 impl fmt::Display for PerplexityReport {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let (Figures { tokens, own, against }, windows) = (&self.overall, self.windows);
-        writeln!(f, "perplexity {own} over {tokens} tokens in {windows} window{}", if windows == 1 { "" } else { "s" })?;
+        writeln!(
+            f,
+            "perplexity {own} over {tokens} tokens in {windows} window{}",
+            if windows == 1 { "" } else { "s" }
+        )?;
         let mut heading = format!("{:>17}{:>12}", "positions", "perplexity");
         if let Some(Comparison { own, kl_divergence, same_top_token, .. }) = against {
             let same = 100.0 * same_top_token;

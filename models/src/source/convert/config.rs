@@ -155,7 +155,9 @@ impl Config {
         metadata.set(&self.key("rope.freq_base"), base as f32);
         let scaling = match kind.as_str() {
             "linear" => vec![("type", "linear".into()), ("factor", (required(rope.factor, "factor")? as f32).into())],
-            "yarn" => yarn_keys(&block, &rope, rope.factor.unwrap_or(f64::from(context) / f64::from(original)), original),
+            "yarn" => {
+                yarn_keys(&block, &rope, rope.factor.unwrap_or(f64::from(context) / f64::from(original)), original)
+            }
             "llama3" => {
                 let factor = required(rope.factor, "factor")?;
                 let low = required(rope.low_freq_factor, "low_freq_factor")?;
@@ -186,7 +188,12 @@ fn is_foreign(key: &str, kind: &str) -> bool {
     }
 }
 
-fn yarn_keys(block: &RopeConfig, rope: &RopeParameters, factor: f64, original: u32) -> Vec<(&'static str, crate::gguf::Value)> {
+fn yarn_keys(
+    block: &RopeConfig,
+    rope: &RopeParameters,
+    factor: f64,
+    original: u32,
+) -> Vec<(&'static str, crate::gguf::Value)> {
     let usual = RopeConfig::new(None, None).yarn_magnitude(factor);
     // `yarn_attn_factor` has two readings, so the magnitude is stated as `attn_factor`, which always multiplies.
     let multiplier = Some((block.yarn_magnitude(factor) / usual) as f32).filter(|&multiplier| multiplier != 1.0);

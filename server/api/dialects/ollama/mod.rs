@@ -59,7 +59,9 @@ impl Endpoint {
                 "messages",
                 "Shorten the chat, or set truncate to true to have its oldest messages dropped.",
             ),
-            Endpoint::Generate => ("cmpl-", "prompt", "Shorten the prompt, or what goes before it in system and context."),
+            Endpoint::Generate => {
+                ("cmpl-", "prompt", "Shorten the prompt, or what goes before it in system and context.")
+            }
         };
         Naming { chat_field, chat_advice, ..Naming::new(prefix) }
     }

@@ -37,7 +37,8 @@ pub(super) fn routes() -> Router<Arc<Service>> {
 
 async fn complete<R: Route>(State(service): State<Arc<Service>>, upload: Upload) -> Result<Response, ApiError> {
     let naming = Naming::new(R::ID_PREFIX);
-    let reply = service.start(upload, naming, |fields, defaults| R::read(fields, options::read(fields, defaults)?)).await?;
+    let reply =
+        service.start(upload, naming, |fields, defaults| R::read(fields, options::read(fields, defaults)?)).await?;
     let mut writer = OpenAiWriter { reply, created: jiff::Timestamp::now().as_second(), begun: false, next: None };
     let headers = writer.reply.report.headers();
     if writer.reply.options.stream {
@@ -79,7 +80,12 @@ struct Envelope<'a, C> {
 }
 
 impl OpenAiWriter {
-    fn envelope<'a, R: Route>(&'a self, parts: &'a [Part], with_report: bool, usage: Option<Value>) -> impl Serialize + 'a {
+    fn envelope<'a, R: Route>(
+        &'a self,
+        parts: &'a [Part],
+        with_report: bool,
+        usage: Option<Value>,
+    ) -> impl Serialize + 'a {
         let model = &self.reply.model;
         let streamed = self.reply.options.stream;
         Envelope {

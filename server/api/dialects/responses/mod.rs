@@ -36,7 +36,8 @@ async fn create(State(service): State<Arc<Service>>, upload: Upload) -> Result<R
     };
     let ((request, echo), admission) = service.admit(upload, read).await?;
     let streamed = request.options.stream;
-    let (naming, created) = (Naming { chat_field: "input", ..Naming::new("resp_") }, jiff::Timestamp::now().as_second());
+    let (naming, created) =
+        (Naming { chat_field: "input", ..Naming::new("resp_") }, jiff::Timestamp::now().as_second());
     let writer = ResponsesWriter { id: naming.id, created, model: service.model.name.clone(), echo };
     match service.submit(request, naming, admission).await {
         Ok(reply) => blocks::respond(writer, reply).await,
