@@ -44,8 +44,9 @@ fn a_chat_has_openais_shape() {
     let message = json!({"role": "assistant", "content": "Hello!"});
     assert_eq!(whole["choices"], json!([{"index": 0, "message": message, "logprobs": null, "finish_reason": "stop"}]));
     let cached = json!({"cached_tokens": 0});
-    let usage =
+    let mut usage =
         json!({"prompt_tokens": 21, "completion_tokens": 3, "total_tokens": 24, "prompt_tokens_details": cached});
+    usage["completion_tokens_details"] = json!({"reasoning_tokens": 0});
     assert_eq!(whole["usage"], usage);
 
     let fields =

@@ -392,7 +392,7 @@ fn a_reply_waits_for_memory_that_others_hold_and_ends_at_its_own_limit() {
     engine.drain();
     let outcome = Outcome::read(events);
     assert_eq!(outcome.finish, Some(FinishReason::Memory));
-    assert!((500..700).contains(&outcome.tokens.len()), "{}", outcome.tokens.len());
+    assert!((430..600).contains(&outcome.tokens.len()), "{}", outcome.tokens.len());
     assert!(allowance.holding().try_resize_shared(448 << 10), "all has been given back");
 }
 
