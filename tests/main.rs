@@ -2,6 +2,7 @@
 
 mod agents;
 mod allocations;
+mod audit;
 mod batches;
 mod bench;
 mod builtin_templates;
