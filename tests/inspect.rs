@@ -112,3 +112,18 @@ fn a_configuration_may_be_on_the_hub_and_must_be_one() {
         assert!(refusal(&["inspect", BYTE_MODEL, "--config", &TempFile::new("c.json", contents)], b"").contains(cause));
     }
 }
+
+#[test]
+fn what_only_some_families_scale_is_compared() {
+    let of = |model: &str, scaling: Value| {
+        differences(model, json!({"max_position_embeddings": 1, "rope_scaling": scaling}))
+    };
+    let has = |names: Vec<String>, part: &str| names.iter().any(|name| name.contains(part));
+    for (beta, differs) in [(0.1, false), (0.0, true)] {
+        assert_eq!(has(of("mistral3.gguf", json!({"llama_4_scaling_beta": beta})), "beta"), differs);
+    }
+    for (weight, differs) in [(1, false), (0, true)] {
+        let yarn = json!({"type": "yarn", "factor": 40, "mscale": 1, "mscale_all_dim": weight});
+        assert_eq!(has(of("deepseek-v3.gguf", yarn), "logits"), differs);
+    }
+}

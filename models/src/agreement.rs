@@ -9,7 +9,7 @@ use crate::error::{Result, refuse};
 use crate::explain::{layers, rules};
 use crate::gguf::Metadata;
 use crate::keys::Keys;
-use crate::rope::{Positions, RopeConfig, RopeOverrides, RopeReport, RopeScaling};
+use crate::rope::{Positions, RopeConfig, RopeOverrides, RopeReport, RopeScaling, mscale};
 
 /// Where a model of several parts keeps its language model's settings.
 const TEXT_PARTS: [&str; 3] = ["text_config", "llm_config", "language_config"];
@@ -77,14 +77,25 @@ pub fn compare_with_config(metadata: &Metadata, has_divisors: bool, whole: &Valu
     rows[0].agrees |= is_scaled_window && declared > window;
 
     if let Some((report, head_dim)) = kinds[0].as_ref().or(kinds[1].as_ref()) {
-        rows.extend(number("rope_theta").map(|base| Agreement::new("rope_theta", report.base, base)));
+        // DeepSeek-V4 has a base of its own for the layers that see more than their window.
+        let base = ["compress_rope_theta", "rope_theta"].into_iter().find_map(|name| Some((name, number(name)?)));
+        rows.extend(base.map(|(name, base)| Agreement::new(name, report.base, base)));
         rows.extend(scaling(report, has_divisors, &block, factor, original.unwrap_or(window)));
+        if block.kind == "yarn" && report.kind == RopeScaling::Yarn {
+            rows.extend(magnitudes(keys, &positions, &block, factor)?);
+        }
         // Proportional RoPE stops its pairs with divisors.
         let share = number("partial_rotary_factor").filter(|_| block.kind != "proportional");
         let dims = config["qk_rope_head_dim"].as_f64().or(share.map(|share| (share * *head_dim as f64 + 1e-3).floor()));
         rows.extend(dims.map(|dims| Agreement::new("rotated dimensions", report.dims, dims)));
     }
-    let sliding_base = RopeConfig::new(by_kind("sliding_attention"), None).number("rope_theta");
+    let temperature = positions.temperature().map_or(0.0, |temperature| f64::from(temperature.beta));
+    rows.extend(number("llama_4_scaling_beta").map(|beta| Agreement::new("llama_4_scaling_beta", temperature, beta)));
+    let sliding = RopeConfig::new(by_kind("sliding_attention"), None);
+    if let Some(((report, _), _)) = kinds[1].as_ref().zip(by_kind("sliding_attention")) {
+        rows.push(Agreement::new("factor of sliding layers", report.factor, sliding.number("factor").unwrap_or(1.0)));
+    }
+    let sliding_base = sliding.number("rope_theta");
     if let Some(((report, _), base)) = kinds[1].as_ref().zip(sliding_base.or(config["rope_local_base_freq"].as_f64())) {
         rows.push(Agreement::new("rope_theta of sliding layers", report.base, base));
     }
@@ -121,8 +132,21 @@ fn scaling(file: &RopeReport, has_divisors: bool, config: &RopeConfig, factor: f
             Agreement::new("beta_fast", file.beta_fast, config.number("beta_fast").unwrap_or(32.0)),
             Agreement::new("beta_slow", file.beta_slow, config.number("beta_slow").unwrap_or(1.0)),
             Agreement::new("truncate", file.ramp_rounded, truncate),
-            Agreement::new("attention_factor", file.magnitude, config.yarn_magnitude(factor)),
         ]);
     }
     rows
+}
+
+fn magnitudes(keys: Keys, positions: &Positions, config: &RopeConfig, factor: f64) -> Result<Vec<Agreement>> {
+    let (rules, stated) = (rules(keys), config.number("attention_factor"));
+    let expected = stated.unwrap_or(if rules.yarn_grows { config.yarn_magnitude(factor) } else { 1.0 });
+    // Where the file has the very number, the two agree, whatever the architecture makes of it.
+    let stored = keys.positive("rope.scaling.yarn_attn_factor")?.filter(|stored| Some(*stored) == stated);
+    let mut rows =
+        vec![Agreement::new("attention_factor", stored.unwrap_or(positions.scaling().magnitude.value), expected)];
+    if rules.latent {
+        let on_logits = mscale(factor, config.number("mscale_all_dim").unwrap_or(0.0)).powi(2);
+        rows.push(Agreement::new("mscale_all_dim's factor on logits", positions.logit_factor(), on_logits));
+    }
+    Ok(rows)
 }

@@ -14,7 +14,7 @@ const RAW_ROUTE: &str = "/v1/completions";
 const LENGTH_WORDS: [&str; 5] = ["context", "token", "length", "too long", "too large"];
 
 pub(crate) struct ChatClient<'a> {
-    pub(super) endpoint: &'a Endpoint,
+    endpoint: &'a Endpoint,
     model: Option<String>,
     pub(super) progress: &'a Progress,
     route: &'static str,
@@ -61,11 +61,6 @@ impl<'a> ChatClient<'a> {
         })
     }
 
-    /// A server that lists no model may still want a name.
-    pub(super) fn model(&self) -> &str {
-        self.model.as_deref().unwrap_or("default")
-    }
-
     /// `turns` are the user's and the assistant's in turn.
     pub(super) fn ask(&self, turns: &[String], max_tokens: usize) -> Result<Outcome> {
         let answer = self.send(turns, max_tokens)?;
@@ -87,13 +82,23 @@ impl<'a> ChatClient<'a> {
     fn send(&self, turns: &[String], max_tokens: usize) -> Result<Answer> {
         let roles = ["user", "assistant"].into_iter().cycle();
         let messages = Value::from_iter(roles.zip(turns).map(|(role, text)| json!({"role": role, "content": text})));
-        let mut body = match self.route {
+        let body = match self.route {
             OLLAMA_ROUTE => json!({"messages": messages, "options": {"num_predict": max_tokens, "temperature": 0}}),
             RAW_ROUTE => json!({"prompt": turns.join("\n"), "max_tokens": max_tokens, "temperature": 0}),
             _ => json!({"messages": messages, "max_tokens": max_tokens, "temperature": 0}),
         };
-        (body["model"], body["stream"]) = (json!(self.model()), json!(false));
-        self.endpoint.post(self.route, &body)
+        self.post(self.route, body)
+    }
+
+    pub(super) fn post(&self, route: &str, mut body: Value) -> Result<Answer> {
+        (body["model"], body["stream"]) = (json!(self.model.as_deref().unwrap_or("default")), json!(false));
+        let answer = self.endpoint.post(route, &body)?;
+        // llama-server fails on a reply that ends inside a character. Its log-probabilities are from before the bias.
+        if answer.status.is_server_error() && answer.complaint().contains("Failed to parse input") {
+            body["logit_bias"] = json!([["a", 100]]);
+            return self.endpoint.post(route, &body);
+        }
+        Ok(answer)
     }
 }
 

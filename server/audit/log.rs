@@ -105,8 +105,10 @@ impl LogFindings {
             {
                 log.server = Product::LlamaServer;
             }
-            // The later lines of one start are the more exact, and each prompt's line only repeats them.
-            if let Some(window) = window.filter(|_| log.runners.is_empty() || !line.contains("new prompt")) {
+            // The later lines of one start are the more exact, but llama.cpp rounds up the window that Ollama keeps to.
+            let corrects = is_ollamas || log.server != Product::Ollama && !line.contains("new prompt");
+            let is_first = is_starting && (log.runners.is_empty() || !line.contains("new prompt"));
+            if let Some(window) = window.filter(|_| is_first || corrects) {
                 if !std::mem::take(&mut is_starting) {
                     log.runners.pop();
                 }

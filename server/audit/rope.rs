@@ -229,8 +229,8 @@ fn sample(
             ),
             _ => ("/v1/completions", json!({"logprobs": ALTERNATIVES, "max_tokens": 1, "temperature": 1})),
         };
-        (body["model"], body["prompt"], body["stream"]) = (json!(chat.model()), json!(prompt), json!(false));
-        let answer = chat.endpoint.post(route, &body)?;
+        body["prompt"] = json!(prompt);
+        let answer = chat.post(route, body)?;
         let Some(completion) = Completion::read(&answer) else {
             return Ok(Err(format!("{route} answered {}", answer.complaint())));
         };

@@ -52,8 +52,8 @@ impl Search {
         Search { ruler, too_long: None, ceiling, shares_prefix, likely }
     }
 
-    pub fn suspect(&mut self, windows: impl IntoIterator<Item = usize>) {
-        self.likely.extend(windows.into_iter().filter(|window| *window <= self.ceiling));
+    pub fn suspect(&mut self, windows: &[usize]) {
+        self.likely.extend(windows.iter().filter(|window| **window <= self.ceiling));
     }
 
     /// The words of the next prompt, which are always between the bounds.

@@ -12,6 +12,8 @@ use super::{Advertisement, Result, recall};
 /// The words of the two probes that the ruler is made from.
 const SHORT: usize = FILLER.len();
 const LONGER: usize = 5 * FILLER.len();
+/// A cache of large blocks is not used by short prompts. By this length it has shown in the counts, if it does.
+const CACHE_SHOWS_BY: usize = 3000;
 /// Where to stop if the server gives no hint of its window.
 const USUAL_CEILING: usize = 1 << 21;
 
@@ -77,8 +79,22 @@ fn fresh_opening() -> String {
 /// What came of a probe.
 enum Verdict {
     Whole(usize),
-    /// With the windows that the answer hints at.
-    Lost(Fate, Vec<usize>),
+    Lost(Loss),
+}
+
+struct Loss {
+    fate: Fate,
+    /// The tokens that the server counted.
+    kept: usize,
+    /// The windows that the answer hints at.
+    hints: Vec<usize>,
+}
+
+impl Loss {
+    /// Whether a prompt was cut to fit or to half shows only once the window is known.
+    fn fate(&self, window: usize) -> Fate {
+        if self.fate == Fate::Cut && self.kept < window * 3 / 4 { Fate::Halved } else { self.fate }
+    }
 }
 
 pub(crate) fn measure(
@@ -141,7 +157,7 @@ impl Prober<'_> {
 
     /// None if counts that fell short have turned out to be the work of the cache.
     fn search(&self, mut search: Search) -> Result<Option<MeasuredWindow>> {
-        let (first, mut long_chat, mut long_message) = (search.ruler, None, None);
+        let (first, mut chats, mut message) = (search.ruler, Vec::new(), None);
         while let Some(words) = search.next() {
             let ruler = search.ruler;
             match self.probe(&self.chat_of(words), ruler, ruler.tokens(words), first.tokens)? {
@@ -151,18 +167,18 @@ impl Prober<'_> {
                     let ruler = if words >= 2 * first.words { Ruler { tokens_per_word, ..ruler } } else { ruler };
                     search.ruler = Ruler { words, tokens, ..ruler };
                 }
-                Verdict::Lost(fate, hints) => {
-                    search.suspect(hints);
-                    if search.too_long.replace(words).is_none() {
-                        match self.long_message(ruler, words)? {
-                            Verdict::Lost(fate, hints) => long_message = (Some(fate), search.suspect(hints)).0,
-                            Verdict::Whole(_) if fate > Fate::Reported && self.counting != Counting::Uncached => {
-                                return Ok(None);
-                            }
-                            Verdict::Whole(_) => {}
-                        }
+                Verdict::Lost(loss) => {
+                    if loss.fate > Fate::Reported && self.is_work_of_cache(ruler, words)? {
+                        return Ok(None);
                     }
-                    long_chat = long_chat.max(Some(fate));
+                    search.suspect(&loss.hints);
+                    if search.too_long.replace(words).is_none()
+                        && let Verdict::Lost(loss) = self.long_message(ruler, words)?
+                    {
+                        search.suspect(&loss.hints);
+                        message = Some(loss);
+                    }
+                    chats.push(loss);
                 }
             }
         }
@@ -171,13 +187,22 @@ impl Prober<'_> {
         Ok(Some(MeasuredWindow {
             measured,
             too_long,
-            long_chat,
-            long_message,
+            long_chat: chats.iter().map(|loss| loss.fate(measured)).max(),
+            long_message: message.map(|loss| loss.fate(measured)),
             method,
             is_certain: true,
             is_counted: true,
             ruler,
         }))
+    }
+
+    /// Whether a chat whose count fell short is counted in full when none of it is cached.
+    fn is_work_of_cache(&self, ruler: Ruler, words: usize) -> Result<bool> {
+        if self.counting == Counting::Uncached || ruler.tokens > CACHE_SHOWS_BY {
+            return Ok(false);
+        }
+        let fresh = Prober { counting: Counting::Uncached, opening: String::new(), ..*self };
+        Ok(matches!(fresh.probe(&fresh.chat_of(words), ruler, ruler.tokens(words), 0)?, Verdict::Whole(_)))
     }
 
     /// One message that is plainly longer than a chat of these words, with nothing cached.
@@ -195,7 +220,7 @@ impl Prober<'_> {
             Err(refusal) => {
                 let numbers =
                     refusal.split(|c: char| !c.is_ascii_digit()).skip(1).filter_map(|digits| digits.parse().ok());
-                return Ok(Verdict::Lost(Fate::Error, numbers.collect()));
+                return Ok(Verdict::Lost(Loss { fate: Fate::Error, kept: 0, hints: numbers.collect() }));
             }
         };
         let counted = self.count(completion.counted, completion.cached);
@@ -203,15 +228,15 @@ impl Prober<'_> {
             return Err("the server has stopped counting the tokens of prompts; see its log".to_owned());
         }
         // The ruler is exact near its own mark. An opening may share a few tokens with an earlier one.
-        let slack =
-            if self.counting == Counting::Uncached { 8 } else { 2 } + expected.saturating_sub(ruler.tokens) / 16;
+        let near = if self.counting == Counting::Uncached { 8 } else { 2 };
+        let slack = near + expected.saturating_sub(ruler.tokens) / 16;
         let fate = match counted {
             _ if completion.admits_loss => Fate::Reported,
-            _ if counted + slack >= expected => return Ok(Verdict::Whole(counted.max(ruler.tokens))),
+            // Without growth, a server that cuts to fit would stay within the slack for ever.
+            _ if counted + slack >= expected && counted > ruler.tokens => return Ok(Verdict::Whole(counted)),
             _ if counted < least => Fate::DroppedTurns,
-            _ if counted + counted / 64 < ruler.tokens => Fate::Halved,
             _ => Fate::Cut,
         };
-        Ok(Verdict::Lost(fate, vec![if fate == Fate::Halved { 2 * counted } else { counted }]))
+        Ok(Verdict::Lost(Loss { fate, kept: counted, hints: vec![counted, 2 * counted] }))
     }
 }

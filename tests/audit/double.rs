@@ -70,8 +70,17 @@ impl Double {
     }
 }
 
-async fn chat(State((faults, slot)): State<(Faults, Arc<Mutex<Slot>>)>, Json(body): Json<Value>) -> (StatusCode, Json<Value>) {
-    let words = |message: &Value| Vec::from_iter(format!("< {} {} >", message["role"], message["content"].as_str().unwrap()).split_whitespace().map(str::to_owned));
+async fn chat(
+    State((faults, slot)): State<(Faults, Arc<Mutex<Slot>>)>,
+    Json(body): Json<Value>,
+) -> (StatusCode, Json<Value>) {
+    let words = |message: &Value| {
+        Vec::from_iter(
+            format!("< {} {} >", message["role"], message["content"].as_str().unwrap())
+                .split_whitespace()
+                .map(str::to_owned),
+        )
+    };
     let mut turns = Vec::from_iter(body["messages"].as_array().unwrap().iter().map(words));
     let (sent, window) = (turns.concat().len(), faults.window);
     while faults.beyond == Beyond::DropsTurns && turns.len() > 1 && turns.concat().len() > window {
@@ -88,10 +97,13 @@ async fn chat(State((faults, slot)): State<(Faults, Arc<Mutex<Slot>>)>, Json(bod
 
     let mut slot = slot.lock().unwrap();
     let shared = slot.cache.iter().zip(&tokens).take_while(|(a, b)| a == b).count().min(tokens.len() - 1);
-    (slot.cache, slot.computed, slot.requests) = (tokens.clone(), slot.computed + tokens.len() - shared, slot.requests + 1);
+    (slot.cache, slot.computed, slot.requests) =
+        (tokens.clone(), slot.computed + tokens.len() - shared, slot.requests + 1);
     let usage = match faults.counts {
         Counts::Honestly => json!({"prompt_tokens": tokens.len(), "prompt_tokens_details": {"cached_tokens": shared}}),
-        Counts::CachedApart => json!({"prompt_tokens": tokens.len() - shared, "prompt_tokens_details": {"cached_tokens": shared}}),
+        Counts::CachedApart => {
+            json!({"prompt_tokens": tokens.len() - shared, "prompt_tokens_details": {"cached_tokens": shared}})
+        }
         Counts::UncachedOnly(block) => json!({"prompt_tokens": tokens.len() - shared / block * block}),
         Counts::WhatWasSent => json!({"prompt_tokens": sent}),
         Counts::Nothing => Value::Null,

@@ -13,7 +13,8 @@ use serde_json::{Value, json};
 use self::double::{Beyond, Counts, Double, Faults};
 use crate::harness::{BYTE_MODEL, Server, candor, fixture, number};
 
-const OLLAMAS: Faults = Faults { window: 4096, advertised: 32768, beyond: Beyond::DropsTurns, counts: Counts::Honestly, recalls: true };
+const OLLAMAS: Faults =
+    Faults { window: 4096, advertised: 32768, beyond: Beyond::DropsTurns, counts: Counts::Honestly, recalls: true };
 
 /// The exit status and the report.
 fn audit(args: &[&str]) -> (i32, Value) {
@@ -43,8 +44,16 @@ fn each_way_of_overflowing_is_told_however_tokens_are_counted() {
             for window in [700, 4096, 6000] {
                 let double = Double::start(Faults { window, advertised: window, beyond, counts, ..OLLAMAS });
                 let (status, report) = audit(&[&double.url]);
-                assert_eq!((status, &report["overflow"]), (i32::from(overflow == "silent"), &json!(overflow)), "{counts:?} {report:#}");
-                assert_eq!([&report["search"]["long_chat"], &report["search"]["long_message"]], fates, "{counts:?} {report:#}");
+                assert_eq!(
+                    (status, &report["overflow"]),
+                    (i32::from(overflow == "silent"), &json!(overflow)),
+                    "{counts:?} {report:#}"
+                );
+                assert_eq!(
+                    [&report["search"]["long_chat"], &report["search"]["long_message"]],
+                    fates,
+                    "{counts:?} {report:#}"
+                );
                 assert_measured(&report, window);
             }
         }
@@ -98,7 +107,10 @@ fn the_grid_shows_which_facts_are_lost() {
     let double = Double::start(OLLAMAS);
     let (_, report) = audit(&[&double.url, "--recall"]);
     let found = Value::from_iter(report["recall"]["rows"].as_array().unwrap().iter().map(|row| row["found"].clone()));
-    assert_eq!(found, json!([[true; 5], [true; 5], [true; 5], [true; 5], [false, false, true, true, true]].map(|row| row.to_vec())));
+    assert_eq!(
+        found,
+        json!([[true; 5], [true; 5], [true; 5], [true; 5], [false, false, true, true, true]].map(|row| row.to_vec()))
+    );
     assert!(text(&[&double.url, "--recall"]).contains("-       -   found   found   found\n"));
 }
 
@@ -139,7 +151,8 @@ fn the_reading_of_the_keys_that_a_server_has_is_named() {
 #[test]
 fn what_is_no_working_server_is_named_and_nothing_else_is_contacted() {
     let [silent, elsewhere, closed] = [(); 3].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
-    let [silent_at, elsewhere_at, closed_at] = [&silent, &elsewhere, &closed].map(|port| format!("http://{}", port.local_addr().unwrap()));
+    let [silent_at, elsewhere_at, closed_at] =
+        [&silent, &elsewhere, &closed].map(|port| format!("http://{}", port.local_addr().unwrap()));
     drop(closed);
     let site = Double::of(Router::new().fallback("<html>"));
     let moved = Double::of(Router::new().fallback(Redirect::temporary(&elsewhere_at)));

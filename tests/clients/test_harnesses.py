@@ -20,7 +20,7 @@ CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Germany": "Be
 
 
 def run(program, *args, **variables):
-    command = [Path(sys.executable).with_name(program), *map(str, args)]
+    command = [Path(sys.executable).parent / program, *map(str, args)]
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=600, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

@@ -207,7 +207,10 @@ fn two_cards_and_the_cpu_give_the_result_of_one_device() {
     assert!(distance(&found, &scores(&whole, &tokens)).max(distance(&found, &on_cpu(&model, &tokens))) < 0.01);
 
     let named = |cards| plan("MIB=640,768", &model, &[&flags[..], &["--device", cards]].concat());
-    assert_eq!(["CUDA0,CUDA1", "CUDA1"].map(|cards| placement(&named(cards))), ["cuda0:2 cuda1:3 cpu:1", "cuda1:3 cpu:3"]);
+    assert_eq!(
+        ["CUDA0,CUDA1", "CUDA1"].map(|cards| placement(&named(cards))),
+        ["cuda0:2 cuda1:3 cpu:1", "cuda1:3 cpu:3"]
+    );
 }
 
 #[test]

@@ -141,7 +141,7 @@ impl Magnitude {
 }
 
 /// YaRN's `1 + 0.1 · k · ln(factor)`.
-pub(super) fn mscale(factor: f64, k: f64) -> f64 {
+pub(crate) fn mscale(factor: f64, k: f64) -> f64 {
     1.0 + 0.1 * k * factor.max(1.0).ln()
 }
 

@@ -28,6 +28,7 @@ pub(crate) use config::RopeConfig;
 use divisors::Divisors;
 use layers::LayerReader;
 use ledger::KeyLedger;
+pub(crate) use magnitude::mscale;
 pub use overrides::RopeOverrides;
 pub use report::RopeReport;
 pub(crate) use rules::{Implied, Nope, Rules};
