@@ -90,7 +90,10 @@ fn a_file_is_compared_with_what_its_configuration_means() {
     let with = |name: &str, value: Value| {
         let mut scaling = yarn.clone();
         scaling[name] = value;
-        differences("qwen2-yarn.gguf", json!({"max_position_embeddings": 4096, "rope_scaling": scaling}))
+        differences(
+            "qwen2-yarn.gguf",
+            json!({"max_position_embeddings": 4096, "rope_theta": 1e6, "rope_scaling": scaling}),
+        )
     };
     assert_eq!(with("beta_fast", json!(32)), [""; 0]);
     assert_eq!(with("beta_fast", json!(64)), ["beta_fast"]);
@@ -101,6 +104,8 @@ fn a_file_is_compared_with_what_its_configuration_means() {
     assert_eq!(differences("qwen2-yarn.gguf", before_scaling), [""; 0]);
     let plain = json!({"max_position_embeddings": 512, "rope_theta": 12345});
     assert_eq!(differences("qwen2-yarn.gguf", plain), ["max_position_embeddings", "rope_theta", "rope_type"]);
+    let sliding = json!({"max_position_embeddings": 4096, "sliding_window": 64, "partial_rotary_factor": 0.5});
+    assert_eq!(differences("llama2.gguf", sliding), ["rotated dimensions", "sliding_window"]);
     let llama3 = json!({"max_position_embeddings": 4096, "rope_scaling": {"rope_type": "llama3", "factor": 8}});
     assert_eq!(differences("llama2.gguf", llama3), ["rope_type"]);
 }

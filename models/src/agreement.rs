@@ -67,6 +67,8 @@ pub fn compare_with_config(metadata: &Metadata, has_divisors: bool, whole: &Valu
     let parameters = by_kind("full_attention").or(config["rope_parameters"].as_object());
     let block = RopeConfig::new(parameters, config["rope_scaling"].as_object());
     let number = |name: &str| block.number(name).or(config[name].as_f64());
+    // transformers saves a nested configuration without its family's defaults, so there an absent key says nothing.
+    let or_usual = |name: &str, usual: f64| number(name).or(std::ptr::eq(config, whole).then_some(usual));
     let original = config["original_max_position_embeddings"].as_f64().or(number("original_max_position_embeddings"));
     let factor = block.number("factor").unwrap_or(window / original.unwrap_or(window));
 
@@ -78,15 +80,18 @@ pub fn compare_with_config(metadata: &Metadata, has_divisors: bool, whole: &Valu
 
     if let Some((report, head_dim)) = kinds[0].as_ref().or(kinds[1].as_ref()) {
         // DeepSeek-V4 has a base of its own for the layers that see more than their window.
-        let base = ["compress_rope_theta", "rope_theta"].into_iter().find_map(|name| Some((name, number(name)?)));
-        rows.extend(base.map(|(name, base)| Agreement::new(name, report.base, base)));
+        let name = if number("compress_rope_theta").is_some() { "compress_rope_theta" } else { "rope_theta" };
+        rows.extend(or_usual(name, RopeConfig::USUAL_BASE).map(|base| Agreement::new(name, report.base, base)));
         rows.extend(scaling(report, has_divisors, &block, factor, original.unwrap_or(window)));
         if block.kind == "yarn" && report.kind == RopeScaling::Yarn {
             rows.extend(magnitudes(keys, &positions, &block, factor)?);
         }
         // Proportional RoPE stops its pairs with divisors.
-        let share = number("partial_rotary_factor").filter(|_| block.kind != "proportional");
-        let dims = config["qk_rope_head_dim"].as_f64().or(share.map(|share| (share * *head_dim as f64 + 1e-3).floor()));
+        let share =
+            number("rotary_pct").or(or_usual("partial_rotary_factor", 1.0)).filter(|_| block.kind != "proportional");
+        let of_share =
+            share.filter(|_| *head_dim < i32::MAX as usize).map(|share| (share * *head_dim as f64 + 1e-3).floor());
+        let dims = number("qk_rope_head_dim").or(number("rotary_dim")).or(of_share);
         rows.extend(dims.map(|dims| Agreement::new("rotated dimensions", report.dims, dims)));
     }
     let temperature = positions.temperature().map_or(0.0, |temperature| f64::from(temperature.beta));
@@ -99,7 +104,9 @@ pub fn compare_with_config(metadata: &Metadata, has_divisors: bool, whole: &Valu
     if let Some(((report, _), base)) = kinds[1].as_ref().zip(sliding_base.or(config["rope_local_base_freq"].as_f64())) {
         rows.push(Agreement::new("rope_theta of sliding layers", report.base, base));
     }
-    if let Some((_, width)) = kinds[1].as_ref().zip(config["sliding_window"].as_f64()) {
+    let slides = config["use_sliding_window"] != false
+        && config["layer_types"].as_array().is_none_or(|types| types.iter().any(|kind| kind != "full_attention"));
+    if let Some(width) = config["sliding_window"].as_f64().filter(|width| slides && *width < window) {
         rows.push(Agreement::new("sliding_window", keys.count("attention.sliding_window")?, width));
     }
     Ok(rows)

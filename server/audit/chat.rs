@@ -4,12 +4,14 @@ use serde_json::{Value, json};
 
 use super::Result;
 use super::endpoint::{Answer, Endpoint, count};
+use super::search::fresh_opening;
 use crate::terminal::Progress;
 
 /// The last is for a model that has no chat template.
 const ROUTES: [&str; 3] = ["/v1/chat/completions", OLLAMA_ROUTE, RAW_ROUTE];
 const OLLAMA_ROUTE: &str = "/api/chat";
 const RAW_ROUTE: &str = "/v1/completions";
+const REFUSALS: [u16; 3] = [400, 413, 422];
 /// Some servers refuse a long prompt as if the fault were their own.
 const LENGTH_WORDS: [&str; 5] = ["context", "token", "length", "too long", "too large"];
 
@@ -18,6 +20,8 @@ pub(crate) struct ChatClient<'a> {
     model: Option<String>,
     pub(super) progress: &'a Progress,
     route: &'static str,
+    /// The server's count of the first chat, of which it is least likely to have had anything cached.
+    first_count: usize,
 }
 
 pub(super) struct Completion {
@@ -38,12 +42,12 @@ impl<'a> ChatClient<'a> {
     /// This loads the model, on a server that loads on demand.
     pub fn open(endpoint: &'a Endpoint, model: Option<String>, progress: &'a Progress) -> Result<ChatClient<'a>> {
         progress.step("waiting for the model's first token".to_owned());
-        let (mut client, mut complaint) = (ChatClient { endpoint, model, progress, route: "" }, None);
+        let (mut client, mut complaint) = (ChatClient { endpoint, model, progress, route: "", first_count: 0 }, None);
         for route in ROUTES {
             client.route = route;
-            let answer = client.send(&["Hello".to_owned()], 1)?;
-            if Completion::read(&answer).is_some() {
-                return Ok(client);
+            let answer = client.send(&[fresh_opening()], 1)?;
+            if let Some(completion) = Completion::read(&answer) {
+                return Ok(ChatClient { first_count: completion.counted.unwrap_or(0), ..client });
             }
             let speaks_of_error = !answer.is_success()
                 && answer
@@ -61,14 +65,24 @@ impl<'a> ChatClient<'a> {
         })
     }
 
-    /// `turns` are the user's and the assistant's in turn.
+    /// Sends another chat like the first, which must work. Gives the tokens that its count lacks: those that the server
+    /// puts before every chat, if it leaves cached ones out.
+    pub(super) fn greet(&self) -> Result<usize> {
+        match self.ask(&[fresh_opening()], 1)? {
+            Ok(completion) => Ok(self.first_count.saturating_sub(completion.counted.unwrap_or(0))),
+            Err(refusal) => Err(format!("the server now refuses even a short chat, with {refusal}. See its log")),
+        }
+    }
+
+    /// `turns` are the user's and the assistant's in turn. A failure counts only if it comes twice.
     pub(super) fn ask(&self, turns: &[String], max_tokens: usize) -> Result<Outcome> {
         let answer = self.send(turns, max_tokens)?;
+        let answer = if answer.is_success() { answer } else { self.send(turns, max_tokens)? };
         if let Some(completion) = Completion::read(&answer) {
             return Ok(Ok(completion));
         }
         let complaint = answer.complaint();
-        if answer.status.is_client_error()
+        if REFUSALS.contains(&answer.status.as_u16())
             || LENGTH_WORDS.iter().any(|word| !answer.is_success() && complaint.to_lowercase().contains(word))
         {
             return Ok(Err(complaint));

@@ -17,7 +17,7 @@ const REASONING_TOKENS: usize = 2048;
 /// About what the facts and the question come to, in words of filler.
 const FRAME_WORDS: usize = 48;
 /// How often a limit must show itself again, from both sides, to be taken for the server's.
-const REPEATS: usize = 2;
+const REPEATS: usize = 3;
 
 /// A code is planted once, and is too long to guess.
 fn code() -> String {
@@ -53,13 +53,13 @@ impl<'a> Examiner<'a> {
         }
     }
 
-    /// What became of a chat of so many words, or None if it was whole. Servers drop a chat's start or its middle, so
-    /// there is a fact in each. One in the last message shows whether the model can answer at all.
+    /// What became of a chat of so many words, or None if it was whole. Servers drop a chat's start, its middle or a
+    /// message's end, so there is a fact in each. One in the last message shows whether the model can answer at all.
     fn fate(&self, words: usize, ruler: Ruler) -> Result<Option<(Fate, bool)>> {
         self.chat.progress.step(format!("asking for facts in about {} tokens", ruler.tokens(words)));
-        let ([start, middle, control], half) =
-            ([(); 3].map(|()| code()), filler(words.saturating_sub(FRAME_WORDS) / 2));
-        let long = [fact("red", &start), half.clone(), fact("blue", &middle), half].concat();
+        let ([codes @ .., control], doors) = ([(); 4].map(|()| code()), ["red", "blue", "white"]);
+        let facts = Vec::from_iter(doors.iter().zip(&codes).map(|(door, code)| fact(door, code)));
+        let long = facts.join(&filler(words.saturating_sub(FRAME_WORDS) / 2));
         let recalls = |door, code: &str, more: String| -> Result<Option<Fate>> {
             Ok(match self.ask(&[long.clone(), "Yes.".to_owned(), more + &question(door)])? {
                 Err(_) => Some(Fate::Error),
@@ -67,10 +67,8 @@ impl<'a> Examiner<'a> {
                 Ok(completion) => (!completion.text.contains(code)).then_some(Fate::Forgotten),
             })
         };
-        let lost = match recalls("red", &start, String::new())? {
-            None => recalls("blue", &middle, String::new())?,
-            lost => lost,
-        };
+        let mut answers = doors.iter().zip(&codes).map(|(door, code)| recalls(*door, code, String::new()));
+        let lost = answers.find_map(Result::transpose).transpose()?;
         let is_sure =
             lost != Some(Fate::Forgotten) || recalls("green", &control, fact("green", &control) + " ")?.is_none();
         Ok(lost.map(|fate| (fate, is_sure)))
@@ -103,15 +101,27 @@ pub(super) fn measure(
     }
     // A server's limit is sharp, where a model's recall fades.
     if let Some(too_long) = search.too_long.filter(|_| long_chat == Some(Fate::Forgotten)) {
-        for _ in 0..REPEATS {
-            is_certain = is_certain
-                && examiner.fate(search.ruler.words, ruler)?.is_none()
-                && examiner.fate(too_long, ruler)?.is_some();
+        let whole = search.ruler.words;
+        let trials = [(whole, true), (too_long, false), (whole * 3 / 4, true), (too_long * 5 / 4, false)];
+        for (words, is_whole) in trials.repeat(REPEATS) {
+            is_certain = is_certain && examiner.fate(words, ruler)?.is_none() == is_whole;
         }
     }
     let (measured, too_long) = (search.ruler.tokens, search.too_long.map(|words| ruler.tokens(words)));
     let (method, is_counted) = (Method::Recall, counted.is_some());
-    Ok(MeasuredWindow { measured, too_long, long_chat, long_message: None, method, is_certain, is_counted, ruler })
+    // A word may be four tokens, and the server may add many of its own.
+    let least_share = if is_counted { 0.75 } else { 0.125 };
+    Ok(MeasuredWindow {
+        measured,
+        too_long,
+        long_chat,
+        long_message: None,
+        method,
+        is_certain,
+        is_counted,
+        least_share,
+        ruler,
+    })
 }
 
 #[derive(Serialize)]
@@ -134,7 +144,9 @@ pub(crate) fn grid(chat: &ChatClient, window: &MeasuredWindow) -> Result<RecallG
     let beyond = window.long_message.or(window.long_chat).filter(|fate| *fate > Fate::Error).map(|_| 12);
     for eighths in [1, 2, 4, 8].into_iter().chain(beyond) {
         // The longest that fits leaves room for the answer, and for facts that take more tokens than filler does.
-        let room = window.measured.saturating_sub(examiner.max_tokens.get() + ruler.tokens(2 * FRAME_WORDS) / 2);
+        let room = window
+            .measured
+            .saturating_sub(examiner.max_tokens.get() + (FRAME_WORDS as f64 * ruler.tokens_per_word) as usize);
         let tokens = Some(window.measured * eighths / 8).filter(|_| eighths != 8).unwrap_or(room);
         let Some(words) = ruler.words(tokens).checked_sub(FRAME_WORDS) else { continue };
         let codes = DEPTHS.map(|_| code());

@@ -9,7 +9,6 @@ use super::discovery::{Advertisement, Product};
 use super::log::LogFindings;
 use super::recall::RecallGrid;
 use super::rope::{RopeFindings, RopeVerdict};
-use super::search::PRECISION;
 use super::window::{Fate, MeasuredWindow, Method};
 use super::{Endpoint, advice};
 
@@ -45,10 +44,9 @@ impl AuditReport<'_> {
 
     /// Whether the window is certainly shorter than this.
     fn is_under(&self, tokens: Option<usize>) -> bool {
-        self.limit().zip(tokens).is_some_and(|(window, tokens)| {
-            let doubt = if window.method == Method::Usage { PRECISION } else { 0.25 };
-            (window.measured as f64) < tokens as f64 * (1.0 - doubt)
-        })
+        self.limit()
+            .zip(tokens)
+            .is_some_and(|(window, tokens)| (window.measured as f64) < tokens as f64 * window.least_share)
     }
 
     fn is_ignoring_keys(&self) -> bool {
@@ -120,7 +118,7 @@ impl AuditReport<'_> {
             let counts = if window.is_counted {
                 "count more than it claims to serve"
             } else {
-                "count no tokens, so a word is taken for one"
+                "have no true count, so a word is taken for a token"
             };
             let sureness = match (window.is_certain, window.long_chat) {
                 (false, _) => "NOT SURE: recall fades there, so the limit may be the model's own",

@@ -4,6 +4,10 @@
 //! cache, so likely windows are tried from just below and then from just above, and bisection is the last resort.
 
 use std::collections::BTreeSet;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use rand::seq::SliceRandom;
 
 /// The search ends when the bounds are this close.
 pub(super) const PRECISION: f64 = 0.02;
@@ -13,6 +17,20 @@ pub(super) const FILLER: [&str; 8] = [" the", " old", " man", " and", " his", " 
 
 pub(super) fn filler(words: usize) -> String {
     FILLER.into_iter().cycle().take(words).collect()
+}
+
+/// Filler that no earlier prompt shares, even once a server has cut its opening off.
+pub(super) fn fresh_text(words: usize) -> String {
+    let mut order = FILLER;
+    order.shuffle(&mut rand::rng());
+    fresh_opening() + &String::from_iter(order.into_iter().cycle().take(words))
+}
+
+/// Text of a fixed number of tokens that no earlier prompt began with. The digit that changes most comes first.
+pub(super) fn fresh_opening() -> String {
+    static COUNT: LazyLock<AtomicU32> = LazyLock::new(|| rand::random_range(0..1_000_000).into());
+    let number = COUNT.fetch_add(1, Ordering::Relaxed);
+    (0..6).fold("Note".to_owned(), |text, place| format!("{text} {}", number / 10u32.pow(place) % 10)) + ":"
 }
 
 /// Converts between a prompt's words of filler and its tokens.

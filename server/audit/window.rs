@@ -6,13 +6,13 @@
 use serde::Serialize;
 
 use super::chat::ChatClient;
-use super::search::{FILLER, Ruler, Search, filler};
+use super::search::{FILLER, PRECISION, Ruler, Search, filler, fresh_opening, fresh_text};
 use super::{Advertisement, Result, recall};
 
 /// The words of the two probes that the ruler is made from.
 const SHORT: usize = FILLER.len();
 const LONGER: usize = 5 * FILLER.len();
-/// A cache of large blocks is not used by short prompts. By this length it has shown in the counts, if it does.
+/// A cache of large blocks is not used by short prompts. Up to this length it is cheap to rule out for a short count.
 const CACHE_SHOWS_BY: usize = 3000;
 /// Where to stop if the server gives no hint of its window.
 const USUAL_CEILING: usize = 1 << 21;
@@ -49,8 +49,11 @@ pub(crate) struct MeasuredWindow {
     pub(super) method: Method,
     /// False if the limit may be the model's own.
     pub(super) is_certain: bool,
-    /// False if the lengths take a word for a token, since the server counts none.
+    /// False if the lengths take a word for a token, since the server's counts are of no use.
     pub(super) is_counted: bool,
+    /// How much of the real window `measured` is at least.
+    #[serde(skip)]
+    pub(super) least_share: f64,
     #[serde(skip)]
     pub(super) ruler: Ruler,
 }
@@ -69,11 +72,8 @@ struct Prober<'a> {
     chat: &'a ChatClient<'a>,
     counting: Counting,
     opening: String,
-}
-
-/// Text of a fixed number of tokens that no earlier prompt began with.
-fn fresh_opening() -> String {
-    (0..6).fold("Note".to_owned(), |text, _| format!("{text} {}", rand::random_range(0..10))) + ":"
+    /// The tokens before every chat, which stay cached whatever it opens with.
+    uncounted: usize,
 }
 
 /// What came of a probe.
@@ -110,29 +110,34 @@ pub(crate) fn measure(
         .max()
         .map(|known| 2 * known.max(expected.unwrap_or(0)));
     let limit = ceiling.or(usual).unwrap_or(USUAL_CEILING);
-    let mut prober = Prober { chat, counting: Counting::Whole, opening: fresh_opening() };
-    loop {
-        let Some(ruler) = prober.calibrate()? else { return recall::measure(chat, None, limit, &likely) };
-        let search = Search::new(ruler, limit, prober.counting != Counting::Uncached, &likely);
-        let Some(window) = prober.search(search)? else {
-            prober.counting = Counting::Uncached;
-            continue;
-        };
-        // A count that goes past all that the server claims may be of the prompt as it was sent.
-        let claimed = server.advertised.or(server.trained).unwrap_or(USUAL_CEILING / 2);
-        let is_doubtful = window.too_long.is_none() && window.measured > claimed;
-        return if is_doubtful { recall::measure(chat, Some(window.ruler), limit, &likely) } else { Ok(window) };
-    }
+    let mut prober = Prober { chat, counting: Counting::Whole, opening: fresh_opening(), uncounted: 0 };
+    let counted = loop {
+        let Some(ruler) = prober.calibrate()? else { break None };
+        match prober.search(Search::new(ruler, limit, prober.counting != Counting::Uncached, &likely))? {
+            Some(window) => break Some(window),
+            None => prober.counting = Counting::Uncached,
+        }
+    };
+    // A count that goes well past what the server claims, and never falls short, may be of the prompt as it was sent.
+    let claimed = server.advertised.or(server.trained).unwrap_or(USUAL_CEILING / 2);
+    let window = match counted {
+        Some(window) if window.measured <= claimed + claimed / 8 || window.long_chat > Some(Fate::Error) => window,
+        doubtful => recall::measure(chat, doubtful.map(|window| window.ruler), limit, &likely)?,
+    };
+    // Refusals say something of length only if the server has not simply stopped working.
+    chat.greet().map(|_| window)
 }
 
 impl Prober<'_> {
     fn chat_of(&self, words: usize) -> [String; 3] {
-        let opening = if self.counting == Counting::Uncached { fresh_opening() } else { self.opening.clone() };
-        [opening + &filler(words), "Yes.".to_owned(), "Go on.".to_owned()]
+        let long =
+            if self.counting == Counting::Uncached { fresh_text(words) } else { self.opening.clone() + &filler(words) };
+        [long, "Yes.".to_owned(), "Go on.".to_owned()]
     }
 
     fn count(&self, counted: Option<usize>, cached: usize) -> usize {
-        counted.unwrap_or(0) + if self.counting == Counting::PlusCached { cached } else { 0 }
+        counted
+            .map_or(0, |counted| counted + if self.counting == Counting::PlusCached { cached } else { self.uncounted })
     }
 
     /// None if the server's counts do not follow the prompts.
@@ -148,6 +153,9 @@ impl Prober<'_> {
                 self.counting = if sum(again) == sum(first) { Counting::PlusCached } else { Counting::Uncached };
             }
         }
+        if self.counting == Counting::Uncached {
+            self.uncounted = self.chat.greet()?;
+        }
         let [short, tokens] =
             [ask(self, SHORT)?, ask(self, LONGER)?].map(|(counted, cached)| self.count(counted, cached));
         let tokens_per_word = (tokens as f64 - short as f64) / (LONGER - SHORT) as f64;
@@ -157,7 +165,7 @@ impl Prober<'_> {
 
     /// None if counts that fell short have turned out to be the work of the cache.
     fn search(&self, mut search: Search) -> Result<Option<MeasuredWindow>> {
-        let (first, mut chats, mut message) = (search.ruler, Vec::new(), None);
+        let (first, mut chats, mut message) = (search.ruler, Vec::new(), None::<Loss>);
         while let Some(words) = search.next() {
             let ruler = search.ruler;
             match self.probe(&self.chat_of(words), ruler, ruler.tokens(words), first.tokens)? {
@@ -172,11 +180,14 @@ impl Prober<'_> {
                         return Ok(None);
                     }
                     search.suspect(&loss.hints);
-                    if search.too_long.replace(words).is_none()
-                        && let Verdict::Lost(loss) = self.long_message(ruler, words)?
-                    {
-                        search.suspect(&loss.hints);
-                        message = Some(loss);
+                    if search.too_long.replace(words).is_none() {
+                        match self.long_message(ruler, words)? {
+                            Verdict::Lost(own) => search.suspect(&message.insert(own).hints),
+                            Verdict::Whole(_) if loss.fate > Fate::Reported && self.counting != Counting::Uncached => {
+                                return Ok(None);
+                            }
+                            Verdict::Whole(_) => {}
+                        }
                     }
                     chats.push(loss);
                 }
@@ -187,11 +198,18 @@ impl Prober<'_> {
         Ok(Some(MeasuredWindow {
             measured,
             too_long,
-            long_chat: chats.iter().map(|loss| loss.fate(measured)).max(),
+            // The first silent loss says most, since a later one may find what is left of it in the cache.
+            long_chat: chats
+                .iter()
+                .find(|loss| loss.fate > Fate::Reported)
+                .or(chats.first())
+                .map(|loss| loss.fate(measured)),
             long_message: message.map(|loss| loss.fate(measured)),
             method,
             is_certain: true,
             is_counted: true,
+            // Tokens that were cached before the audit began may have stayed out of every count.
+            least_share: if self.counting == Counting::Uncached { 0.75 } else { 1.0 - PRECISION },
             ruler,
         }))
     }
@@ -209,7 +227,7 @@ impl Prober<'_> {
     fn long_message(&self, ruler: Ruler, words: usize) -> Result<Verdict> {
         // A chat's other turns are taken to be at most so many tokens.
         let (turns, words) = (64, words + words / 8 + 128);
-        self.probe(&[fresh_opening() + &filler(words)], ruler, ruler.tokens(words) - turns, 0)
+        self.probe(&[fresh_text(words)], ruler, ruler.tokens(words) - turns, 0)
     }
 
     /// `least` is what a chat that has lost its long message could count at most.

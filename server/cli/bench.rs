@@ -100,7 +100,8 @@ pub(super) fn run(args: BenchArgs) -> Result<(), Box<dyn Error>> {
             let rounds = rates(args.rounds, streams * tokens, run)?;
             let mut sorted = rounds.clone();
             sorted.sort_by(f64::total_cmp);
-            let [min, median, max] = [0, (args.rounds - 1) / 2, args.rounds - 1].map(|rank| sorted[rank]);
+            let (min, max) = (sorted[0], sorted[args.rounds - 1]);
+            let median = sorted[(args.rounds - 1) / 2].midpoint(sorted[args.rounds / 2]);
             let spread = Spread { min, max, rounds };
             let line = match args.json {
                 true => serde_json::to_string(&Measurement {

@@ -140,7 +140,8 @@ fn start(started_log: &mut Option<log::Log>) -> Result<ExitCode, Box<dyn Error>>
 
 /// The flags of a `perplexity` command with `more` after them.
 fn second_run(args: &[OsString], more: Vec<String>) -> Result<model::ModelArgs, String> {
-    match Cli::try_parse_from(args.iter().cloned().chain(more.into_iter().map(OsString::from))) {
+    let flags = args.iter().take_while(|word| *word != "--").cloned();
+    match Cli::try_parse_from(flags.chain(more.into_iter().map(OsString::from))) {
         Ok(Cli { command: Command::Perplexity(second) }) => Ok(second.model),
         Ok(_) => unreachable!("the command is the same"),
         Err(error) => Err(format!("--against: {}", complaint(&error))),

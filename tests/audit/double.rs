@@ -37,6 +37,10 @@ pub struct Faults {
     pub beyond: Beyond,
     pub counts: Counts,
     pub recalls: bool,
+    /// The tokens that it puts before every chat.
+    pub preamble: usize,
+    /// The requests that fail, whatever they are.
+    pub broken: (usize, usize),
 }
 
 /// The one slot's tokens, how many it has computed in all, and how many requests it has had.
@@ -82,7 +86,12 @@ async fn chat(
         )
     };
     let mut turns = Vec::from_iter(body["messages"].as_array().unwrap().iter().map(words));
-    let (sent, window) = (turns.concat().len(), faults.window);
+    let (sent, window) = (turns.concat().len(), faults.window - faults.preamble);
+    let mut slot = slot.lock().unwrap();
+    slot.requests += 1;
+    if (faults.broken.0..faults.broken.1).contains(&slot.requests) {
+        return (StatusCode::BAD_REQUEST, Json(json!({"error": "Model unloaded."})));
+    }
     while faults.beyond == Beyond::DropsTurns && turns.len() > 1 && turns.concat().len() > window {
         turns.remove(0);
     }
@@ -95,10 +104,9 @@ async fn chat(
         Beyond::Fades => {}
     }
 
-    let mut slot = slot.lock().unwrap();
+    tokens.splice(..0, vec!["system".to_owned(); faults.preamble]);
     let shared = slot.cache.iter().zip(&tokens).take_while(|(a, b)| a == b).count().min(tokens.len() - 1);
-    (slot.cache, slot.computed, slot.requests) =
-        (tokens.clone(), slot.computed + tokens.len() - shared, slot.requests + 1);
+    (slot.cache, slot.computed) = (tokens.clone(), slot.computed + tokens.len() - shared);
     let usage = match faults.counts {
         Counts::Honestly => json!({"prompt_tokens": tokens.len(), "prompt_tokens_details": {"cached_tokens": shared}}),
         Counts::CachedApart => {
@@ -108,7 +116,8 @@ async fn chat(
         Counts::WhatWasSent => json!({"prompt_tokens": sent}),
         Counts::Nothing => Value::Null,
     };
-    let is_lucky = faults.beyond != Beyond::Fades || sent <= window || slot.requests % 3 != 0;
+    let is_lucky =
+        faults.beyond != Beyond::Fades || sent <= window || slot.requests * 7919 % (8 * window) > sent - window;
     tokens.retain(|token| faults.recalls && is_lucky && token.starts_with(char::is_numeric));
     (StatusCode::OK, Json(json!({"choices": [{"message": {"content": tokens.join(" ")}}], "usage": usage})))
 }

@@ -13,8 +13,15 @@ use serde_json::{Value, json};
 use self::double::{Beyond, Counts, Double, Faults};
 use crate::harness::{BYTE_MODEL, Server, candor, fixture, number};
 
-const OLLAMAS: Faults =
-    Faults { window: 4096, advertised: 32768, beyond: Beyond::DropsTurns, counts: Counts::Honestly, recalls: true };
+const OLLAMAS: Faults = Faults {
+    window: 4096,
+    advertised: 32768,
+    beyond: Beyond::DropsTurns,
+    counts: Counts::Honestly,
+    recalls: true,
+    preamble: 0,
+    broken: (0, 0),
+};
 
 /// The exit status and the report.
 fn audit(args: &[&str]) -> (i32, Value) {
@@ -28,7 +35,7 @@ fn text(args: &[&str]) -> String {
 
 #[track_caller]
 fn assert_measured(report: &Value, window: usize) {
-    assert!((window * 98 / 100..=window).contains(&(number(&report["measured"]) as usize)), "{window}: {report:#}");
+    assert!((number(&report["measured"]) as usize).abs_diff(window) <= window / 50, "{window}: {report:#}");
 }
 
 #[test]
@@ -72,6 +79,25 @@ fn an_audit_costs_about_two_windows() {
             assert!(windows < most, "{beyond:?} {window}: {windows}");
         }
     }
+}
+
+#[test]
+fn an_honest_server_is_not_accused_of_its_cache_or_of_a_passing_fault() {
+    let honest = Faults { window: 16384, advertised: 16384, beyond: Beyond::Refuses, ..OLLAMAS };
+    let quirks = [
+        Faults { counts: Counts::UncachedOnly(4096), ..honest },
+        Faults { counts: Counts::UncachedOnly(1), preamble: 6000, ..honest },
+        Faults { broken: (8, 9), ..honest },
+    ];
+    for faults in quirks {
+        let double = Double::start(faults);
+        let (status, report) = audit(&[&double.url]);
+        assert_eq!((status, &report["overflow"]), (0, &json!("error")), "{report:#}");
+        assert_measured(&report, 16384);
+    }
+    let unloaded = Double::start(Faults { broken: (8, usize::MAX), ..honest });
+    let (status, report) = audit(&[&unloaded.url]);
+    assert!(status == 2 && report["error"]["message"].as_str().unwrap().contains("Model unloaded."), "{report}");
 }
 
 #[test]

@@ -206,7 +206,8 @@ fn two_cards_and_the_cpu_give_the_result_of_one_device() {
     assert_eq!(placement(&whole.get("/v1/context").ok()), "cuda0:6 cpu:0");
     assert!(distance(&found, &scores(&whole, &tokens)).max(distance(&found, &on_cpu(&model, &tokens))) < 0.01);
 
-    let named = |cards| plan("MIB=640,768", &model, &[&flags[..], &["--device", cards]].concat());
+    let named =
+        |cards| serve("MIB=640,768", &model, &[&flags[..], &["--device", cards]].concat()).get("/v1/context").ok();
     assert_eq!(
         ["CUDA0,CUDA1", "CUDA1"].map(|cards| placement(&named(cards))),
         ["cuda0:2 cuda1:3 cpu:1", "cuda1:3 cpu:3"]

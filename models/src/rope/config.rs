@@ -12,6 +12,9 @@ pub(crate) struct RopeConfig {
 }
 
 impl RopeConfig {
+    /// The base of a configuration that states none.
+    pub const USUAL_BASE: f64 = 10_000.0;
+
     /// From `rope_parameters` and the older `rope_scaling`. People add the old block to new files by hand, so it goes
     /// on top.
     pub fn new(parameters: Option<&Map<String, Value>>, scaling: Option<&Map<String, Value>>) -> RopeConfig {

@@ -86,10 +86,11 @@ pub fn config(name: &str, offline: bool) -> Result<serde_json::Value, SourceErro
         Some(repository) => Repository::named(repository)?.small_file(FILE, offline)?,
         None => File::open(&path).and_then(read_small).map_err(at(&path))?,
     };
-    let text = decode_text(&bytes).map_err(at(&path))?;
+    let not_json =
+        |error: String| at(&path)(io::Error::other(format!("it is not JSON ({error}); give the model's {FILE}")));
+    let text = decode_text(&bytes).map_err(|error| not_json(error.to_string()))?;
     // Python writes these for Mamba's limits, though JSON has no such number.
-    serde_json::from_str(&text.replace("Infinity", "1e308"))
-        .map_err(|error| at(&path)(io::Error::other(format!("it is not JSON ({error}); give the model's {FILE}"))))
+    serde_json::from_str(&text.replace("Infinity", "1e308")).map_err(|error| not_json(error.to_string()))
 }
 
 /// Finds a file, a folder, `hf:ORG/REPO[@REVISION][:QUANT]` or `ollama:NAME[:TAG]`. With `offline`, only the cache is

@@ -32,7 +32,7 @@ pub(super) struct PerplexityArgs {
     /// llama-perplexity's way to name it
     #[arg(short, long, hide = true, conflicts_with = "text")]
     file: Option<PathBuf>,
-    /// Score the text a second time, with more flags ("--kv-type q8_0") or with another model, and give the KL
+    /// Score the text a second time, with another model or with more flags ("-m other.gguf --kv-type q8_0"), and give the KL
     /// divergence of that run from the first
     #[arg(long, value_name = "FLAGS|MODEL", allow_hyphen_values = true)]
     against: Option<String>,
@@ -75,7 +75,10 @@ impl PerplexityArgs {
 
 pub(super) fn run(args: &PerplexityArgs, against: Option<&ModelArgs>) -> Result<(), Box<dyn Error>> {
     let file = args.model.open()?;
-    let other = against.map(ModelArgs::open).transpose()?;
+    let other = against
+        .map(ModelArgs::open)
+        .transpose()
+        .map_err(|error| format!("--against takes a model, or flags that begin with a dash: {error}"))?;
     let (text, tokenizer) = (args.read()?, Tokenizer::new(file.gguf.metadata())?);
     let (tokens, bos) = encode(&tokenizer, &text);
     if tokens.len() < 2 {

@@ -13,7 +13,6 @@ use crate::rope::RopeConfig;
 
 const ARCHITECTURES: [&str; 3] = ["llama", "qwen2", "qwen3"];
 const ROPE_KEYS: [&str; 3] = ["rope_theta", "rope_scaling", "rope_parameters"];
-const USUAL_BASE: f64 = 10_000.0;
 const USE_A_GGUF: &str = "use a GGUF of this model";
 
 #[derive(Deserialize)]
@@ -145,8 +144,11 @@ impl Config {
         }
 
         let base = rope.rope_theta.or(self.rope_theta).unwrap_or_else(|| {
-            tracing::warn!("config.json has no rope_theta, so the RoPE base is transformers' default of {USUAL_BASE}");
-            USUAL_BASE
+            tracing::warn!(
+                "config.json has no rope_theta, so the RoPE base is transformers' default of {}",
+                RopeConfig::USUAL_BASE
+            );
+            RopeConfig::USUAL_BASE
         });
         let context = self.max_position_embeddings.get();
         let original =

@@ -42,7 +42,7 @@ pub fn step(parts: &[&str], o: Operands) -> Option<Step> {
             lanewise!(o, |low: u16, high: u16| u32::from(high) << 16 | u32::from(low))
         }
         ["popc", "b32"] => lanewise!(o, |a: u32| a.count_ones()),
-        ["cvta", "to", "global", "u64"] => lanewise!(o, |a: u64| a),
+        ["cvta", "to", "global", "u64"] | ["cvta", "global", "u64"] => lanewise!(o, |a: u64| a),
         ["cvt", rest @ ..] => conversion(rest, o),
         ["dp4a", "s32", "s32"] => lanewise!(o, |a: i32, b: i32, c: i32| {
             (0..4).fold(c, |sum, byte| sum.wrapping_add((a << (8 * byte) >> 24) * (b << (8 * byte) >> 24)))
