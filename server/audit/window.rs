@@ -227,7 +227,7 @@ impl Prober<'_> {
     fn long_message(&self, ruler: Ruler, words: usize) -> Result<Verdict> {
         // A chat's other turns are taken to be at most so many tokens.
         let (turns, words) = (64, words + words / 8 + 128);
-        self.probe(&[fresh_text(words)], ruler, ruler.tokens(words) - turns, 0)
+        self.probe(&[fresh_opening() + &filler(words)], ruler, ruler.tokens(words) - turns, 0)
     }
 
     /// `least` is what a chat that has lost its long message could count at most.
