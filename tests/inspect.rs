@@ -113,7 +113,9 @@ fn a_file_is_compared_with_what_its_configuration_means() {
 #[test]
 fn a_configuration_may_be_on_the_hub_and_must_be_one() {
     assert_eq!(candor_json(&["inspect", CHAT_MODEL, "--config", CHAT_MODEL], b"")["config"]["agrees"], true);
-    for (contents, cause) in [("{}", "no max_position_embeddings"), ("<html>", "not JSON")] {
+    for (contents, cause) in
+        [("{}", "no max_position_embeddings"), ("<html>", "not JSON"), (r#"{"rope_theta": "1e6"}"#, "must be a number")]
+    {
         assert!(refusal(&["inspect", BYTE_MODEL, "--config", &TempFile::new("c.json", contents)], b"").contains(cause));
     }
 }

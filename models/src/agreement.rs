@@ -14,6 +14,16 @@ use crate::rope::{Positions, RopeConfig, RopeOverrides, RopeReport, RopeScaling,
 /// Where a model of several parts keeps its language model's settings.
 const TEXT_PARTS: [&str; 3] = ["text_config", "llm_config", "language_config"];
 const WINDOW_KEYS: [&str; 3] = ["max_position_embeddings", "n_positions", "seq_length"];
+const NUMBERS: [&str; 8] = [
+    WINDOW_KEYS[0],
+    "original_max_position_embeddings",
+    "rope_theta",
+    "partial_rotary_factor",
+    "factor",
+    "beta_fast",
+    "beta_slow",
+    "attention_factor",
+];
 /// Files hold an f32, and configurations round a magnitude to a few digits.
 const TOLERANCE: f64 = 1e-4;
 
@@ -46,6 +56,11 @@ fn rounded(number: f64) -> Value {
 /// `has_divisors` says whether the file has the tensor `rope_freqs`, whose values are not compared.
 pub fn compare_with_config(metadata: &Metadata, has_divisors: bool, whole: &Value) -> Result<Vec<Agreement>> {
     let config = TEXT_PARTS.iter().map(|part| &whole[part]).find(|part| part.is_object()).unwrap_or(whole);
+    for block in [config, &config["rope_scaling"], &config["rope_parameters"]] {
+        if let Some(name) = NUMBERS.iter().find(|name| !(block[name].is_number() || block[name].is_null())) {
+            refuse!("the configuration's {name} is {}, but must be a number; correct it", block[name]);
+        }
+    }
     let Some(window) = WINDOW_KEYS.iter().find_map(|key| config[key].as_f64()) else {
         refuse!(
             "the configuration has no max_position_embeddings, so it states no window; give the model's config.json"
