@@ -3,7 +3,6 @@
 use std::io::{BufRead, BufReader, Read};
 use std::net::TcpListener;
 use std::process::{Command, Stdio};
-use std::thread;
 
 use reqwest::Method;
 use reqwest::blocking::{Client, Response};
@@ -130,9 +129,7 @@ fn a_signal_lets_queued_replies_finish() {
     let (mut server, _model) = tireless(&["--parallel", "1", "--drain-seconds", "600"]);
     let (endless, waiting) = (stream(&server, -1), stream(&server, 5));
     signal(server.process.id());
-    while !server.log().contains("shutting down") {
-        thread::yield_now();
-    }
+    server.wait_for_log("shutting down");
     drop(endless);
     assert!(waiting.text().unwrap().contains(r#""finish_reason":"length""#));
     assert!(server.process.wait().unwrap().success());

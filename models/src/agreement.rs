@@ -9,7 +9,7 @@ use crate::error::{Result, refuse};
 use crate::explain::{layers, rules};
 use crate::gguf::Metadata;
 use crate::keys::Keys;
-use crate::rope::{Positions, RopeConfig, RopeOverrides, RopeReport, RopeScaling, mscale};
+use crate::rope::{Positions, RopeConfig, RopeOverrides, RopeReport, RopeScaling, mscale, rotated_dims};
 
 /// Where a model of several parts keeps its language model's settings.
 const TEXT_PARTS: [&str; 3] = ["text_config", "llm_config", "language_config"];
@@ -105,7 +105,7 @@ pub fn compare_with_config(metadata: &Metadata, has_divisors: bool, whole: &Valu
         let share =
             number("rotary_pct").or(or_usual("partial_rotary_factor", 1.0)).filter(|_| block.kind != "proportional");
         let of_share =
-            share.filter(|_| *head_dim < i32::MAX as usize).map(|share| (share * *head_dim as f64 + 1e-3).floor());
+            share.filter(|_| *head_dim < i32::MAX as usize).map(|share| rotated_dims(share, *head_dim) as f64);
         let dims = number("qk_rope_head_dim").or(number("rotary_dim")).or(of_share);
         rows.extend(dims.map(|dims| Agreement::new("rotated dimensions", report.dims, dims)));
     }

@@ -126,7 +126,7 @@ pub(crate) fn layers(keys: Keys) -> Result<Vec<(usize, bool, usize)>> {
 }
 
 fn head_dim(keys: Keys, layer: usize, sliding: bool) -> Result<Option<usize>> {
-    let stated = keys.count("attention.key_length_swa")?.filter(|_| sliding).or(keys.count("attention.key_length")?);
+    let stated = keys.head_length("attention.key_length", sliding)?;
     let shape = keys.count("embedding_length")?.zip(keys.layer_count("attention.head_count", layer)?);
     Ok(stated.or(shape.map(|(width, heads)| width.div_ceil(heads))))
 }

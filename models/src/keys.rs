@@ -89,6 +89,11 @@ impl<'a> Keys<'a> {
         checked_count(&key, self.metadata.integer(&key)?)
     }
 
+    /// A head's `attention.key_length` or `attention.value_length`, which sliding layers may have their own of.
+    pub fn head_length(self, name: &str, sliding: bool) -> Result<Option<usize>> {
+        Ok(self.count(&format!("{name}_swa"))?.filter(|_| sliding).or(self.count(name)?))
+    }
+
     /// A count that the file gives once, or as an array with an entry for each layer.
     pub fn layer_count(self, name: &str, layer: usize) -> Result<Option<usize>> {
         match self.layer_entry(name, layer)? {

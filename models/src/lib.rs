@@ -24,7 +24,7 @@ pub use arch::architectures;
 pub use error::ModelError;
 pub use explain::explain_rope;
 pub use model::{LoadedStage, Model};
-pub use rope::{RopeOverrides, RopeReport, RopeScaling};
+pub use rope::{RopeOverrides, RopeReport, RopeScaling, mscale};
 pub use spec::{CacheGroup, PagePolicy, Spec};
 pub use stage::PipelineStage;
 

@@ -1,11 +1,11 @@
 //! The one address that the audit talks to. No proxy is used and no redirect is followed.
 
 use std::cell::Cell;
-use std::error::Error;
 use std::io::Read;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use candor_models::source::root_cause;
 use reqwest::blocking::{Client, RequestBuilder};
 use reqwest::header::{HeaderMap, LOCATION};
 use reqwest::redirect::Policy;
@@ -85,11 +85,11 @@ impl Endpoint {
 
     /// What a route that describes the server says, or null if it has no such route. A body makes it a POST.
     pub(super) fn look_up(&self, route: &str, body: Option<&Value>) -> Result<Value> {
-        let request = || match body {
+        let request = match body {
             Some(body) => self.client.post(self.url(route)).json(body),
             None => self.client.get(self.url(route)),
         };
-        let answer = self.send(request(), route, LOOKUP_TIMEOUT.min(self.timeout))?;
+        let answer = self.send(request, route, LOOKUP_TIMEOUT.min(self.timeout))?;
         Ok(if answer.is_success() && answer.body.is_object() { answer.body } else { Value::Null })
     }
 
@@ -139,10 +139,6 @@ impl Endpoint {
         let body = serde_json::from_slice(&bytes).unwrap_or_else(|_| String::from_utf8_lossy(&bytes).into());
         Ok(Answer { status, headers, body })
     }
-}
-
-fn root_cause(error: &dyn Error) -> String {
-    error.source().map_or_else(|| error.to_string(), root_cause)
 }
 
 /// A number of tokens in a server's answer. Zero is how some say that they do not know.

@@ -4,21 +4,20 @@
 //! container tools put their own words in front.
 
 use std::fmt;
-use std::fs::File;
-use std::io::{self, Read};
 use std::path::Path;
 
+use candor_models::source::read_input;
 use serde::Serialize;
 
 use super::Result;
-use super::discovery::Product;
+use super::discovery::{Advertisement, Product};
 
 const MOST_BYTES: u64 = 1 << 30;
 const MOST_SHOWN: usize = 10;
 
 #[derive(Default, Serialize)]
 pub(crate) struct LogFindings {
-    pub(super) server: Product,
+    server: Product,
     /// Ollama's choice at its last start, and the memory that it went by.
     default_window: Option<usize>,
     total_vram: Option<String>,
@@ -62,16 +61,9 @@ fn field<'a>(line: &'a str, name: &str) -> Option<&'a str> {
 impl LogFindings {
     /// `-` is standard input.
     pub fn read(path: &Path) -> Result<LogFindings> {
-        let (name, mut bytes) = (path.display(), Vec::new());
-        let source = if path == "-" {
-            Ok(Box::new(io::stdin()) as Box<dyn Read>)
-        } else {
-            File::open(path).map(|file| Box::new(file) as _)
-        };
-        let read = source.and_then(|source| source.take(MOST_BYTES + 1).read_to_end(&mut bytes));
-        if read.map_err(|error| format!("--log {name}: {error}"))? as u64 > MOST_BYTES {
-            return Err(format!("--log {name} is over {} GiB; give its end, with tail", MOST_BYTES >> 30));
-        }
+        let name = path.display();
+        let bytes = read_input(path, MOST_BYTES, "give its end, with tail")
+            .map_err(|error| format!("--log {name}: {error}"))?;
         // A log quotes tokens that are not whole characters.
         let findings = LogFindings::of(&encoding_rs::UTF_8.decode(&bytes).0);
         match findings.server {
@@ -80,6 +72,11 @@ impl LogFindings {
             )),
             _ => Ok(findings),
         }
+    }
+
+    /// What the log tells of its server.
+    pub fn advertisement(&self) -> Advertisement {
+        Advertisement { server: self.server, ..Advertisement::default() }
     }
 
     fn of(text: &str) -> LogFindings {

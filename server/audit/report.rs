@@ -25,10 +25,6 @@ pub(crate) struct AuditReport<'a> {
 }
 
 impl AuditReport<'_> {
-    fn product(&self) -> Product {
-        self.log.as_ref().filter(|_| self.endpoint.is_none()).map_or(self.server.server, |log| log.server)
-    }
-
     /// The window, if a limit was found and it is the server's.
     fn limit(&self) -> Option<&MeasuredWindow> {
         self.window.as_ref().filter(|window| window.too_long.is_some() && window.is_certain)
@@ -77,13 +73,12 @@ impl AuditReport<'_> {
     }
 
     fn fixes(&self) -> Vec<String> {
-        let (product, Advertisement { advertised, trained, .. }) = (self.product(), &self.server);
-        let wanted = [self.expected, *trained, *advertised].into_iter().find(|&tokens| self.is_under(tokens)).flatten();
+        let Advertisement { server: product, advertised, trained, .. } = self.server;
+        let wanted = [self.expected, trained, advertised].into_iter().find(|&tokens| self.is_under(tokens)).flatten();
         let is_silent = self.overflow() == Some("silent") || self.has_logged_losses();
-        let only_logged = Advertisement { server: product, ..Advertisement::default() };
         let longer = match self.endpoint {
             Some(_) => wanted.map(|tokens| advice::longer_window(&self.server, Some(tokens))),
-            None => is_silent.then(|| advice::longer_window(&only_logged, None)),
+            None => is_silent.then(|| advice::longer_window(&self.server, None)),
         };
         let scaling = self.rope.as_ref().and_then(|rope| rope.scaling.as_ref()).filter(|_| self.is_ignoring_keys());
         let others = [
@@ -94,8 +89,7 @@ impl AuditReport<'_> {
     }
 
     fn candor_command(&self) -> Option<String> {
-        let only_logged = Advertisement { server: self.product(), ..Advertisement::default() };
-        let server = if self.endpoint.is_some() { &self.server } else { &only_logged };
+        let server = &self.server;
         let would_help = server.server != Product::Candor && !self.fixes().is_empty();
         would_help.then(|| advice::candor_command(server, self.file, self.endpoint.and_then(Endpoint::port)))
     }
@@ -151,7 +145,7 @@ fn happening(fate: Fate) -> &'static str {
 
 impl fmt::Display for AuditReport<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (Advertisement { version, model, .. }, product) = (&self.server, json!(self.product()));
+        let (Advertisement { version, model, .. }, product) = (&self.server, json!(self.server.server));
         let version = version.as_ref().map(|version| format!(" {version}")).unwrap_or_default();
         let model = model.as_ref().map(|model| format!(", model {model}")).unwrap_or_default();
         writeln!(
@@ -190,7 +184,7 @@ impl Serialize for AuditReport<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let report = json!({
             "url": self.endpoint.map(|endpoint| &endpoint.base),
-            "server": self.product(),
+            "server": self.server.server,
             "version": self.server.version,
             "model": self.server.model,
             "advertised": self.server.advertised,

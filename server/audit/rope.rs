@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use candor_models::tokenizer::Tokenizer;
-use candor_models::{RopeReport, RopeScaling, Token};
+use candor_models::{RopeReport, RopeScaling, Token, mscale};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
@@ -110,7 +110,7 @@ pub(crate) fn examine_rope(
 fn readings(rope: &RopeReport) -> Vec<Reading> {
     let mut all = vec![(APPLIED, String::new()), ("scaling ignored", "--rope-scaling none".to_owned())];
     if rope.kind == RopeScaling::Yarn {
-        let (own, usual) = (rope.magnitude, 1.0 + 0.1 * rope.factor.max(1.0).ln());
+        let (own, usual) = (rope.magnitude, mscale(rope.factor, 1.0));
         let mut magnitudes = vec![own];
         for (name, magnitude) in [
             ("the stored magnitude ignored", usual),

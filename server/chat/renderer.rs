@@ -236,7 +236,7 @@ impl<'a> Renderer<'a> {
     pub(crate) fn out_of_turn(&self, dropped: &[usize]) -> Vec<usize> {
         let Template { gaps, syntax, .. } = self.converter.template;
         let placed = |index: usize| Message { origins: vec![index], ..self.messages()[index].clone() };
-        if gaps.affect(self.messages()) {
+        if (gaps.turns || gaps.silence) && gaps.affect(self.messages()) {
             gaps.rearrange(self.kept(dropped).map(placed), *syntax).1
         } else {
             Vec::new()

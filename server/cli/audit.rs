@@ -73,7 +73,10 @@ fn examine<'a>(args: &'a AuditArgs, endpoint: Option<&'a Endpoint>) -> audit::Re
     let file = args.file.as_deref().map(AuditedFile::open).transpose().map_err(|error| format!("--file: {error}"))?;
     let report =
         AuditReport { endpoint, expected: args.expect, file: args.file.as_deref(), log, ..AuditReport::default() };
-    let Some(endpoint) = endpoint else { return Ok(report) };
+    let Some(endpoint) = endpoint else {
+        let server = report.log.as_ref().map(LogFindings::advertisement).unwrap_or_default();
+        return Ok(AuditReport { server, ..report });
+    };
 
     let (model, progress) = (Advertisement::read(endpoint, args.model.as_deref())?.model, Progress::spinner());
     let chat = ChatClient::open(endpoint, model.clone(), &progress)?;

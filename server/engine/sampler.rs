@@ -94,7 +94,7 @@ impl Sampler {
         originals
     }
 
-    fn penalties(&mut self, kind: SamplerKind, history: &[Token], piece: Pieces) -> HashMap<Token, Penalty> {
+    fn penalties(&mut self, kind: SamplerKind, history: &[Token], piece: Pieces) -> Vec<(Token, Penalty)> {
         if kind == Dry {
             let amounts = dry::penalties(&self.settings, history, piece).into_iter();
             return amounts.map(|(token, amount)| (token, Penalty { factor: 1.0, amount })).collect();
@@ -116,7 +116,7 @@ impl Sampler {
             let (max, list) = (Some(filters::highest(&candidates)).filter(|max| max.is_finite())?, &mut candidates);
             match self.active[index] {
                 kind @ (Penalties | Dry) => {
-                    let penalties = self.penalties(kind, history, piece);
+                    let penalties: HashMap<_, _> = self.penalties(kind, history, piece).into_iter().collect();
                     list.iter_mut().for_each(|(token, logit)| {
                         *logit = penalties.get(token).map_or(*logit, |penalty| penalty.applied(*logit))
                     });

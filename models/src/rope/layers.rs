@@ -215,6 +215,6 @@ impl<'a> LayerReader<'a> {
 }
 
 /// The whole pairs in a fraction of a head. An f32 may lie just below the fraction that it stands for.
-fn rotated_dims(fraction: f64, head_dim: usize) -> usize {
+pub(crate) fn rotated_dims(fraction: f64, head_dim: usize) -> usize {
     (fraction * head_dim as f64 + 1e-3) as usize / 2 * 2
 }

@@ -141,7 +141,7 @@ impl Magnitude {
 }
 
 /// YaRN's `1 + 0.1 · k · ln(factor)`.
-pub(crate) fn mscale(factor: f64, k: f64) -> f64 {
+pub fn mscale(factor: f64, k: f64) -> f64 {
     1.0 + 0.1 * k * factor.max(1.0).ln()
 }
 

@@ -204,6 +204,7 @@ fn asked_wait(response: &Response) -> Option<Duration> {
     header(response, "retry-after").or_else(reset)?.parse().ok().map(Duration::from_secs)
 }
 
-fn root_cause(error: &dyn Error) -> String {
+/// The innermost of a chain of errors, which says more than an HTTP client's own.
+pub fn root_cause(error: &dyn Error) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
 }

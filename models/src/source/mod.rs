@@ -28,12 +28,13 @@ use crate::gguf::Gguf;
 pub use error::SourceError;
 use error::at;
 use folder::files_in;
+pub use hub::root_cause;
 use ollama::OllamaModel;
 pub use ollama::Stored;
 use repository::{HubModel, Repository};
 use selection::FileSelection;
 use text::read_small;
-pub use text::{decode_text, read_text};
+pub use text::{decode_text, read_input, read_text};
 pub use variables::ollama_variable;
 
 pub struct Resolved {

@@ -40,31 +40,36 @@ impl<'a> RemoteReader<'a> {
             _ => Err(passing("the server starts each answer at the file's first byte, and breaks off".to_owned())),
         }
     }
+
+    /// Reads from the open body, or else from a new one.
+    fn read_some(&mut self, buffer: &mut [u8]) -> Result<usize, HubFailure> {
+        if let Some(Ok(read @ 1..)) = self.body.as_mut().map(|body| body.read(buffer)) {
+            return Ok(read);
+        }
+        self.body = None;
+        let mut body = self.connect()?;
+        let Ok(read @ 1..) = body.read(buffer) else {
+            return Err(HubFailure { why: "the answer broke off".to_owned(), is_passing: true });
+        };
+        self.body = Some(body);
+        Ok(read)
+    }
 }
 
 impl Read for RemoteReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let (wanted, mut backoff) =
             ((self.file.size - self.position).min(buffer.len() as u64) as usize, Backoff::default());
-        let mut is_fresh = false;
         if wanted == 0 {
             return Ok(0);
         }
         loop {
-            if let Some(Ok(read @ 1..)) = self.body.as_mut().map(|body| body.read(&mut buffer[..wanted])) {
-                self.position += read as u64;
-                return Ok(read);
-            }
-            self.body = None;
-            let failure = match std::mem::take(&mut is_fresh) {
-                true => HubFailure { why: "the answer broke off".to_owned(), is_passing: true },
-                false => match self.connect() {
-                    Ok(body) => {
-                        (self.body, is_fresh) = (Some(body), true);
-                        continue;
-                    }
-                    Err(failure) => failure,
-                },
+            let failure = match self.read_some(&mut buffer[..wanted]) {
+                Ok(read) => {
+                    self.position += read as u64;
+                    return Ok(read);
+                }
+                Err(failure) => failure,
             };
             match backoff.next().filter(|_| failure.is_passing) {
                 Some(wait) => thread::sleep(wait),

@@ -115,25 +115,21 @@ impl Repository {
 
     /// The best choice among the files that any client has downloaded.
     fn without_the_hub(self, commits: &[String], why: String) -> Result<HubModel, SourceError> {
-        let choose =
-            |holding: Holding| Some((selection::in_repository(&holding.files(), self.quant.as_deref()).ok()?, holding));
-        let (whole, broken): (Vec<_>, Vec<_>) =
-            self.holdings(commits).filter_map(choose).partition(|(selection, holding)| holding.has_all(selection));
-        if let Some((selection, holding)) = whole.into_iter().next() {
-            tracing::info!("using the cached files of hf:{} without asking the hub: {why}", self.id);
-            return Ok(HubModel { repository: self, selection, holding, pending: None });
+        let mut first_missing = None;
+        for holding in self.holdings(commits) {
+            let Ok(selection) = selection::in_repository(&holding.files(), self.quant.as_deref()) else { continue };
+            let Some(missing) = selection.files().iter().find(|file| !holding.has(file)) else {
+                tracing::info!("using the cached files of hf:{} without asking the hub: {why}", self.id);
+                return Ok(HubModel { repository: self, selection, holding, pending: None });
+            };
+            first_missing.get_or_insert_with(|| missing.clone());
         }
-        Err(
-            match broken
-                .iter()
-                .find_map(|(selection, holding)| selection.files().iter().find(|file| !holding.has(file)))
-            {
-                Some(file) => {
-                    self.failure(file, format!("the cached copy is missing or does not match its hash, and {why}"))
-                }
-                None => self.failure("", why),
-            },
-        )
+        Err(match first_missing {
+            Some(file) => {
+                self.failure(&file, format!("the cached copy is missing or does not match its hash, and {why}"))
+            }
+            None => self.failure("", why),
+        })
     }
 
     fn holdings(&self, commits: &[String]) -> std::vec::IntoIter<Holding> {

@@ -36,19 +36,14 @@ impl Block<'_, '_> {
         Ok(KvCache { window, ..KvCache::plain(self.next_cache_id(), kv_heads, dim, rope) })
     }
 
-    /// A head's `attention.key_length` or `attention.value_length`, which sliding layers may have their own of.
-    fn head_length(&self, name: &str) -> Result<Option<usize>> {
-        let own = self.keys.count(&format!("{name}_swa"))?.filter(|_| self.sliding_window.is_some());
-        Ok(own.or(self.keys.count(name)?))
-    }
-
     /// Grouped-query attention, from separate projections or a fused one.
     pub fn grouped_attention(&mut self, layout: GqaLayout) -> Result<SelfAttention> {
         let (keys, width, heads) = (self.keys, self.width, self.heads()?);
         let kv_heads = keys.layer_count("attention.head_count_kv", self.index)?.unwrap_or(heads);
         self.check_groups(heads, kv_heads)?;
-        let key_dim = self.head_length("attention.key_length")?.unwrap_or(width.div_ceil(heads));
-        let value_dim = self.head_length("attention.value_length")?.unwrap_or(key_dim);
+        let sliding = self.sliding_window.is_some();
+        let key_dim = keys.head_length("attention.key_length", sliding)?.unwrap_or(width.div_ceil(heads));
+        let value_dim = keys.head_length("attention.value_length", sliding)?.unwrap_or(key_dim);
         let query_rows = key_dim + if layout == GqaLayout::GatedQueries { value_dim } else { 0 };
         let (queries, all_keys, values) = (heads * query_rows, kv_heads * key_dim, kv_heads * value_dim);
         let (mut query, key, value) = if self.has("attn_qkv") {

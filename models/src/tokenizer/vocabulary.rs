@@ -95,11 +95,10 @@ impl Scheme {
             }
             "gpt2" => {
                 let is_llama3 = texts.get(128009).is_some_and(|text| *text == b"<|eot_id|>");
-                let settled = family_pre_tokenizer(architecture);
-                let name = match (architecture, metadata.string(PRE)?) {
-                    ("gptoss", _) => "gpt-4o",
-                    (_, None | Some("default")) if settled.is_some() => settled.unwrap_or_default(),
-                    ("llama", None | Some("default")) if is_llama3 => "llama-bpe",
+                let name = match (architecture, metadata.string(PRE)?, family_pre_tokenizer(architecture)) {
+                    ("gptoss", ..) => "gpt-4o",
+                    (_, None | Some("default"), Some(settled)) => settled,
+                    ("llama", None | Some("default"), _) if is_llama3 => "llama-bpe",
                     _ => required(PRE)?,
                 };
                 if name == "default" {

@@ -3,13 +3,12 @@
 mod report;
 
 use std::error::Error;
-use std::fs::File;
-use std::io::{self, Read, Write};
-use std::path::PathBuf;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
 use candor_models::Token;
-use candor_models::source::decode_text;
+use candor_models::source::{decode_text, read_input};
 use candor_models::tokenizer::Tokenizer;
 
 use self::report::{PerplexityReport, Tally};
@@ -54,18 +53,10 @@ impl PerplexityArgs {
     }
 
     fn read(&self) -> Result<String, String> {
-        let path = self.text.as_ref().or(self.file.as_ref()).filter(|path| *path != "-");
-        let name = path.map_or("standard input".to_owned(), |path| path.display().to_string());
-        let read = || {
-            let source: Box<dyn Read> =
-                if let Some(path) = path { Box::new(File::open(path)?) } else { Box::new(io::stdin()) };
-            let mut bytes = Vec::new();
-            if source.take(MOST_BYTES + 1).read_to_end(&mut bytes)? as u64 > MOST_BYTES {
-                return Err(io::Error::other(format!("it is over {} MiB; score a part of it", MOST_BYTES >> 20)));
-            }
-            decode_text(&bytes)
-        };
-        let text = read().map_err(|error| format!("{name}: {error}"))?;
+        let path = self.text.as_deref().or(self.file.as_deref()).unwrap_or(Path::new("-"));
+        let name = if path == "-" { "standard input".into() } else { path.to_string_lossy() };
+        let text = read_input(path, MOST_BYTES, "score a part of it").and_then(|bytes| decode_text(&bytes));
+        let text = text.map_err(|error| format!("{name}: {error}"))?;
         if text.contains("\r\n") {
             tracing::warn!("{name} has CRLF line ends, which are scored as they are; with LF the result would differ");
         }

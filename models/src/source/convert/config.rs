@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 
 use super::description::{ConvertError, read_json};
 use crate::gguf::Metadata;
-use crate::rope::RopeConfig;
+use crate::rope::{RopeConfig, mscale};
 
 const ARCHITECTURES: [&str; 3] = ["llama", "qwen2", "qwen3"];
 const ROPE_KEYS: [&str; 3] = ["rope_theta", "rope_scaling", "rope_parameters"];
@@ -196,9 +196,9 @@ fn yarn_keys(
     factor: f64,
     original: u32,
 ) -> Vec<(&'static str, crate::gguf::Value)> {
-    let usual = RopeConfig::new(None, None).yarn_magnitude(factor);
     // `yarn_attn_factor` has two readings, so the magnitude is stated as `attn_factor`, which always multiplies.
-    let multiplier = Some((block.yarn_magnitude(factor) / usual) as f32).filter(|&multiplier| multiplier != 1.0);
+    let multiplier =
+        Some((block.yarn_magnitude(factor) / mscale(factor, 1.0)) as f32).filter(|&multiplier| multiplier != 1.0);
     let keys = [
         ("type", Some("yarn".into())),
         ("factor", Some((factor as f32).into())),

@@ -74,25 +74,24 @@ fn conversation(fields: &Fields, choice: &Fields, config: &Fields) -> Result<Con
 /// Each tool result becomes a message of its own, ahead of one with everything else.
 fn messages(wire: &Fields) -> Result<Vec<Message>, ApiError> {
     let role = role(wire)?;
-    let (mut text, mut messages, mut rest) = (ContentText::of(role), Vec::new(), Message::default());
+    let (mut text, mut messages) = (ContentText::of(role), Vec::new());
     match wire.raw("content").ok_or_else(|| wire.invalid("content", "is required"))? {
         list if list.starts_with('[') => {}
         _ => return Ok(vec![text.read(wire, "content")?.message(role)]),
     }
-    let mut thoughts: Vec<String> = Vec::new();
+    let (mut thoughts, mut tool_calls, mut has_sealed_reasoning) = (Vec::<String>::new(), Vec::new(), false);
     for block in wire.objects("content")? {
         let block = block?;
         match &*block.kind()? {
             "thinking" => thoughts.push(block.require("thinking")?),
             // Another provider's reasoning, which only that provider can read.
-            "redacted_thinking" => (rest.has_sealed_reasoning, _) = (true, block.raw("data")),
-            "tool_use" => rest.tool_calls.push(call(block.get("id")?, &block, "input")?),
+            "redacted_thinking" => (has_sealed_reasoning, _) = (true, block.raw("data")),
+            "tool_use" => tool_calls.push(call(block.get("id")?, &block, "input")?),
             "tool_result" => messages.push(result(&block, "content", block.get("tool_use_id")?)?),
             _ => text.add_part(&block)?,
         }
     }
-    if messages.is_empty() || !text.is_empty() || !thoughts.is_empty() || !rest.tool_calls.is_empty() {
-        let Message { tool_calls, has_sealed_reasoning, .. } = rest;
+    if messages.is_empty() || !text.is_empty() || !thoughts.is_empty() || !tool_calls.is_empty() {
         let reasoning = (!thoughts.is_empty()).then(|| thoughts.join("\n"));
         messages.push(Message { reasoning, tool_calls, has_sealed_reasoning, ..text.message(role) });
     }
