@@ -94,6 +94,20 @@ fn whatever_the_sdks_types_allow_reaches_the_model() {
 }
 
 #[test]
+fn a_result_that_is_a_list_of_records_reaches_the_model_whole() {
+    let server = mirror();
+    let given = |content: &Value| {
+        let messages = json!([calling("{}"), {"role": "tool", "content": content}]);
+        seen(&server, CHAT, "messages", messages)[1]["content"].take()
+    };
+    for records in [json!([{"name": "a", "meta": {"type": "file"}}]), json!([{"name": "a.txt", "type": "file"}])] {
+        assert_eq!(given(&records), records.to_string());
+    }
+    let parts = json!([{"type": "text", "text": "a"}, {"type": "file", "file": {"file_id": "f"}}]);
+    assert_eq!(given(&parts), "a\n[file omitted: this model reads only text]");
+}
+
+#[test]
 fn what_is_not_read_or_offered_is_named_at_any_depth() {
     let server = Server::start(&saying(&["Good ", "day."], &TEMPLATE.replace("<think>", "")), &[]);
     let odd = json!([{"role": "user", "content": [{"type": "text", "text": "Hi", "tone": 1, "cache_control": {"type": "ephemeral"}}]}]);

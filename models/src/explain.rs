@@ -35,7 +35,10 @@ fn explain(metadata: &Metadata, sentences: &mut Vec<String>) -> Result<()> {
     explain_scaling(positions.scaling(), declared, positions.scaled_context(), sentences);
 
     let layers = layers(keys)?;
-    if let Some(window) = keys.count("attention.sliding_window")?.filter(|_| layers.iter().any(|layer| layer.1)) {
+    let usual = arch::find(keys.architecture).ok().and_then(|architecture| architecture.window);
+    if let Some(window) =
+        keys.count("attention.sliding_window")?.or(usual).filter(|_| layers.iter().any(|layer| layer.1))
+    {
         if keys.has("attention.compress_ratios") {
             sentences.push(
                 "Layers with a compression ratio also see pooled entries, and do not count as sliding.".to_owned(),

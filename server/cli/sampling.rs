@@ -141,7 +141,7 @@ impl SamplingArgs {
         for (count, given) in Sampling::COUNTS.iter().zip(counts) {
             let value =
                 find(count.name, given.map(f64::from), count.key, count.get(&sampling) as f64, -1.0..=i32::MAX as f32)?;
-            *(count.field)(&mut sampling) = if value < 0.0 { usize::MAX } else { value as usize };
+            *(count.field)(&mut sampling) = if value < 0.0 { *count.valid.end() } else { value as usize };
         }
         sampling.seed =
             self.seed.or(stored.number("seed").map(|seed| seed as i64)).and_then(|seed| seed.try_into().ok());
@@ -177,6 +177,8 @@ mod tests {
             SamplingArgs { top_k: Some(5), ..SamplingArgs::default() }.resolve(&file, &Stored::default()).unwrap(),
             Sampling { temperature: 0.6, top_k: 5, repeat_last_n: usize::MAX, ..Sampling::default() }
         );
+        let off = SamplingArgs { top_k: Some(-1), ..SamplingArgs::default() }.resolve(&file, &Stored::default());
+        assert_eq!(off.unwrap().top_k, 0);
     }
 
     #[test]

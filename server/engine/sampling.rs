@@ -88,8 +88,9 @@ impl Sampling {
         field!(dry_multiplier, None, 0.0..=100.0),
         field!(dry_base, None, 0.0..=100.0),
     ];
+    /// A count may be any number. The end of its range is what -1 stands for.
     pub(crate) const COUNTS: [SamplingField<usize>; 4] = [
-        field!(top_k, Some("top_k"), 0..=usize::MAX),
+        field!(top_k, Some("top_k"), 0..=0),
         field!(repeat_last_n, Some("penalty_last_n"), 0..=usize::MAX),
         field!(dry_allowed_length, None, 0..=usize::MAX),
         field!(dry_penalty_last_n, None, 0..=usize::MAX),
@@ -101,7 +102,7 @@ impl Sampling {
             Penalties => (self.repeat_penalty, self.presence_penalty, self.frequency_penalty) != (1.0, 0.0, 0.0),
             Dry => self.dry_multiplier > 0.0,
             TopNSigma => self.top_n_sigma > 0.0,
-            TopK => (1..usize::MAX).contains(&self.top_k),
+            TopK => self.top_k > 0,
             Typical => self.typical_p < 1.0,
             TopP => self.top_p < 1.0,
             MinP => self.min_p > 0.0,

@@ -114,3 +114,12 @@ fn what_llama_cpp_has_downloaded_is_not_downloaded_again() {
     }
     assert_eq!(hub.state().sent_bytes, 0);
 }
+
+#[test]
+fn a_download_of_a_repository_with_a_longer_name_is_not_taken() {
+    let hub = Hub::new(&[("m-Q8_0.gguf", BYTE_MODEL)]);
+    let cache = hub.home.path().join("llama");
+    fs::create_dir(&cache).and(fs::copy(BYTE_MODEL, cache.join("org_repo_v2-GGUF_m-Q8_0.gguf"))).unwrap();
+    let refusal = hub.trained("hf:org/repo:Q8_0", &[("LLAMA_CACHE", cache.to_str().unwrap()), OFFLINE[0]]).unwrap_err();
+    assert!(refusal.contains("only what is in the cache"), "{refusal}");
+}

@@ -52,7 +52,9 @@ impl Holding {
             Holding::Snapshot(..) => files_in(&self.path(""), 4).unwrap_or_default(),
             Holding::Flat { folder, prefix } => {
                 let all = files_in(folder, 0).unwrap_or_default();
-                all.iter().filter_map(|name| name.strip_prefix(prefix)).map(str::to_owned).collect()
+                // What is left of a longer repository's name, such as `ORG/REPO_v2-GGUF`, is not a file's.
+                let own = all.iter().filter_map(|name| name.strip_prefix(prefix));
+                own.filter(|name| !name.to_lowercase().contains("gguf_")).map(str::to_owned).collect()
             }
         }
     }

@@ -119,7 +119,11 @@ impl Repository {
         for holding in self.holdings(commits) {
             let Ok(selection) = selection::in_repository(&holding.files(), self.quant.as_deref()) else { continue };
             let Some(missing) = selection.files().iter().find(|file| !holding.has(file)) else {
-                tracing::info!("using the cached files of hf:{} without asking the hub: {why}", self.id);
+                let (id, first) = (&self.id, holding.path(&selection.files()[0]));
+                tracing::info!(
+                    "using the cached files of hf:{id} without asking the hub: {why}; see {}",
+                    first.display()
+                );
                 return Ok(HubModel { repository: self, selection, holding, pending: None });
             };
             first_missing.get_or_insert_with(|| missing.clone());

@@ -1,5 +1,9 @@
 //! The text of a message's content, in any dialect.
 
+use std::collections::BTreeMap;
+
+use serde_json::value::RawValue;
+
 use super::fields::Fields;
 use crate::api::error::ApiError;
 use crate::api::prompt::Omission;
@@ -98,13 +102,28 @@ impl ContentText {
     }
 }
 
+/// The keys in which a part has what it carries, besides the one that is named after its type.
+const PAYLOAD_KEYS: [&str; 8] =
+    ["text", "source", "data", "image_url", "tool_name", "file_id", "file_data", "file_url"];
+
+/// Whether this is text or a list of parts. A tool's own records may have a `type` too, but no part's payload.
+fn is_content(json: &str) -> bool {
+    type Item<'a> = BTreeMap<String, &'a RawValue>;
+    let is_part = |item: &Item| {
+        let kind = item.get("type").and_then(|kind| serde_json::from_str::<String>(kind.get()).ok());
+        kind.is_some_and(|kind| PAYLOAD_KEYS.iter().chain([&&*kind]).any(|key| item.contains_key(*key)))
+    };
+    let are_parts = |items: Vec<Item>| {
+        items.iter().any(is_part) && items.iter().all(|item| item.contains_key("type") || item.contains_key("text"))
+    };
+    json.starts_with('"') || json == "[]" || serde_json::from_str(json).is_ok_and(are_parts)
+}
+
 /// A tool's result, with its status in front unless it succeeded. Templates have no other place for that.
 pub(in crate::api) fn result(fields: &Fields, name: &str, call_id: Option<String>) -> Result<Message, ApiError> {
     // Some clients give a result as the JSON that their tool returned.
-    let is_parts =
-        |json: &str| json.starts_with('"') || json == "[]" || (json.starts_with('[') && json.contains("\"type\""));
     let result = match fields.raw(name) {
-        Some(json) if !is_parts(json) => json.to_owned(),
+        Some(json) if !is_content(json) => json.to_owned(),
         _ => ContentText::default().read(fields, name)?.text(),
     };
     let status = fields.get::<String>("status").ok().flatten();
