@@ -1,6 +1,6 @@
 //! Each kernel's speed, and its share of what the machine can do.
 //!
-//!     cargo bench --bench kernels -- [--tier avx2] [--threads N] [Q4_K ...] [attention]
+//!     cargo bench --bench kernels -- [--tier avx2] [--threads N] [Q4_K ...] [attention] [verification]
 
 use std::error::Error;
 use std::io::Write;
@@ -35,7 +35,7 @@ struct KernelArgs {
     /// The batch sizes to multiply with
     #[arg(long, value_delimiter = ',', default_value = "1,4,8,32,512")]
     tokens: Vec<usize>,
-    /// Block formats, and `attention`; all by default
+    /// Block formats, `attention` and `verification`; all by default
     only: Vec<String>,
     /// Passed by cargo
     #[arg(long, hide = true)]
@@ -56,10 +56,14 @@ fn main() -> Result<()> {
     println!("{}, {} threads; a mapped file is read at {:.1} GB/s", args.tier, args.threads, read_limit / 1e9);
     println!("{:34}{:>8}{:>9}{:>9}  share of the limit", "", "GB/s", "G MAC/s", "limit");
     let bench = KernelBench { args, read_limit };
-    let wanted =
-        |name: &str| bench.args.only.is_empty() || bench.args.only.iter().any(|only| only.eq_ignore_ascii_case(name));
+    let is_named = |name: &str| bench.args.only.iter().any(|only| only.eq_ignore_ascii_case(name));
+    let wanted = |name: &str| bench.args.only.is_empty() || is_named(name);
     for &format in Format::ALL.iter().filter(|format| wanted(&format!("{format:?}"))) {
         bench.matmul(format)?;
+    }
+    if wanted("verification") {
+        let named = Vec::from_iter(Format::ALL.iter().copied().filter(|format| is_named(&format!("{format:?}"))));
+        bench.verification(if named.is_empty() { &[Format::Q8_0, Format::Q4_K, Format::Q6_K] } else { &named })?;
     }
     for kv in [KvType::F16, KvType::BF16, KvType::Q8_0, KvType::Q4_0].into_iter().filter(|_| wanted("attention")) {
         for (heads, kv_heads, dim) in [(32, 8, 64), (16, 8, 128), (32, 4, 128)] {
@@ -77,21 +81,27 @@ fn mapped(pattern: &[u8]) -> Result<Bytes> {
     Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(&file)? }))
 }
 
-/// The best of five runs, in seconds.
+/// In seconds.
+fn time_once(work: impl FnOnce()) -> f64 {
+    let start = Instant::now();
+    work();
+    start.elapsed().as_secs_f64()
+}
+
+/// The best of five runs.
 fn time(mut work: impl FnMut()) -> f64 {
-    let once = |_| {
-        let start = Instant::now();
-        work();
-        start.elapsed().as_secs_f64()
-    };
-    (0..5).map(once).fold(f64::INFINITY, f64::min)
+    (0..5).map(|_| time_once(&mut work)).fold(f64::INFINITY, f64::min)
+}
+
+fn multiply(backend: &mut dyn Backend, matrices: &[Linear]) {
+    matrices.iter().for_each(|matrix| backend.matmul(Input(X, None), &[(matrix, Output::Set(OUT))]));
 }
 
 impl KernelBench {
     fn backend(&self, heads: usize, caches: &[KvCache], kv: KvType) -> Result<Box<dyn Backend>> {
         let buffers = vec![ROWS.max(self.args.cols); 2];
         let layout = &BackendLayout { buffers, heads, caches: caches.to_vec(), ..BackendLayout::default() };
-        let limits = Limits { batch_tokens: BATCH, logit_rows: 1, sequences: 1, snapshots: 0 };
+        let limits = Limits { batch_tokens: BATCH, logit_rows: 1, sequences: 1, snapshots: 0, draft_tokens: 0 };
         let allocation = Allocation { layout, limits, kv, pages: &[DEPTH / PAGE_TOKENS] };
         Ok(cpu::backend(self.args.tier, &ThreadPool::new(self.args.threads)?, allocation)?)
     }
@@ -108,28 +118,47 @@ impl KernelBench {
         println!("{what:34}{read:8.1}{multiplied:9.0}{limit:9.0}  {:3.0}% of {of}", 100.0 * share);
     }
 
-    fn matmul(&self, format: Format) -> Result<()> {
-        let (cols, limit) = (self.args.cols, self.multiply_limit(format)?);
-        let size = format.bytes_for(ROWS * cols);
+    fn matrices(&self, format: Format) -> Result<Vec<Linear>> {
+        let (cols, size) = (self.args.cols, format.bytes_for(ROWS * self.args.cols));
         let file = mapped(&SynthRng(1).blocks(format, ROWS * cols, 0.02))?;
         let matrix = |start| Linear::from(Matrix::new(format, [1, ROWS, cols], file.slice(start..start + size)));
-        let matrices: Vec<Linear> = (0..file.len()).step_by(size).map(matrix).collect();
+        Ok((0..file.len()).step_by(size).map(matrix).collect())
+    }
+
+    fn begin(&self, backend: &mut dyn Backend, count: usize) -> Result<()> {
+        let tokens = &[0; BATCH][..count];
+        backend.begin(&[Chunk { sequence: 0, tokens, start: 0, block_tables: &[], outputs: 0, drafts: 0 }])?;
+        backend.write(X, self.args.cols, &SynthRng(2).values(count * self.args.cols));
+        Ok(())
+    }
+
+    fn matmul(&self, format: Format) -> Result<()> {
+        let (matrices, limit) = (self.matrices(format)?, self.multiply_limit(format)?);
         let mut backend = self.backend(0, &[], KvType::F16)?;
         for &tokens in self.args.tokens.iter().filter(|tokens| **tokens <= BATCH) {
-            backend.begin(&[Chunk {
-                sequence: 0,
-                tokens: &[0; BATCH][..tokens],
-                start: 0,
-                block_tables: &[],
-                outputs: 0,
-            }])?;
-            backend.write(X, cols, &SynthRng(2).values(tokens * cols));
+            self.begin(&mut *backend, tokens)?;
             let matrices = &matrices[..matrices.len().min(2048 / tokens / 2)];
-            let seconds = time(|| {
-                matrices.iter().for_each(|matrix| backend.matmul(Input(X, None), &[(matrix, Output::Set(OUT))]))
-            });
-            let multiplies = matrices.len() * ROWS * cols * tokens;
-            self.report(format!("{format:?} x {tokens}"), matrices.len() * size, multiplies, limit, seconds);
+            let (seconds, weights) =
+                (time(|| multiply(&mut *backend, matrices)), matrices.len() * ROWS * self.args.cols);
+            self.report(format!("{format:?} x {tokens}"), format.bytes_for(weights), weights * tokens, limit, seconds);
+        }
+        Ok(())
+    }
+
+    /// The time that each size of batch takes, over that of one token. The sizes take turns, so that a busy spell on
+    /// the machine falls on them all.
+    fn verification(&self, formats: &[Format]) -> Result<()> {
+        let sizes = Vec::from_iter((1..=17).chain([20, 24, 25, 32]));
+        println!("{:8}{}", "rows", String::from_iter(sizes.iter().map(|rows| format!("{rows:5}"))));
+        let mut backend = self.backend(0, &[], KvType::F16)?;
+        for &format in formats {
+            let (matrices, mut best) = (self.matrices(format)?, vec![f64::INFINITY; sizes.len()]);
+            for nth in (0..9).flat_map(|_| 0..sizes.len()) {
+                self.begin(&mut *backend, sizes[nth])?;
+                best[nth] = best[nth].min(time_once(|| multiply(&mut *backend, &matrices)));
+            }
+            let costs = String::from_iter(best.iter().map(|seconds| format!("{:5.2}", seconds / best[0])));
+            println!("{:8}{costs}", format!("{format:?}"));
         }
         Ok(())
     }
@@ -144,8 +173,9 @@ impl KernelBench {
         let caches: Vec<_> = (0..layers).map(cache).collect();
         let mut backend = self.backend(heads, &caches, kv)?;
         let block_tables = &[(0..(DEPTH / PAGE_TOKENS) as u32).map(PageId).collect()];
-        let chunk =
-            |start, tokens| [Chunk { sequence: 0, tokens: &[0; BATCH][..tokens], start, block_tables, outputs: 0 }];
+        let chunk = |start, tokens| {
+            [Chunk { sequence: 0, tokens: &[0; BATCH][..tokens], start, block_tables, outputs: 0, drafts: 0 }]
+        };
         backend.write(X, kv_heads * dim, &SynthRng(3).values(BATCH * kv_heads * dim));
         for chunks in (0..DEPTH).step_by(BATCH).map(|start| chunk(start, BATCH)) {
             backend.begin(&chunks)?;

@@ -113,7 +113,10 @@ fn race(args: &Args, model: &str, peer: &Path) -> Result<()> {
     };
     let mut rounds = Vec::new();
     for _ in 0..args.rounds {
-        let ours = run(env!("CARGO_BIN_EXE_candor").as_ref(), format!("serve --ctx {window} {}", args.candor_flags))?;
+        let ours = run(
+            env!("CARGO_BIN_EXE_candor").as_ref(),
+            format!("serve --ctx {window} --spec-type none {}", args.candor_flags),
+        )?;
         let run_peer = |settings| run(peer, format!("--ctx-size {window} {settings} {}", args.peer_flags));
         let mut theirs = run_peer(PEER_SETTINGS[0])?;
         for settings in PEER_SETTINGS[1..].iter().filter(|_| args.best) {

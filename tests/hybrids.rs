@@ -48,7 +48,7 @@ fn recurrent_layers_by_list_by_interval_or_by_default() {
 }
 
 #[test]
-fn prediction_layers_are_skipped() {
+fn prediction_layers_are_not_among_the_models_own() {
     assert_same("qwen35", |file, plain| {
         for Tensor { name, dims, type_id, data } in named(plain, "blk.3.") {
             file.set_tensor(&name.replace("blk.3.", "blk.4."), dims, *type_id, data.clone());

@@ -68,7 +68,13 @@ impl TestModel {
     ) -> Result<TestModel, ModelError> {
         let spec = Spec::read(file, &RopeOverrides::default())?;
         let (groups, pages) = (spec.cache_groups(kv).len(), length.div_ceil(PAGE_TOKENS));
-        let limits = Limits { batch_tokens: length, logit_rows: LOGIT_ROWS, sequences: SEQUENCES, snapshots: 1 };
+        let limits = Limits {
+            batch_tokens: length,
+            logit_rows: LOGIT_ROWS,
+            sequences: SEQUENCES,
+            snapshots: 1,
+            draft_tokens: 0,
+        };
         let rest = spec.layer_count() - leading.iter().map(|(_, layers)| layers).sum::<usize>();
         let (mut stages, mut start, pools) = (Vec::new(), 0, vec![SEQUENCES * pages; groups]);
         for (kind, count) in leading.iter().chain([&(last, rest)]) {
@@ -86,7 +92,7 @@ impl TestModel {
     pub fn forward<const N: usize>(&mut self, slices: [Slice; N]) -> Result<(), ModelError> {
         self.model.forward(&slices.map(|(sequence, positions, outputs)| {
             let (tokens, block_tables) = &self.sequences[sequence];
-            Chunk { sequence, start: positions.start, tokens: &tokens[positions], block_tables, outputs }
+            Chunk { sequence, start: positions.start, tokens: &tokens[positions], block_tables, outputs, drafts: 0 }
         }))
     }
 

@@ -35,6 +35,7 @@ mod perplexity;
 mod plan;
 mod reference;
 mod rope_keys;
+mod speculation;
 mod stages;
 mod templates;
 mod tokenize;

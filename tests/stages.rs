@@ -61,7 +61,8 @@ fn per_layer_embeddings_stay_on_the_host_and_shared_caches_on_one_device() {
 #[test]
 fn any_stage_warms_up_and_stages_must_make_up_the_model() {
     let file = open(&fixture("deepseek4.gguf"));
-    let (described, limits) = (spec(&file), Limits { batch_tokens: 70, logit_rows: 2, sequences: 4, snapshots: 0 });
+    let (described, limits) =
+        (spec(&file), Limits { batch_tokens: 70, logit_rows: 2, sequences: 4, snapshots: 0, draft_tokens: 0 });
     let pages = vec![LoadedStage::warmup_pages(limits, 8); described.cache_groups(KvType::F16).len()];
     let load = |layers| LoadedStage::new(&described, layers, |needs| cpu(2).open(needs, KvType::F16, limits, &pages));
     for layers in [0..1, 1..3, 3..4] {

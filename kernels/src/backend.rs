@@ -7,8 +7,8 @@ use std::ops::Range;
 
 use crate::error::Result;
 use crate::{
-    Attention, CausalConv, Chunk, CompressedKv, ExpertPick, GateActivation, HcWeights, KvCache, Linear, Matrix, Mlp,
-    PageId, RmsNorm, Router, Scan, StateSlot, Vector,
+    Attention, CacheId, CausalConv, Chunk, CompressedKv, ExpertPick, GateActivation, HcWeights, KvCache, Linear,
+    Matrix, Mlp, PageId, RmsNorm, Router, Scan, StateSlot, Vector,
 };
 
 /// One row of activations for each token of the batch. Its width is set by whatever wrote it last.
@@ -102,6 +102,12 @@ pub trait Backend: Send {
     /// Moves each sequence's state on. The inputs are the queries, keys and values in one buffer, then `z`, `beta` and
     /// `alpha`. A selective scan reads no `beta`, and overwrites `z`. `out` differs from them all.
     fn scan(&mut self, scan: &Scan, inputs: [Buffer; 4], out: Buffer);
+
+    /// Keeps the drafts' rows of the buffers that the operation with the state `id` is about to read.
+    fn save_drafts(&mut self, id: CacheId, buffers: &[Buffer]);
+
+    /// Puts them back, in a batch whose chunks are the leading drafts of their sequences' last chunks.
+    fn restore_drafts(&mut self, id: CacheId, buffers: &[Buffer]);
 
     /// The way out of hyper-connections. Turns the logits in `mixes` into the coefficients of [`HcWeights`], and sets
     /// `out = Σᵢ pre[i] · residual[i]`. The three buffers differ.

@@ -18,6 +18,8 @@ pub struct Limits {
     pub sequences: usize,
     /// The copies of recurrent state that are kept beside the sequences' own: some if the model has any, else none.
     pub snapshots: usize,
+    /// The drafts of all its chunks together.
+    pub draft_tokens: usize,
 }
 
 impl Limits {
@@ -43,6 +45,8 @@ pub struct Chunk<'a> {
     pub block_tables: &'a [Vec<PageId>],
     /// How many of the last tokens are output rows, whose logits or hidden states may be read.
     pub outputs: usize,
+    /// How many of the last tokens are drafts, which a state that cannot be rewound does not take in.
+    pub drafts: usize,
 }
 
 impl Chunk<'_> {

@@ -21,6 +21,7 @@ pub(crate) struct ChunkRows {
     /// The position of the first row.
     pub start: usize,
     outputs: usize,
+    pub drafts: usize,
     /// The first block-table entry that is recorded, and where it is in each group's `recorded`.
     first_entry: usize,
     recorded_at: usize,
@@ -29,6 +30,11 @@ pub(crate) struct ChunkRows {
 impl ChunkRows {
     pub fn positions(&self) -> Range<usize> {
         self.start..self.start + self.rows.len()
+    }
+
+    /// Those before its drafts.
+    pub fn certain_rows(&self) -> Range<usize> {
+        self.rows.start..self.rows.end - self.drafts
     }
 
     pub fn output_rows(&self) -> Range<usize> {
@@ -83,6 +89,8 @@ pub(crate) struct FlatBatch {
     places: Vec<(usize, usize)>,
     tokens: Vec<u32>,
     claims: Vec<PageClaim>,
+    /// For each sequence, the places of its last drafts among those of their batch.
+    draft_rows: Vec<Range<usize>>,
 }
 
 /// The most chunks in a batch, and the most block-table entries that are recorded for a group.
@@ -97,6 +105,7 @@ impl FlatBatch {
         let groups = layout.caches.iter().map(|cache| cache.group + 1).max().unwrap_or(0);
         limits.batch_tokens * size_of::<((usize, usize), u32)>()
             + chunks * size_of::<ChunkRows>()
+            + limits.sequences * size_of::<Range<usize>>()
             + entries * (size_of::<PageClaim>() + groups * size_of::<PageId>())
     }
 
@@ -128,6 +137,7 @@ impl FlatBatch {
             places: Vec::with_capacity(limits.batch_tokens),
             tokens: Vec::with_capacity(limits.batch_tokens),
             claims: Vec::with_capacity(entries),
+            draft_rows: vec![0..0; limits.sequences],
         })
     }
 
@@ -142,14 +152,27 @@ impl FlatBatch {
                 record_pages(chunks, index, group, &mut self.claims)?;
             }
         }
-        let mut recorded_at = 0;
-        for (index, chunk @ &Chunk { sequence, start, outputs, .. }) in chunks.iter().enumerate() {
+        let (mut recorded_at, mut drafted) = (0, 0);
+        for (index, chunk @ &Chunk { sequence, start, outputs, drafts, .. }) in chunks.iter().enumerate() {
             let (first_row, entries) = (self.places.len(), recorded_entries(chunk));
             self.places.extend(chunk.positions().map(|position| (index, position)));
             self.tokens.extend(chunk.tokens);
             let (rows, first_entry) = (first_row..self.places.len(), entries.start);
-            self.chunks.push(ChunkRows { chunk: index, sequence, rows, start, outputs, first_entry, recorded_at });
+            self.chunks.push(ChunkRows {
+                chunk: index,
+                sequence,
+                rows,
+                start,
+                outputs,
+                drafts,
+                first_entry,
+                recorded_at,
+            });
             recorded_at += entries.len();
+            if drafts > 0 {
+                self.draft_rows[sequence] = drafted..drafted + drafts;
+                drafted += drafts;
+            }
         }
         Ok(())
     }
@@ -162,7 +185,7 @@ impl FlatBatch {
             let first_row = self.places.len();
             self.tokens.copy_within(chunk.output_rows(), first_row);
             chunk.start += chunk.rows.len() - chunk.outputs;
-            chunk.rows = first_row..first_row + chunk.outputs;
+            (chunk.rows, chunk.drafts) = (first_row..first_row + chunk.outputs, chunk.drafts.min(chunk.outputs));
             self.places.extend(chunk.positions().map(|position| (index, position)));
         }
         self.tokens.truncate(self.places.len());
@@ -182,6 +205,10 @@ impl FlatBatch {
 
     pub fn groups(&self) -> &[Option<GroupUse>] {
         &self.groups
+    }
+
+    pub fn draft_rows(&self, chunk: &ChunkRows) -> Range<usize> {
+        self.draft_rows[chunk.sequence].clone()
     }
 
     /// A row's chunk and position.
@@ -221,12 +248,12 @@ impl FlatBatch {
     }
 }
 
-fn check_limits(chunks: &[Chunk], Limits { batch_tokens, sequences, .. }: Limits) -> Result<()> {
+fn check_limits(chunks: &[Chunk], Limits { batch_tokens, sequences, draft_tokens, .. }: Limits) -> Result<()> {
     let rows: usize = chunks.iter().map(|chunk| chunk.tokens.len()).sum();
     if !(1..=batch_tokens).contains(&rows) {
         fail!("a batch has {rows} tokens, where 1 to {batch_tokens} were planned for");
     }
-    for (index, &Chunk { sequence, tokens, start, outputs, .. }) in chunks.iter().enumerate() {
+    for (index, &Chunk { sequence, tokens, start, outputs, drafts, .. }) in chunks.iter().enumerate() {
         if sequence >= sequences {
             fail!("a batch has sequence {sequence}, where {sequences} were planned for");
         }
@@ -236,11 +263,17 @@ fn check_limits(chunks: &[Chunk], Limits { batch_tokens, sequences, .. }: Limits
         if tokens.is_empty() || outputs > tokens.len() {
             fail!("a chunk has {} tokens and {outputs} outputs", tokens.len());
         }
+        if drafts > tokens.len() {
+            fail!("a chunk has {} tokens and {drafts} drafts", tokens.len());
+        }
         if start.saturating_add(tokens.len()) > MAX_POSITION {
             fail!("a chunk at position {start} goes beyond what the kernels count to");
         }
     }
-    Ok(())
+    match chunks.iter().map(|chunk| chunk.drafts).sum::<usize>() {
+        drafts if drafts > draft_tokens => fail!("a batch has {drafts} drafts, where {draft_tokens} were planned for"),
+        _ => Ok(()),
+    }
 }
 
 fn recorded_entries(chunk: &Chunk) -> Range<usize> {

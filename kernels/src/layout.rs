@@ -1,7 +1,7 @@
 //! What a back end sets aside when it is made, so that no operation has to.
 
 use crate::recurrent::SlotLayout;
-use crate::{Buffer, KvCache, KvType, Limits, RecurrentState};
+use crate::{Buffer, DraftInput, KvCache, KvType, Limits, RecurrentState};
 
 /// The largest things that a back end will be asked to hold for one token. A [`crate::Recorder`] finds them.
 #[derive(Clone, Default)]
@@ -26,6 +26,7 @@ pub struct BackendLayout {
     /// Those that are written to, each once.
     pub caches: Vec<KvCache>,
     pub states: Vec<RecurrentState>,
+    pub draft_inputs: Vec<DraftInput>,
 }
 
 impl BackendLayout {
@@ -51,11 +52,18 @@ impl BackendLayout {
         }
     }
 
+    pub(crate) fn allow_draft_input(&mut self, input: DraftInput) {
+        if !self.draft_inputs.contains(&input) {
+            self.draft_inputs.push(input);
+        }
+    }
+
     /// Makes room for all that `other` has room for.
     pub(crate) fn allow(&mut self, other: &BackendLayout) {
         other.buffers.iter().enumerate().for_each(|(buffer, width)| self.allow_width(Buffer(buffer), *width));
         other.caches.iter().for_each(|cache| self.allow_cache(cache));
         other.states.iter().for_each(|state| self.allow_state(*state));
+        other.draft_inputs.iter().for_each(|input| self.allow_draft_input(*input));
         *self = BackendLayout {
             buffers: std::mem::take(&mut self.buffers),
             embedded: self.embedded.max(other.embedded),
@@ -70,6 +78,7 @@ impl BackendLayout {
             recurrent_dim: self.recurrent_dim.max(other.recurrent_dim),
             caches: std::mem::take(&mut self.caches),
             states: std::mem::take(&mut self.states),
+            draft_inputs: std::mem::take(&mut self.draft_inputs),
         };
     }
 

@@ -7,9 +7,9 @@ use std::ops::Range;
 
 use crate::error::Result;
 use crate::{
-    Activation, Attention, Backend, BackendLayout, Buffer, CausalConv, Chunk, CompressedKv, ExpertPick, Factor, Format,
-    GateActivation, HcWeights, Input, KvCache, Linear, Matrix, Mlp, Output, PageId, RmsNorm, Router, Routing, Scan,
-    StateSlot, Vector, WeightSet,
+    Activation, Attention, Backend, BackendLayout, Buffer, CacheId, CausalConv, Chunk, CompressedKv, DraftInput,
+    ExpertPick, Factor, Format, GateActivation, HcWeights, Input, KvCache, Linear, Matrix, Mlp, Output, PageId,
+    RmsNorm, Router, Routing, Scan, StateSlot, Vector, WeightSet,
 };
 
 /// What some operations need of the back end that runs them.
@@ -212,6 +212,14 @@ impl Backend for Recorder {
         raise(&mut self.layout.recurrent_dim, scan.key_dim.max(scan.value_dim));
         self.output(out, scan.value_heads() * scan.value_dim);
     }
+
+    fn save_drafts(&mut self, id: CacheId, buffers: &[Buffer]) {
+        for &buffer in buffers {
+            self.layout.allow_draft_input(DraftInput { id, buffer, width: self.widths[buffer.0] });
+        }
+    }
+
+    fn restore_drafts(&mut self, _: CacheId, _: &[Buffer]) {}
 
     fn hc_pre(&mut self, residual: Buffer, _: Buffer, weights: &HcWeights, out: Buffer) {
         let width = self.input(Input(residual, None));

@@ -2,7 +2,7 @@
 //!
 //! A back end keeps all its operations' states side by side in a slot. Each running sequence has one, and the rest hold
 //! snapshots. A chunk goes on from its sequence's slot, or from zeros if it starts at position 0. A state cannot be
-//! rewound.
+//! rewound, so it stops before a chunk's drafts.
 
 use std::ops::Range;
 

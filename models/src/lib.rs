@@ -7,6 +7,7 @@
 mod agreement;
 mod arch;
 mod decoder;
+mod draft;
 mod error;
 mod explain;
 pub mod gguf;
@@ -21,9 +22,10 @@ pub mod tokenizer;
 
 pub use agreement::{Agreement, compare_with_config};
 pub use arch::architectures;
+pub use draft::{has_prediction_layer, is_only_prediction_layer};
 pub use error::ModelError;
 pub use explain::explain_rope;
-pub use model::{LoadedStage, Model};
+pub use model::{DraftModel, LoadedStage, Model};
 pub use rope::{RopeOverrides, RopeReport, RopeScaling, mscale};
 pub use spec::{CacheGroup, PagePolicy, Spec};
 pub use stage::PipelineStage;

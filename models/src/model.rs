@@ -34,6 +34,8 @@ impl LoadedStage {
             refuse!("layers {layers:?} part the layers {tied:?}, which share caches");
         }
         layers.clone().try_for_each(|index| check_expert_table(index, &spec.layers[index]))?;
+        let mut draft_layers = spec.draft().into_iter().flat_map(|draft| draft.layers.iter().enumerate());
+        draft_layers.try_for_each(|(index, layer)| check_expert_table(index, layer))?;
         let PipelineStage { layers, needs, .. } = spec.stage(layers);
         needs.weights.materialize();
         Ok(LoadedStage { backend: open(&needs)?, layers })
@@ -54,8 +56,14 @@ impl LoadedStage {
         let decodes = (1..=decodes.min(limits.sequences).min(limits.batch_tokens)).map(|sequences| (sequences, 1));
         for (sequences, count) in decodes.chain([(1, limits.batch_tokens)]) {
             let (tokens, outputs) = (&tokens[..count], count);
-            let chunk =
-                |sequence: usize| Chunk { sequence, tokens, start: 0, block_tables: &tables[sequence], outputs };
+            let chunk = |sequence: usize| Chunk {
+                sequence,
+                tokens,
+                start: 0,
+                block_tables: &tables[sequence],
+                outputs,
+                drafts: 0,
+            };
             let chunks: Vec<_> = (0..sequences).map(chunk).collect();
             self.forward(spec, &chunks, &earlier[..sequences * count * width])?;
             if self.layers.end == spec.layers.len() {
@@ -92,6 +100,8 @@ pub struct Model {
     spec: Spec,
     /// At least one.
     stages: Vec<LoadedStage>,
+    /// The input of a prediction layer.
+    joined: Vec<f32>,
 }
 
 impl Model {
@@ -102,16 +112,17 @@ impl Model {
             let ranges: Vec<_> = stages.iter().map(|stage| &stage.layers).collect();
             refuse!("stages of layers {ranges:?} are not the model's {} in order", spec.layers.len());
         }
-        Ok(Model { spec, stages })
+        Ok(Model { spec, stages, joined: Vec::new() })
+    }
+
+    pub fn spec(&self) -> &Spec {
+        &self.spec
     }
 
     /// Runs a batch, which leaves its keys and values in the chunks' pages. Its output rows are numbered across the
     /// chunks, and each may then be read as logits, as a hidden state, as both or not at all.
     pub fn forward(&mut self, chunks: &[Chunk]) -> Result<()> {
-        let vocab = self.spec.vocab();
-        if let Some(token) = chunks.iter().flat_map(|chunk| chunk.tokens).find(|token| **token as usize >= vocab) {
-            refuse!("token {token} is outside the model's {vocab} embeddings");
-        }
+        check_tokens(&self.spec, chunks)?;
         let mut carried: &[f32] = &[];
         for stage in &mut self.stages {
             carried = stage.forward(&self.spec, chunks, carried)?;
@@ -132,6 +143,21 @@ impl Model {
         Ok(decoder::hidden_states(self.stages[last].backend.as_mut(), &self.spec, outputs)?)
     }
 
+    /// Makes some of the last batch's drafts part of their sequences. Each chunk has the first few of one's. The
+    /// batch's outputs can no longer be read.
+    pub fn accept_drafts(&mut self, chunks: &[Chunk]) -> Result<()> {
+        for LoadedStage { layers, backend } in self.stages.iter_mut().filter(|_| !self.spec.rewinds()) {
+            decoder::accept_drafts(backend.as_mut(), &self.spec.layers[layers.clone()], chunks)?;
+        }
+        Ok(())
+    }
+
+    /// The draft, if the spec has one. Its batches take the place of the model's own last one.
+    pub fn draft(&mut self) -> Option<DraftModel<'_>> {
+        let (spec, backend) = (self.spec.draft()?, self.stages.last_mut()?.backend.as_mut());
+        Some(DraftModel { spec, backend, joined: &mut self.joined })
+    }
+
     /// Copies the recurrent state of every layer.
     pub fn copy_state(&mut self, from: StateSlot, to: StateSlot) -> Result<()> {
         Ok(self.stages.iter_mut().try_for_each(|stage| stage.backend.copy_state(from, to))?)
@@ -140,5 +166,47 @@ impl Model {
     pub fn copy_page(&mut self, group: usize, from: PageId, to: PageId) -> Result<()> {
         self.stages.iter_mut().for_each(|stage| stage.backend.copy_page(group, from, to));
         Ok(())
+    }
+}
+
+fn check_tokens(spec: &Spec, chunks: &[Chunk]) -> Result<()> {
+    match chunks.iter().flat_map(|chunk| chunk.tokens).find(|token| **token as usize >= spec.vocab()) {
+        Some(token) => refuse!("token {token} is outside the model's {} embeddings", spec.vocab()),
+        None => Ok(()),
+    }
+}
+
+/// A model's draft model or prediction layer, with the methods of a [`Model`].
+pub struct DraftModel<'a> {
+    spec: &'a Spec,
+    backend: &'a mut dyn Backend,
+    joined: &'a mut Vec<f32>,
+}
+
+impl<'a> DraftModel<'a> {
+    /// For each token, a prediction layer reads the `hidden` state of the one before it.
+    pub fn forward(self, chunks: &[Chunk], hidden: &[f32]) -> Result<()> {
+        let DraftModel { spec, backend, joined } = self;
+        check_tokens(spec, chunks)?;
+        joined.clear();
+        if let Some(input) = &spec.prediction_input {
+            let tokens = || chunks.iter().flat_map(|chunk| chunk.tokens);
+            if hidden.len() != tokens().count() * spec.hidden_size() {
+                refuse!("{} values are not a hidden state for each of {} tokens", hidden.len(), tokens().count());
+            }
+            joined.reserve_exact(2 * hidden.len());
+            for (token, hidden) in tokens().zip(hidden.chunks(spec.hidden_size())) {
+                input.join(&spec.embedding, *token, hidden, joined);
+            }
+        }
+        Ok(decoder::forward(backend, spec, 0..spec.layers.len(), chunks, joined)?)
+    }
+
+    pub fn logits(self, outputs: Range<usize>) -> Result<&'a mut [f32]> {
+        Ok(decoder::logits(self.backend, self.spec, outputs)?)
+    }
+
+    pub fn hidden_states(self, outputs: Range<usize>) -> Result<&'a mut [f32]> {
+        Ok(decoder::hidden_states(self.backend, self.spec, outputs)?)
     }
 }

@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 use candor_kernels::RmsNorm;
 
 use crate::arch;
+use crate::draft::is_only_prediction_layer;
 use crate::error::{ModelError, Result, refuse};
 use crate::gguf::Gguf;
 use crate::keys::Keys;
@@ -14,13 +15,18 @@ use crate::spec::{ANY, Block, HyperConnection, PerLayerEmbeddings, Spec, Tensors
 
 impl Spec {
     pub fn read(file: &Gguf, rope: &RopeOverrides) -> Result<Spec> {
-        Spec::read_unnamed(file, rope)
-            .map_err(|error| ModelError::Refused(format!("{}: {error}", file.path().display())))
+        Spec::read_unnamed(file, rope, 0).map_err(blame(file))
     }
 
-    fn read_unnamed(file: &Gguf, flags: &RopeOverrides) -> Result<Spec> {
+    /// Its caches are numbered from `cache_count` on.
+    pub(crate) fn read_unnamed(file: &Gguf, flags: &RopeOverrides, mut cache_count: usize) -> Result<Spec> {
         if let Some(what) = file.metadata().companion() {
             refuse!("this is not a model, but {what}");
+        }
+        if is_only_prediction_layer(file) {
+            refuse!(
+                "this is not a model, but the prediction layer of one; serve that model, and give this file to -md"
+            );
         }
         let keys = Keys::new(file.metadata())?;
         let architecture = arch::find(keys.architecture)?;
@@ -51,7 +57,7 @@ impl Spec {
         let epsilon = keys.required(name, keys.number(name)?.or(architecture.epsilon))? as f32;
 
         let embedding = tensors.matrix("token_embd.weight", [1, ANY, width])?;
-        let (mut layers, mut cache_count) = (Vec::new(), 0);
+        let mut layers = Vec::new();
         for index in 0..count {
             let sliding_window = architecture.sliding_window(keys, index)?;
             let (tensors, positions, cache_count) = (&mut tensors, &mut positions, &mut cache_count);
@@ -105,27 +111,34 @@ impl Spec {
             made_bytes: tensors.made_bytes,
             groups,
             embedding,
+            shares_embedding: false,
             embedding_scale: scales.embedding as f32,
             per_layer_embeddings,
+            prediction_input: None,
             layers,
+            cache_count,
             output_hc,
             output_norm,
             output,
             logit_cap: scales.logit_cap.map(|cap| cap as f32),
+            draft: None,
             layer_needs: OnceLock::new(),
         })
     }
 }
 
+/// Puts a file's name before a refusal.
+pub(crate) fn blame(file: &Gguf) -> impl Fn(ModelError) -> ModelError {
+    |error| ModelError::Refused(format!("{}: {error}", file.path().display()))
+}
+
 fn skip_known_unused(tensors: &mut Tensors, prediction_layers: Range<usize>) {
     let layer_of = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse::<usize>().ok();
     let is_predictor = |name: &str| layer_of(name).is_some_and(|layer| prediction_layers.contains(&layer));
-    let predictors = tensors.skip(|name| is_predictor(name) || name.starts_with("mtp."));
+    tensors.skip(|name| is_predictor(name) || name.starts_with("mtp."));
     let towers =
         tensors.skip(|name| ["v.", "mm.", "a.", "model.vision_tower."].iter().any(|prefix| name.starts_with(prefix)));
-    for (count, what) in [(predictors, "multi-token prediction"), (towers, "images or audio")] {
-        if count > 0 {
-            tracing::info!("skipping {count} tensors for {what}, which text generation does not use");
-        }
+    if towers > 0 {
+        tracing::info!("skipping {towers} tensors for images or audio, which text generation does not use");
     }
 }

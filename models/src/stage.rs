@@ -24,13 +24,21 @@ impl PipelineStage {
 }
 
 impl Spec {
-    /// It reads no weight. Each layer is recorded only once, as a plan weighs thousands of stages.
+    /// The last layer brings the draft with it. It reads no weight.
     pub fn stage(&self, layers: Range<usize>) -> PipelineStage {
+        self.stage_with(layers, true)
+    }
+
+    /// Each layer is recorded only once, as a plan weighs thousands of stages.
+    pub fn stage_with(&self, layers: Range<usize>, draft: bool) -> PipelineStage {
         let each_layer = || {
             let record = |layer| self.record(layer..layer + 1).expect("a recorder refuses nothing");
-            (0..self.layers.len()).map(record).collect()
+            let draft = self.draft().map(|draft| draft.stage(0..draft.layers.len()).needs);
+            (0..self.layers.len()).map(record).chain(draft).collect()
         };
-        let needs = BackendNeeds::union(&self.layer_needs.get_or_init(each_layer)[layers.clone()]);
+        let all = self.layer_needs.get_or_init(each_layer);
+        let has_draft = draft && !layers.is_empty() && layers.end == self.layers.len();
+        let needs = BackendNeeds::union(&all[layers.start..if has_draft { all.len() } else { layers.end }]);
         PipelineStage { layers, needs, policies: self.groups.clone() }
     }
 
@@ -43,7 +51,7 @@ impl Spec {
     fn record(&self, layers: Range<usize>) -> Result<BackendNeeds, DeviceError> {
         let mut recorder = Recorder::default();
         for outputs in [2, 1] {
-            let chunk = Chunk { sequence: 0, tokens: &[0; 2], start: 0, block_tables: &[], outputs };
+            let chunk = Chunk { sequence: 0, tokens: &[0; 2], start: 0, block_tables: &[], outputs, drafts: 0 };
             decoder::forward(&mut recorder, self, layers.clone(), &[chunk], &[])?;
             if layers.end < self.layers.len() {
                 break;

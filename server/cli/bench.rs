@@ -176,7 +176,14 @@ impl Bench {
             let tokens = self.tokens(streams);
             let each = tokens.chunks(1).zip(&self.runner.tables).enumerate();
             let chunks: Vec<_> = each
-                .map(|(sequence, (tokens, block_tables))| Chunk { sequence, tokens, start, block_tables, outputs: 1 })
+                .map(|(sequence, (tokens, block_tables))| Chunk {
+                    sequence,
+                    tokens,
+                    start,
+                    block_tables,
+                    outputs: 1,
+                    drafts: 0,
+                })
                 .collect();
             self.runner.model.forward(&chunks)?;
             for first in (0..streams).step_by(self.runner.limits.logit_rows) {

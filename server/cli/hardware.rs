@@ -4,14 +4,15 @@ use std::error::Error;
 
 use candor_kernels::cuda::NoGpu;
 use candor_kernels::{Tier, default_threads};
+use candor_models::gguf::Gguf;
 use candor_models::tokenizer::Tokenizer;
-use candor_models::{LoadedStage, ModelError};
+use candor_models::{LoadedStage, ModelError, Spec};
 
 use super::model::{DeviceKind, ModelArgs, ModelFile};
 use super::setup::{ModelSummary, Setup};
 use crate::api::WeightsSummary;
 use crate::device::{Assignment, CpuBackends, CpuDevice, CudaDevice, Device};
-use crate::plan::{GpuLayers, LayerKinds, ModelFacts, Plan, Planner};
+use crate::plan::{DraftFacts, GpuLayers, LayerKinds, ModelFacts, Plan, Planner};
 
 pub(super) struct Hardware<'a> {
     model: &'a ModelFile,
@@ -97,18 +98,25 @@ impl<'a> Hardware<'a> {
     }
 
     fn find(args: &ModelArgs, model: &'a ModelFile, may_assume_card: bool) -> Result<Self, String> {
-        let ModelFile { gguf, spec, flags, .. } = model;
+        let ModelFile { gguf, draft, spec, flags, .. } = model;
+        let recurrent = spec.recurrent_layers() + spec.draft().map_or(0, Spec::recurrent_layers);
         let facts = ModelFacts {
             layers: spec.layer_count(),
             tied_layers: spec.tied_layers(),
-            layer_kinds: LayerKinds { recurrent: spec.recurrent_layers(), sharing: spec.sharing_layers() },
+            layer_kinds: LayerKinds { recurrent, sharing: spec.sharing_layers() },
             expert_layers: (0..spec.layer_count()).filter(|&layer| spec.experts(layer).is_some()).collect(),
             trained: spec.trained_context(),
             scaled: spec.scaled_context(),
             logits: spec.vocab(),
             vocabulary_bytes: Tokenizer::resident_bytes(gguf.metadata()),
-            bytes_in_memory: gguf.bytes_in_memory(),
+            bytes_in_memory: gguf.bytes_in_memory() + draft.as_ref().map_or(0, Gguf::bytes_in_memory),
             rope: spec.rope().to_vec(),
+            draft: spec.draft().map(|own| DraftFacts {
+                file: draft.as_ref().unwrap_or(gguf).path().file_name().unwrap_or_default().display().to_string(),
+                is_prediction_layer: own.is_prediction_layer(),
+                weights_bytes: own.weights_bytes(),
+                hidden_bytes: u64::from(own.is_prediction_layer()) * (own.hidden_size() * size_of::<f32>()) as u64,
+            }),
         };
         let (threads, tier) = (args.threads.unwrap_or_else(default_threads), args.cpu_tier.unwrap_or_else(Tier::best));
         let backends = CpuBackends::new(threads, tier);

@@ -18,6 +18,7 @@ mod runner;
 mod sampling;
 mod serve;
 mod setup;
+mod speculation;
 mod synth;
 mod tokenize;
 mod window;

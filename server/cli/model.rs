@@ -14,7 +14,9 @@ use tracing::subscriber::NoSubscriber;
 use super::experts::{ExpertArgs, ExpertRules};
 use super::hardware::Hardware;
 use super::key_override::KeyOverride;
+use super::speculation::{DraftReading, Opener, SpeculationArgs};
 use super::window::{self, Asked, context, tokens};
+use crate::engine::Speculation;
 use crate::plan::{Context, GpuLayers, PlanFlags};
 
 const USUAL_PARALLEL: usize = 4;
@@ -123,6 +125,8 @@ pub(super) enum DeviceKind {
 pub(super) struct ModelFile {
     pub source: Resolved,
     pub gguf: Gguf,
+    /// The file of the spec's draft, if that is another.
+    pub draft: Option<Gguf>,
     pub spec: Spec,
     pub flags: PlanFlags,
     pub expert_rules: ExpertRules,
@@ -136,17 +140,23 @@ impl ModelFile {
 
 impl ModelArgs {
     /// The model, without the weights if they have yet to be downloaded.
-    pub fn preview(&self) -> Result<ModelFile, Box<dyn Error>> {
+    pub fn preview(&self, speculation: &SpeculationArgs) -> Result<ModelFile, Box<dyn Error>> {
         let (source, asked) = self.resolve()?;
-        self.read(source.preview()?, source, asked).inspect(ModelFile::warn)
+        let file = self.read(source.preview()?, source, asked).inspect(ModelFile::warn)?;
+        self.with_draft(file, Some(speculation), Resolved::preview)
+    }
+
+    /// For the commands that measure the model alone.
+    pub fn open(&self) -> Result<ModelFile, Box<dyn Error>> {
+        self.open_with(None)
     }
 
     /// A model on the hub is downloaded only once its header has shown that it would run.
-    pub fn open(&self) -> Result<ModelFile, Box<dyn Error>> {
+    pub fn open_with(&self, speculation: Option<&SpeculationArgs>) -> Result<ModelFile, Box<dyn Error>> {
         let (mut source, asked) = self.resolve()?;
         if let Some(outline) = source.outline()? {
             let trial = || -> Result<Resolved, Box<dyn Error>> {
-                let file = self.read(outline, source, asked)?;
+                let file = self.with_draft(self.read(outline, source, asked)?, speculation, Resolved::preview)?;
                 Tokenizer::new(file.gguf.metadata())?;
                 Hardware::estimate(self, &file)?;
                 Ok(file.source)
@@ -154,7 +164,18 @@ impl ModelArgs {
             // What it has to say is said again of the real file.
             source = tracing::subscriber::with_default(NoSubscriber::default(), trial)?;
         }
-        self.read(source.open()?, source, asked).inspect(ModelFile::warn)
+        self.with_draft(self.read(source.open()?, source, asked).inspect(ModelFile::warn)?, speculation, Resolved::open)
+    }
+
+    fn with_draft(
+        &self,
+        mut file: ModelFile,
+        speculation: Option<&SpeculationArgs>,
+        open: Opener,
+    ) -> Result<ModelFile, Box<dyn Error>> {
+        let reading =
+            DraftReading { open, offline: self.offline, model: &self.model, rope: self.rope(file.flags.context) };
+        speculation.map_or(Ok(()), |speculation| speculation.apply(&mut file, &reading)).map(|()| file)
     }
 
     fn resolve(&self) -> Result<(Resolved, Asked), Box<dyn Error>> {
@@ -187,12 +208,13 @@ impl ModelArgs {
             needs_card: matches!(self.device, DeviceKind::Cuda(_)),
             kv: self.kv_type,
             parallel: self.parallel.unwrap_or(USUAL_PARALLEL),
+            speculation: Speculation::OFF,
             page_weights: self.page_weights,
             memory_limit: self.memory_limit.map(|size| size.0),
             assume_memory: self.assume_memory.map(|size| size.0),
             assume_host_memory: self.assume_host_memory.map(|size| size.0),
         };
-        Ok(ModelFile { source, gguf, spec, flags, expert_rules })
+        Ok(ModelFile { source, gguf, draft: None, spec, flags, expert_rules })
     }
 
     fn rope(&self, context: Context) -> RopeOverrides {

@@ -19,7 +19,7 @@ pub(super) struct PlanArgs {
 }
 
 pub(super) fn run(PlanArgs { json, serve }: PlanArgs) -> Result<(), Box<dyn Error>> {
-    let model = serve.model.preview()?;
+    let model = serve.model.preview(&serve.speculation)?;
     let (plan, metadata) = (Hardware::estimate(&serve.model, &model)?, model.gguf.metadata());
     serve.sampling.resolve(metadata, &model.source.stored.unwrap_or_default())?;
     serve.api.check_templates(metadata, Tokenizer::new(metadata)?)?;

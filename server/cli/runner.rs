@@ -52,6 +52,6 @@ impl Runner {
 
     /// Runs one batch of the first stream. Its last `outputs` tokens can then be read as logits.
     pub fn forward(&mut self, tokens: &[Token], start: usize, outputs: usize) -> Result<(), ModelError> {
-        self.model.forward(&[Chunk { sequence: 0, tokens, start, block_tables: &self.tables[0], outputs }])
+        self.model.forward(&[Chunk { sequence: 0, tokens, start, block_tables: &self.tables[0], outputs, drafts: 0 }])
     }
 }

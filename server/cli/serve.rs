@@ -12,6 +12,7 @@ use super::hardware::Hardware;
 use super::log::LogArgs;
 use super::model::{ModelArgs, ModelFile};
 use super::sampling::SamplingArgs;
+use super::speculation::SpeculationArgs;
 use crate::api::{self, ApiArgs, LoadedModel, WeightsSummary};
 use crate::engine::Engine;
 use crate::plan::{LimitedBy, Plan};
@@ -27,19 +28,25 @@ pub(super) struct ServeArgs {
     pub sampling: SamplingArgs,
     #[command(flatten)]
     pub log: LogArgs,
+    #[command(flatten)]
+    pub speculation: SpeculationArgs,
 }
 
 pub(super) fn run(args: ServeArgs, listener: TcpListener) -> Result<(), Box<dyn Error>> {
-    api::serve(args.api, listener, move || load(&args.model, &args.sampling))
+    api::serve(args.api, listener, move || load(&args.model, &args.sampling, &args.speculation))
 }
 
-fn load(args: &ModelArgs, sampling: &SamplingArgs) -> Result<LoadedModel, Box<dyn Error>> {
-    let file = args.open()?;
-    let files = file.gguf.watch();
+fn load(
+    args: &ModelArgs,
+    sampling: &SamplingArgs,
+    speculation: &SpeculationArgs,
+) -> Result<LoadedModel, Box<dyn Error>> {
+    let file = args.open_with(Some(speculation))?;
+    let files = file.draft.iter().fold(file.gguf.watch(), |files, draft| files.and(draft.watch()));
     let (hardware, plan) = Hardware::measure(args, &file)?;
     log_decision(&plan);
     let stages = hardware.open(&plan, plan.pool_sizes.groups.iter().map(|group| group.pages).collect())?;
-    let ModelFile { source: Resolved { name, stored, .. }, gguf, spec, .. } = file;
+    let ModelFile { source: Resolved { name, stored, .. }, gguf, spec, flags, .. } = file;
     let path = gguf.path().to_owned();
     let (metadata, weights, stored) = (gguf.metadata().clone(), WeightsSummary::of(&gguf), stored.unwrap_or_default());
     let sampling = sampling.resolve(&metadata, &stored)?;
@@ -54,6 +61,7 @@ fn load(args: &ModelArgs, sampling: &SamplingArgs) -> Result<LoadedModel, Box<dy
         &plan.pool_sizes,
         plan.limits,
         plan.prefill_beside_decodes,
+        flags.speculation,
     )?;
     let vocabulary = tokenizer.len().min(embeddings);
     Ok(LoadedModel { name, path, files, plan, engine, tokenizer, vocabulary, metadata, weights, sampling, stored })

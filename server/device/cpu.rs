@@ -95,11 +95,16 @@ impl Device for CpuDevice<'_> {
 
     /// The host keeps the embeddings even when it has no layer.
     fn footprint(&self, layers: Range<usize>, kv: KvType, limits: Limits) -> Footprint {
-        let (spec, stage, threads) = (self.spec, self.spec.stage(layers.clone()), self.backends.threads);
+        let (spec, threads, drafts) = (self.spec, self.backends.threads, limits.draft_tokens > 0);
+        let stage = spec.stage_with(layers.clone(), drafts);
+        let specs = [spec].into_iter().chain(spec.draft().filter(|_| drafts));
         let (part, scratch) = (stage.needs.weights.bytes(), cpu::scratch_bytes(&stage.needs.layout, limits, threads));
         let whole = layers.len() == spec.layer_count();
         Footprint {
-            weights_bytes: if whole { spec.weights_bytes() } else { spec.host_weights_bytes() + part },
+            weights_bytes: match whole {
+                true => specs.map(Spec::weights_bytes).sum(),
+                false => specs.map(Spec::host_weights_bytes).sum::<u64>() + part,
+            },
             scratch_bytes: if layers.is_empty() { 0 } else { scratch as u64 },
             host_experts_scratch_bytes: cpu::scratch_bytes(&self.experts_layout, limits, threads) as u64,
             groups: stage.cache_groups(kv),

@@ -142,7 +142,7 @@ impl Device for CudaDevice<'_> {
     }
 
     fn footprint(&self, layers: Range<usize>, kv: KvType, limits: Limits) -> Footprint {
-        let stage = self.spec.stage(layers);
+        let stage = self.spec.stage_with(layers, limits.draft_tokens > 0);
         let groups = stage.cache_groups(kv);
         Footprint {
             weights_bytes: cuda::weights_bytes(&stage.needs.weights),
@@ -155,7 +155,10 @@ impl Device for CudaDevice<'_> {
             overhead_is_estimate: self.estimated,
             overhead_purpose: "the context, kernels and graphs",
             table_bytes_per_page: (groups.len() * cuda::table_bytes_per_page(limits)) as u64,
-            host_bytes: HOST_BYTES + (limits.logit_rows * self.spec.vocab() * size_of::<f32>()) as u64,
+            host_bytes: HOST_BYTES
+                + (limits.logit_rows
+                    * self.spec.vocab().max(self.spec.draft().map_or(0, Spec::vocab))
+                    * size_of::<f32>()) as u64,
             groups,
         }
     }

@@ -35,7 +35,7 @@ pub(crate) trait Device {
     /// The most tokens of prompts in a step that running replies wait for, if the whole model is here.
     fn prefill_beside_decodes(&self) -> usize;
 
-    /// With the layers' experts.
+    /// With the layers' experts and, if the limits allow drafts, with the draft that the last layer brings.
     fn footprint(&self, layers: Range<usize>, kv: KvType, limits: Limits) -> Footprint;
 
     /// What a card saves, or the host spends, when one layer's experts are on the host and the rest of it on a card.

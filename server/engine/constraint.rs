@@ -24,6 +24,8 @@ const MASK_FUEL: u64 = 1_000_000;
 const TOKENS_PER_MASK: usize = 256;
 /// What the parser may consider at one place, and for one mask. They allow for the widest schema that is accepted.
 const MAX_ITEMS: (usize, usize) = (40_000, 500_000);
+/// A grammar that forces more text than this at once is not asked again, as that takes as long each time.
+const MAX_FORCED_BYTES: usize = 4096;
 /// The longest token that llguidance can index.
 const MAX_TOKEN_BYTES: usize = 1024;
 
@@ -60,7 +62,8 @@ impl GrammarCompiler {
         let matcher = |lark: String| self.matcher(&lark, depth);
         let (whole, direct) = (matcher(whole)?, direct.map(matcher).transpose()?);
         // The order is only a preference, so a reply can do without it.
-        Ok(Constraint { matcher: whole, direct, ordered: ordered.and_then(|ordered| matcher(ordered).ok()), tokens: 0 })
+        let ordered = ordered.and_then(|ordered| matcher(ordered).ok());
+        Ok(Constraint { matcher: whole, direct, ordered, scout: None, may_scout: true, tokens: 0 })
     }
 
     /// A short pattern can take much memory, in proportion to its fuel. So a grammar gets more fuel only if it needs it.
@@ -114,6 +117,9 @@ pub(crate) struct Constraint {
     /// Each follows its part of the [`Grammar`] until the reply leaves that.
     direct: Option<Matcher>,
     ordered: Option<Matcher>,
+    /// A copy that is asked what the grammar forces. It shares no lexer, so asking cannot use up the reply's fuel.
+    scout: Option<Matcher>,
+    may_scout: bool,
     tokens: usize,
 }
 
@@ -131,17 +137,31 @@ impl Constraint {
         self.tokens += 1;
         if self.tokens.is_multiple_of(TOKENS_PER_MASK) {
             // A fault stays, and shows below.
-            let matchers = [&mut self.matcher].into_iter().chain(&mut self.direct).chain(&mut self.ordered);
+            let matchers =
+                [&mut self.matcher].into_iter().chain(&mut self.direct).chain(&mut self.ordered).chain(&mut self.scout);
             matchers.for_each(|matcher| _ = matcher.compute_mask_or_eos());
         }
         let mut token = draw(logits);
         if !takes(&mut self.matcher, token)? {
             token = self.steer(logits, draw)?;
         }
-        for part in [&mut self.direct, &mut self.ordered] {
+        for part in [&mut self.direct, &mut self.ordered, &mut self.scout] {
             part.take_if(|part| takes(part, token) != Ok(true));
         }
         Ok(token)
+    }
+
+    /// Up to `most` tokens that spell text which the grammar, or its preferred order, leaves no choice about.
+    pub(super) fn forced_tokens(&mut self, most: usize) -> Vec<Token> {
+        if !self.may_scout {
+            return Vec::new();
+        }
+        let scout = self.scout.get_or_insert_with(|| self.ordered.as_ref().unwrap_or(&self.matcher).deep_clone());
+        let text = scout.compute_ff_bytes();
+        let tokens = scout.tok_env().map(|vocabulary| vocabulary.tok_trie().greedy_tokenize(&text)).unwrap_or_default();
+        self.may_scout = text.len() <= MAX_FORCED_BYTES && !scout.is_error();
+        self.scout.take_if(|_| !self.may_scout);
+        tokens[..most.min(tokens.len())].to_vec()
     }
 
     fn steer(

@@ -154,13 +154,29 @@ impl Generation {
         self.outbox.iter().for_each(|outbox| outbox.keep(bytes));
     }
 
-    /// Notes that tokens from `position` on are about to be computed. The first time, those before were cached.
-    pub fn computing_from(&mut self, position: usize) {
+    /// Notes that tokens from `position` on are about to be computed, with so many drafts. The first time, those
+    /// before were cached.
+    pub fn computing(&mut self, position: usize, drafts: usize) {
+        self.stats.drafts += drafts;
         if self.started.is_none() {
             self.started = Some(Instant::now());
             (self.stats.cached_tokens, self.stats.queue_time) = (position, self.submitted.elapsed());
             self.keep(if self.stream { 0 } else { (UNSTREAMED_BATCH * EVENT_BYTES) as isize }, true);
         }
+    }
+
+    pub fn count_accepted_draft(&mut self) {
+        self.stats.accepted_drafts += 1;
+    }
+
+    /// Up to `most` tokens that the reply must go on with, as far as that is known.
+    pub fn forced_tokens(&mut self, most: usize) -> Vec<Token> {
+        let Some(constraint) = self.constraint.as_mut().filter(|_| self.forced.is_empty()) else {
+            return self.forced.iter().take(most).copied().collect();
+        };
+        let (tokens, growth) = heap::growth(|| Arc::make_mut(constraint).forced_tokens(most));
+        self.keep(growth - size_of_val(&tokens[..]) as isize, false);
+        tokens
     }
 
     /// Whether the logits at `position` are those of a token of the prompt.

@@ -137,6 +137,9 @@ pub(crate) struct JobStats {
     /// Those of the completion tokens that were reasoning.
     pub reasoning_tokens: usize,
     pub reached_reasoning_budget: bool,
+    /// Drafts that were computed, and those of them that spared a step.
+    pub drafts: usize,
+    pub accepted_drafts: usize,
     /// From being submitted to leaving the queue.
     pub queue_time: Duration,
     /// From leaving the queue to the first token.

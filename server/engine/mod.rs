@@ -1,15 +1,17 @@
 //! Runs many jobs on one model, on one thread of its own.
 //!
-//! An [`Engine`] takes a request's [`Job`]s and returns a stream of [`Event`]s. Behind it, the `worker` runs the steps
+//! An [`Engine`] takes a request's [`Job`]s and returns a stream of [`Event`]s. Behind it, the `worker` runs each `step`
 //! that the `scheduler` plans. The scheduler gets pages from the `cache`, which is a `pool` for each group of layers,
 //! with the [`PoolSizes`] of the plan, and a `prefix` tree over them. On that hang `snapshots` of recurrent state,
 //! taken at a sequence's `stops`. Each job's `generation` turns logits into tokens, with the `sampler` and the
-//! `constraint`, and those into events for its `outbox`.
+//! `constraint`, and those into events for its `outbox`. `speculation` adds drafts to a step. The model is behind the
+//! trait in `forward`.
 
 mod cache;
 mod constraint;
 mod dry;
 mod filters;
+mod forward;
 mod generation;
 mod job;
 pub(crate) mod logits;
@@ -23,7 +25,9 @@ mod scheduler;
 #[cfg(test)]
 mod simulation;
 mod snapshots;
+mod speculation;
 mod stats;
+mod step;
 mod stops;
 #[cfg(test)]
 mod tests;
@@ -39,6 +43,7 @@ use candor_models::tokenizer::Tokenizer;
 use tokio::sync::watch;
 
 pub(crate) use constraint::{Constraint, GrammarCompiler};
+use forward::Forward;
 pub(crate) use generation::least_token_bytes;
 use generation::{Generation, TokenTable};
 pub(crate) use job::{Branch, CacheScope, Event, FinishReason, Job, JobStats, Logprobs, ReasoningBudget};
@@ -46,8 +51,9 @@ pub(crate) use outbox::{Events, reply_limit};
 pub(crate) use pool_sizes::PoolSizes;
 pub(crate) use prefix::common_prefix;
 pub(crate) use sampling::{SamplerKind, Sampling};
+pub(crate) use speculation::{LONGEST_DRAFT, Speculation};
 pub(crate) use stats::EngineStats;
-use worker::{Forward, Submission, Worker};
+use worker::{Submission, Worker};
 
 use crate::allowance::Holding;
 use crate::output::GRAMMAR_STACK_BYTES;
@@ -70,8 +76,9 @@ impl Engine {
         pool_sizes: &PoolSizes,
         limits: Limits,
         prefill_beside_decodes: usize,
+        speculation: Speculation,
     ) -> io::Result<Self> {
-        Self::spawn(Worker::new((model, files), tokenizer, pool_sizes, limits, prefill_beside_decodes))
+        Self::spawn(Worker::new((model, files), tokenizer, pool_sizes, limits, prefill_beside_decodes, speculation))
     }
 
     fn spawn<M, V>(worker: Worker<M, V>) -> io::Result<Self>

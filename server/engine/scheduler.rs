@@ -11,16 +11,16 @@
 //! With recurrent state, a chunk also ends wherever a snapshot is to be taken.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 
 use candor_kernels::{Chunk, Limits, PAGE_TOKENS, StateSlot};
 use candor_models::Token;
 
-use super::cache::{CacheCopy, KvCacheManager, PrefixMatch, SequencePages};
+use super::cache::{KvCacheManager, PrefixMatch, SequencePages};
 use super::job::{Branch, CacheScope};
 use super::pool_sizes::PoolSizes;
 use super::prefix::common_prefix;
 use super::stats::EngineStats;
+use super::step::{Phase, ScheduledChunk, Step};
 use super::stops::{Stop, Stops};
 
 /// A request starts only if everyone then has room to generate this many tokens, so that it is not preempted at once.
@@ -68,18 +68,11 @@ struct Running<R> {
     id: usize,
     pages: SequencePages,
     phase: Phase,
+    has_run: bool,
     /// None unless it has recurrent state that may be cached.
     stops: Option<Stops>,
     /// Whether its recurrent state has taken in tokens that were not kept, so that it must start again.
     overshot: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Phase {
-    /// The sequence has yet to compute the tokens that it started with, or resumed with.
-    Prefill,
-    /// It computes the tokens that its last step accepted.
-    Decode,
 }
 
 impl<R> Running<R> {
@@ -110,32 +103,6 @@ impl<R> Running<R> {
         cache.close(self.pages, &self.sequence.tokens);
         self.sequence
     }
-}
-
-/// One sequence's part of a step.
-#[derive(Debug)]
-pub(super) struct ScheduledChunk {
-    slot: usize,
-    pub phase: Phase,
-    /// The positions to compute.
-    pub positions: Range<usize>,
-    /// The trailing ones whose logits are needed.
-    pub outputs: Range<usize>,
-}
-
-/// What came of a chunk.
-pub(super) struct Commit {
-    /// How many of its positions, from the first, stay in the cache.
-    pub kept: usize,
-    /// The tokens to add to the sequence.
-    pub accepted: Vec<Token>,
-}
-
-/// Copies, and then one forward pass if there are any chunks.
-#[derive(Debug)]
-pub(super) struct Step {
-    pub copies: Vec<CacheCopy>,
-    pub chunks: Vec<ScheduledChunk>,
 }
 
 pub(super) struct Scheduler<R> {
@@ -287,8 +254,17 @@ impl<R> Scheduler<R> {
         let (matched, is_cached) = (found.matched, sequence.scope.is_some());
         let pages = self.cache.open(found, StateSlot(id), is_cached);
         let stops = (is_cached && self.limits.has_state()).then(|| Stops::new(pages.computed(), &sequence.branches));
-        let mut running =
-            Running { arrival, request, sequence, id, pages, phase: Phase::Prefill, stops, overshot: false };
+        let mut running = Running {
+            arrival,
+            request,
+            sequence,
+            id,
+            pages,
+            phase: Phase::Prefill,
+            has_run: false,
+            stops,
+            overshot: false,
+        };
         if let Some(stops) = &mut running.stops {
             let (start, stop) = stops.reached();
             stops.add_fork(matched, start);
@@ -340,38 +316,65 @@ impl<R> Scheduler<R> {
         let wanted = running.pending().min(most).min(running.next_stop().map_or(most, |stop| stop - start));
         let end = start + self.cache.grow(&mut running.pages, wanted);
         let outputs = running.sequence.next_output.clamp(start, end)..end;
-        ScheduledChunk { slot, phase: running.phase, positions: start..end, outputs }
+        let (id, phase, all) = (running.id, running.phase, &running.sequence.tokens);
+        let (is_first, tokens) = (!std::mem::replace(&mut running.has_run, true), all[start..end].to_vec());
+        ScheduledChunk { id, phase, is_first, known: all.len(), positions: start..end, tokens, outputs }
     }
 
-    pub fn chunk(&self, work: &ScheduledChunk) -> Chunk<'_> {
-        let Running { sequence, id, pages, .. } = &self.running[work.slot];
-        Chunk {
-            sequence: *id,
-            tokens: &sequence.tokens[work.positions.clone()],
-            start: work.positions.start,
-            block_tables: pages.tables(),
-            outputs: work.outputs.len(),
+    fn slot(&self, work: &ScheduledChunk) -> usize {
+        self.running.iter().position(|running| running.id == work.id).expect("the step's sequences are running")
+    }
+
+    /// Finds pages for up to `wanted` drafts after a decode, and gives how many have one. Each must leave room for the
+    /// token that it gives, and no snapshot may be due. Nobody is preempted for a draft.
+    pub fn reserve(&mut self, work: &ScheduledChunk, wanted: usize) -> usize {
+        let slot = self.slot(work);
+        let running = &mut self.running[slot];
+        if work.phase == Phase::Prefill || work.positions.end < work.known || running.next_stop().is_some() {
+            return 0;
         }
+        let wanted = wanted.min(running.sequence.max_len.saturating_sub(work.known + 1));
+        self.cache.grow(&mut running.pages, work.positions.len() + wanted) - work.positions.len()
+    }
+
+    /// All the tokens of the sequence that `work` belongs to, with no outputs.
+    pub fn whole(&self, work: &ScheduledChunk) -> Chunk<'_> {
+        let Running { sequence, pages, .. } = &self.running[self.slot(work)];
+        Chunk {
+            sequence: work.id,
+            tokens: &sequence.tokens,
+            start: 0,
+            block_tables: pages.tables(),
+            outputs: 0,
+            drafts: 0,
+        }
+    }
+
+    pub fn chunk<'a>(&'a self, work: &'a ScheduledChunk) -> Chunk<'a> {
+        let (outputs, drafts) = (work.outputs.len(), work.drafts().len());
+        Chunk { tokens: &work.tokens, start: work.positions.start, outputs, drafts, ..self.whole(work) }
     }
 
     /// The sequence that `work` belongs to. Once its last position is computed, it needs a new token or retiring.
     pub fn sequence(&mut self, work: &ScheduledChunk) -> &mut Sequence<R> {
-        &mut self.running[work.slot].sequence
+        let slot = self.slot(work);
+        &mut self.running[slot].sequence
     }
 
-    /// Ends a chunk. Positions that are not kept are computed again, unless the sequence is retired. With
-    /// recurrent state, so are all since the last snapshot.
-    pub fn commit(&mut self, work: &ScheduledChunk, Commit { kept, accepted }: Commit) {
-        let running = &mut self.running[work.slot];
+    /// Ends a chunk. So many of its positions, from the first, stay in the cache: drafts among them must have become
+    /// the sequence's own tokens. The others are computed again, unless the sequence is retired. If they are not just
+    /// drafts and there is recurrent state, so are all since the last snapshot.
+    pub fn commit(&mut self, work: &ScheduledChunk, kept: usize) {
+        let slot = self.slot(work);
+        let running = &mut self.running[slot];
         let (Sequence { tokens, next_output, .. }, end) = (&mut running.sequence, work.positions.start + kept);
         self.cache.advance(&mut running.pages, &tokens[..end]);
-        if running.phase == Phase::Prefill && end == tokens.len() {
+        if running.phase == Phase::Prefill && end == work.known {
             running.phase = Phase::Decode;
-            self.cache.checkpoint(&running.pages, tokens);
+            self.cache.checkpoint(&running.pages, &tokens[..end]);
         }
-        tokens.extend(&accepted);
-        *next_output = if accepted.is_empty() { end.max(*next_output) } else { tokens.len() - 1 };
-        running.overshot = self.limits.has_state() && kept < work.positions.len();
+        *next_output = if tokens.len() > work.known { tokens.len() - 1 } else { end.max(*next_output) };
+        running.overshot = self.limits.has_state() && end < work.positions.end.min(work.known);
         if let Some(stop) = running.stops.as_mut().and_then(|stops| stops.arrive(end)) {
             running.snapshot(&mut self.cache, stop);
         }

@@ -1,23 +1,21 @@
-//! The engine thread: it takes jobs in, and runs steps. A step is schedule, compute, sample and commit.
+//! The engine thread: it takes jobs in, and runs steps. A step is schedule, draft, compute, sample and commit.
 
-use std::error::Error;
-use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use candor_kernels::{Chunk, Limits};
-use candor_models::Model;
-use candor_models::gguf::FileWatch;
 use tokio::sync::watch;
 
-use super::cache::CacheCopy;
+use super::forward::{Fault, Forward, ModelRole};
 use super::generation::{Generation, TokenTable};
 use super::logits;
 use super::pool_sizes::PoolSizes;
-use super::scheduler::{Commit, Phase, ScheduledChunk, Scheduler, Sequence, Step};
+use super::scheduler::{Scheduler, Sequence};
+use super::speculation::{Speculation, Speculator};
 use super::stats::EngineStats;
+use super::step::{Phase, ScheduledChunk, Step};
 
 /// How often the engine looks again while every job is paused.
 const PAUSE: Duration = Duration::from_millis(2);
@@ -25,44 +23,11 @@ const PAUSE: Duration = Duration::from_millis(2);
 /// The jobs of one request.
 pub(super) type Submission = Vec<Sequence<Generation>>;
 
-/// Something after which the model's state cannot be trusted.
-pub(super) type Fault = Box<dyn Error>;
-
-/// What the engine needs of a model.
-pub(super) trait Forward {
-    fn copy(&mut self, copy: CacheCopy) -> Result<(), Fault>;
-    fn run(&mut self, chunks: &[Chunk]) -> Result<(), Fault>;
-    /// One row for each of these outputs of the last run, which are numbered across its chunks.
-    fn rows(&mut self, outputs: Range<usize>) -> Result<&mut [f32], Fault>;
-}
-
-/// The files are checked after they have been read, so no token comes of weights that changed meanwhile.
-impl Forward for (Model, FileWatch) {
-    fn copy(&mut self, copy: CacheCopy) -> Result<(), Fault> {
-        Ok(match copy {
-            CacheCopy::Page { group, from, to } => self.0.copy_page(group, from, to),
-            CacheCopy::State { from, to } => self.0.copy_state(from, to),
-        }?)
-    }
-
-    fn run(&mut self, chunks: &[Chunk]) -> Result<(), Fault> {
-        let (model, files) = self;
-        model.forward(chunks)?;
-        Ok(files.check()?)
-    }
-
-    fn rows(&mut self, outputs: Range<usize>) -> Result<&mut [f32], Fault> {
-        let (model, files) = self;
-        let rows = model.logits(outputs)?;
-        files.check()?;
-        Ok(rows)
-    }
-}
-
 pub(super) struct Worker<M, V> {
     pub model: M,
     pub scheduler: Scheduler<Generation>,
     pub stats: Arc<Mutex<EngineStats>>,
+    speculator: Speculator,
     vocabulary: Arc<V>,
     logit_rows: usize,
 }
@@ -74,9 +39,12 @@ impl<M: Forward, V: TokenTable> Worker<M, V> {
         pool_sizes: &PoolSizes,
         limits: Limits,
         prefill_beside_decodes: usize,
+        speculation: Speculation,
     ) -> Self {
         let scheduler = Scheduler::new(pool_sizes, limits, prefill_beside_decodes);
-        let worker = Self { model, scheduler, stats: Arc::default(), vocabulary, logit_rows: limits.logit_rows };
+        let speculator = Speculator::new(speculation, limits, &model, vocabulary.size());
+        let worker =
+            Self { model, scheduler, stats: Arc::default(), speculator, vocabulary, logit_rows: limits.logit_rows };
         worker.publish(&[]);
         worker
     }
@@ -114,25 +82,40 @@ impl<M: Forward, V: TokenTable> Worker<M, V> {
     pub fn step(&mut self) -> Result<bool, Fault> {
         self.scheduler.retire(Generation::is_over);
         self.scheduler.sequences().for_each(|sequence| sequence.is_paused = !sequence.generation.make_room());
-        let step = self.scheduler.schedule();
-        self.publish(&step.chunks);
-        step.copies.iter().try_for_each(|copy| self.model.copy(*copy))?;
-        if step.chunks.is_empty() {
+        let Step { copies, mut chunks } = self.scheduler.schedule();
+        self.publish(&chunks);
+        copies.into_iter().try_for_each(|copy| self.model.copy(copy))?;
+        if chunks.is_empty() {
             return Ok(false);
         }
-        self.compute(&step)?;
-        for (work, commit) in step.chunks.iter().zip(self.sample(&step)?) {
-            self.scheduler.commit(work, commit);
+        self.speculator.draft(&mut self.model, &mut self.scheduler, &mut chunks)?;
+        let start = self.model.now();
+        let ends = self.compute(&chunks)?;
+        let kept = self.sample(&chunks, &ends)?;
+        self.keep(&chunks, &ends, &kept)?;
+        self.speculator.note(&chunks, self.model.now() - start);
+        for (work, kept) in chunks.iter().zip(kept) {
+            self.speculator.follow(&mut self.model, &mut self.scheduler, work, kept)?;
+            self.scheduler.commit(work, kept);
         }
         Ok(true)
     }
 
-    fn compute(&mut self, step: &Step) -> Result<(), Fault> {
-        for work in &step.chunks {
-            self.scheduler.sequence(work).generation.computing_from(work.positions.start);
+    /// Gives where each chunk's outputs end among the batch's.
+    fn compute(&mut self, step: &[ScheduledChunk]) -> Result<Vec<usize>, Fault> {
+        for work in step {
+            self.scheduler.sequence(work).generation.computing(work.positions.start, work.drafts().len());
         }
-        let chunks: Vec<Chunk> = step.chunks.iter().map(|work| self.scheduler.chunk(work)).collect();
-        self.model.run(&chunks)
+        let mut chunks: Vec<Chunk> = step.iter().map(|work| self.scheduler.chunk(work)).collect();
+        if self.speculator.reads_hidden_states() {
+            chunks.iter_mut().for_each(|chunk| chunk.outputs = chunk.tokens.len());
+        }
+        self.model.run(ModelRole::Target, &chunks, &[])?;
+        let next = |end: &mut usize, chunk: &Chunk| {
+            *end += chunk.outputs;
+            Some(*end)
+        };
+        Ok(chunks.iter().scan(0, next).collect())
     }
 
     /// Shows the present state, and counts the work that is about to run.
@@ -149,32 +132,64 @@ impl<M: Forward, V: TokenTable> Worker<M, V> {
         }
     }
 
-    fn sample(&mut self, step: &Step) -> Result<Vec<Commit>, Fault> {
-        let whole = |work: &ScheduledChunk| Commit { kept: work.positions.len(), accepted: Vec::new() };
-        let mut commits: Vec<_> = step.chunks.iter().map(whole).collect();
-        let numbered = step.chunks.iter().enumerate();
-        let outputs: Vec<_> =
-            numbered.flat_map(|(index, work)| work.outputs.clone().map(move |at| (index, at))).collect();
-        for (first, batch) in (0..).step_by(self.logit_rows).zip(outputs.chunks(self.logit_rows)) {
-            let rows = self.model.rows(first..first + batch.len())?;
+    /// Adds the tokens that are drawn to their sequences, and gives how many of each chunk's positions are kept.
+    fn sample(&mut self, step: &[ScheduledChunk], ends: &[usize]) -> Result<Vec<usize>, Fault> {
+        let mut kept: Vec<_> = step.iter().map(|work| work.positions.len() - work.drafts().len()).collect();
+        let outputs = |(index, (work, end)): (usize, (&ScheduledChunk, &usize))| {
+            (end - work.outputs.len()..*end).zip(work.outputs.clone()).map(move |(output, at)| (output, index, at))
+        };
+        let outputs: Vec<_> = step.iter().zip(ends).enumerate().flat_map(outputs).collect();
+        for batch in outputs.chunk_by(|a, b| a.0 + 1 == b.0).flat_map(|run| run.chunks(self.logit_rows)) {
+            let rows = self.model.logits(ModelRole::Target, batch[0].0..batch[0].0 + batch.len())?;
             let width = rows.len() / batch.len();
-            for (row, &(index, position)) in rows.chunks_exact_mut(width).zip(batch) {
-                let (Sequence { tokens, generation, .. }, commit) =
-                    (self.scheduler.sequence(&step.chunks[index]), &mut commits[index]);
+            for (row, &(_, index, position)) in rows.chunks_exact_mut(width).zip(batch) {
+                let (work, kept) = (&step[index], &mut kept[index]);
+                let Sequence { tokens, generation, .. } = self.scheduler.sequence(work);
+                if let Some(nth) = position.checked_sub(work.known) {
+                    // A draft's row counts if that token was drawn, and the row before it counted.
+                    let follows = work.positions.start + *kept == position && !generation.is_over();
+                    if !follows || tokens.get(position) != Some(&work.drafts()[nth]) {
+                        continue;
+                    }
+                    *kept += 1;
+                    generation.count_accepted_draft();
+                }
                 if !logits::all_finite(row) {
                     let seen = position + 1;
                     generation.fail(format!(
                         "the model's logits after {seen} tokens are not finite; its weights may be damaged"
                     ));
-                    commit.kept = 0;
+                    *kept = 0;
                 } else if generation.scores_after(position) {
                     generation.score(row, tokens[position + 1], &*self.vocabulary);
                 } else {
-                    commit.accepted.extend(generation.sample(row, tokens, &*self.vocabulary));
+                    let token = generation.sample(row, tokens, &*self.vocabulary);
+                    tokens.extend(token);
                 }
             }
         }
-        step.chunks.iter().for_each(|work| self.scheduler.sequence(work).generation.send_scores());
-        Ok(commits)
+        step.iter().for_each(|work| self.scheduler.sequence(work).generation.send_scores());
+        Ok(kept)
+    }
+
+    /// Hands the kept positions' hidden states to the speculator, and the accepted drafts to the model's state.
+    fn keep(&mut self, step: &[ScheduledChunk], ends: &[usize], kept: &[usize]) -> Result<(), Fault> {
+        let mut accepted = Vec::new();
+        for ((work, end), &kept) in step.iter().zip(ends).zip(kept) {
+            if self.speculator.reads_hidden_states() {
+                let first = end - work.positions.len();
+                self.speculator.read(&mut self.model, work, first..first + kept)?;
+            }
+            if let Some(count @ 1..) = (work.positions.start + kept).checked_sub(work.known) {
+                accepted.push(Chunk {
+                    tokens: &work.drafts()[..count],
+                    start: work.known,
+                    ..self.scheduler.whole(work)
+                });
+            }
+        }
+        let count: usize = accepted.iter().map(|chunk| chunk.tokens.len()).sum();
+        self.stats.lock().unwrap_or_else(PoisonError::into_inner).decoded += count as u64;
+        if count > 0 { self.model.accept_drafts(&accepted) } else { Ok(()) }
     }
 }

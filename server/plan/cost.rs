@@ -9,7 +9,7 @@ use serde::{Serialize, Serializer};
 use super::inputs::Planner;
 use super::placement::Placement;
 use crate::device::{Device, Footprint, MeasuredBy, Memory};
-use crate::engine::PoolSizes;
+use crate::engine::{LONGEST_DRAFT, PoolSizes};
 
 /// The program's code, its allocator, the template, the log's queue, the stacks of the threads that prepare requests,
 /// and the first 128 connections.
@@ -157,6 +157,7 @@ impl Planner<'_> {
             times(self.model.logits, SAMPLER_BYTES_PER_LOGIT),
             times(pool_pages, PAGE_TOKENS as u64 * BOOKKEEPING_BYTES_PER_TOKEN),
             self.reserved_for_requests(window),
+            self.hidden_state_bytes(limits),
             weights_bytes.saturating_add(kv_bytes) / PAGE_TABLE_SHARE,
             placement.runs.iter().map(driver).max().unwrap_or(0),
             margin_bytes,
@@ -196,6 +197,14 @@ impl Planner<'_> {
     pub(super) fn bytes_per_token(&self) -> u64 {
         let growing = self.groups().into_iter().filter(|group| group.policy.window.is_none());
         growing.map(|group| group.page_bytes / group.policy.stride as u64).sum::<u64>() / PAGE_TOKENS as u64
+    }
+
+    /// For a prediction layer: a batch's hidden states as they are read, gathered and joined to embeddings, and those
+    /// that each sequence may have waiting.
+    fn hidden_state_bytes(&self, limits: Limits) -> u64 {
+        let draft = self.model.draft.as_ref().filter(|_| limits.draft_tokens > 0);
+        let rows = 4 * limits.batch_tokens + limits.sequences * (PAGE_TOKENS + LONGEST_DRAFT + 2);
+        draft.map_or(0, |draft| times(rows, draft.hidden_bytes))
     }
 
     fn reserved_for_requests(&self, window: usize) -> u64 {

@@ -8,7 +8,7 @@ use candor_models::RopeReport;
 use serde::Serialize;
 
 use super::cost::{DevicePlan, expert_bytes};
-use super::inputs::{Context, LayerKinds, Planner};
+use super::inputs::{Context, DraftFacts, LayerKinds, Planner};
 use super::placement::{Offload, Placement, largest, pages};
 use super::planner::{Obstacle, Solution};
 use crate::engine::PoolSizes;
@@ -26,6 +26,7 @@ pub(crate) struct Plan {
     /// The cards that hold layers, in the order of those, and last the host.
     pub devices: Vec<DevicePlan>,
     pub(super) rope: Vec<RopeReport>,
+    pub(super) draft: Option<DraftFacts>,
     pub(super) remedies: Vec<String>,
     #[serde(skip)]
     pub(super) layer_kinds: LayerKinds,
@@ -137,6 +138,7 @@ impl Planner<'_> {
                 snapshots: limits.snapshots,
             },
             rope: self.model.rope.clone(),
+            draft: self.model.draft.clone(),
             remedies,
             layer_kinds: self.model.layer_kinds,
             moved_layers: self.fixed_split().map_or(self.model.layers - split.offloaded, |_| 0),

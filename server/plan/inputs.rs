@@ -7,8 +7,10 @@ use std::rc::Rc;
 
 use candor_kernels::{KvType, Limits};
 use candor_models::RopeReport;
+use serde::Serialize;
 
 use crate::device::{Device, Footprint, MeasuredBy, Memory};
+use crate::engine::Speculation;
 
 /// The most rows of logits that exist at once.
 const LOGIT_ROWS: usize = 32;
@@ -51,6 +53,7 @@ pub(crate) struct PlanFlags {
     pub needs_card: bool,
     pub kv: KvType,
     pub parallel: usize,
+    pub speculation: Speculation,
     /// Whether weights may be left on disk, to be read each time that they are used.
     pub page_weights: bool,
     pub memory_limit: Option<u64>,
@@ -76,6 +79,19 @@ pub(crate) struct ModelFacts {
     /// What the model's files take on a file system such as tmpfs.
     pub bytes_in_memory: u64,
     pub rope: Vec<RopeReport>,
+    pub draft: Option<DraftFacts>,
+}
+
+/// A draft model or a prediction layer. The device with the last layer holds it, and counts it with that layer.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct DraftFacts {
+    /// Its file's name.
+    pub file: String,
+    pub is_prediction_layer: bool,
+    pub weights_bytes: u64,
+    /// One of the hidden states that it reads, which pass through the host.
+    #[serde(skip)]
+    pub hidden_bytes: u64,
 }
 
 /// How many layers have no cache of their own.
@@ -93,7 +109,7 @@ pub(super) struct MeasuredDevice<'a> {
     pub measured: Memory,
 }
 
-type FootprintKey<'a> = (&'a str, Range<usize>, KvType, [usize; 2]);
+type FootprintKey<'a> = (&'a str, Range<usize>, KvType, [usize; 3]);
 
 #[derive(Clone)]
 pub(crate) struct Planner<'a> {
@@ -132,12 +148,18 @@ impl<'a> Planner<'a> {
             0 => 0,
             _ => sequences + SECURED_SNAPSHOTS + self.spare_snapshots,
         };
-        Limits { batch_tokens, logit_rows: LOGIT_ROWS, sequences, snapshots }
+        Limits {
+            batch_tokens,
+            logit_rows: LOGIT_ROWS,
+            sequences,
+            snapshots,
+            draft_tokens: self.flags.speculation.draft_tokens(sequences),
+        }
     }
 
     pub(super) fn footprint(&self, on: MeasuredDevice<'a>, layers: Range<usize>, limits: Limits) -> Rc<Footprint> {
         let kv = self.flags.kv;
-        let key = (on.device.name(), layers.clone(), kv, [limits.batch_tokens, limits.sequences]);
+        let key = (on.device.name(), layers.clone(), kv, [limits.batch_tokens, limits.sequences, limits.draft_tokens]);
         let mut known = self.footprints.borrow_mut();
         Rc::clone(known.entry(key).or_insert_with(|| Rc::new(on.device.footprint(layers, kv, limits))))
     }

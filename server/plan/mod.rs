@@ -18,4 +18,4 @@ mod table;
 mod tests;
 
 pub(crate) use decision::{LimitedBy, Plan};
-pub(crate) use inputs::{Context, ExpertsOn, GpuLayers, LayerKinds, ModelFacts, PlanFlags, Planner};
+pub(crate) use inputs::{Context, DraftFacts, ExpertsOn, GpuLayers, LayerKinds, ModelFacts, PlanFlags, Planner};

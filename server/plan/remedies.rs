@@ -10,6 +10,7 @@ use super::inputs::{Context, ExpertsOn, GpuLayers, Planner};
 use super::placement::largest;
 use super::planner::Solution;
 use super::split::Split;
+use crate::engine::Speculation;
 
 /// A window is given up for speed in these steps: to a half and to an eighth.
 const SMALLER_BY: [usize; 2] = [2, 8];
@@ -142,6 +143,10 @@ impl<'a> Planner<'a> {
         }
         if self.slot_bytes() > 0 || self.groups().iter().any(|group| group.policy.window.is_some()) {
             changes.push(self.unchanged().and("--parallel 1", |planner| planner.flags.parallel = 1));
+        }
+        if self.model.draft.is_some() {
+            changes
+                .push(self.unchanged().and("--spec-type none", |planner| planner.flags.speculation = Speculation::OFF));
         }
         if self.flags.memory_limit.is_none() {
             changes.push(self.unchanged().and("--page-weights", |planner| planner.flags.page_weights = true));

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::decision::{LimitedBy, Plan, size};
-use super::inputs::LayerKinds;
+use super::inputs::{DraftFacts, LayerKinds};
 use crate::device::MeasuredBy;
 
 /// Enough of a list of layers to show its pattern.
@@ -49,6 +49,14 @@ impl fmt::Display for Plan {
         }
         if let LayerKinds { sharing: layers @ 1.., .. } = self.layer_kinds {
             row("shared", format_args!("{layers} layers read the caches of others, and take nothing"))?;
+        }
+        if let Some(DraftFacts { file, is_prediction_layer, weights_bytes, .. }) = &self.draft {
+            let what = if *is_prediction_layer { "the prediction layer in" } else { "the model" };
+            let weights = size(*weights_bytes);
+            row(
+                "draft",
+                format_args!("{what} {file}: its {weights} of weights and its cache count with the last layer"),
+            )?;
         }
         let host = self.host();
         let (all, experts) = (self.devices.iter().map(|device| device.layers.len()).sum::<usize>(), &self.host_experts);

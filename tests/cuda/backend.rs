@@ -19,7 +19,7 @@ use crate::stages::{HIDDEN_STATE_CASES, hidden_states};
 
 const X: Buffer = Buffer(0);
 const WIDTH: usize = 64;
-const LIMITS: Limits = Limits { batch_tokens: 20, logit_rows: 1, sequences: 1, snapshots: 0 };
+const LIMITS: Limits = Limits { batch_tokens: 20, logit_rows: 1, sequences: 1, snapshots: 0, draft_tokens: 0 };
 
 fn with_card(body: impl FnOnce(Gpu)) {
     let trace = Trace::new();
@@ -43,7 +43,9 @@ fn planned_for(kind: &BackendKind, operations: impl Fn(&mut dyn Backend)) -> Box
 }
 
 fn begin(backend: &mut dyn Backend, rows: usize) {
-    backend.begin(&[Chunk { sequence: 0, tokens: &vec![0; rows], start: 0, block_tables: &[], outputs: 0 }]).unwrap();
+    backend
+        .begin(&[Chunk { sequence: 0, tokens: &vec![0; rows], start: 0, block_tables: &[], outputs: 0, drafts: 0 }])
+        .unwrap();
     backend.write(X, WIDTH, &SynthRng(1).values(rows * WIDTH));
 }
 

@@ -7,6 +7,7 @@ mod double;
 mod launches;
 mod placement;
 mod planted;
+mod speculation;
 
 use std::fs;
 use std::process::Command;

@@ -7,19 +7,20 @@ use super::compressed::TopEntries;
 use super::feed_forward::FeedForwardState;
 use super::kv_cache::CpuKvCache;
 use super::recurrent::CpuSlots;
-use super::region::PAGE_BYTES;
+use super::region::{PAGE_BYTES, Region};
 use super::rope::RopeTables;
 use super::simd::Simd;
 use super::state::{CpuState, StateSizes};
 use super::thread_pool::ThreadPool;
 use super::tier::{Tier, WithSimd};
+use crate::drafts::DraftLayout;
 use crate::error::{Result, fail};
 use crate::flat_batch::FlatBatch;
 use crate::kv_cache::ByCacheId;
 use crate::{
-    Allocation, Attention, Backend, BackendLayout, Buffer, CausalConv, Chunk, CompressedKv, ExpertPick, Factor,
-    GateActivation, HcWeights, Input, KvCache, Limits, Linear, Matrix, Mlp, Output, PageId, RmsNorm, Router, Scan,
-    StateSlot,
+    Allocation, Attention, Backend, BackendLayout, Buffer, CacheId, CausalConv, Chunk, CompressedKv, ExpertPick,
+    Factor, GateActivation, HcWeights, Input, KvCache, Limits, Linear, Matrix, Mlp, Output, PageId, RmsNorm, Router,
+    Scan, StateSlot,
 };
 
 /// Any number of back ends may share a pool. Their operations then take turns.
@@ -31,6 +32,7 @@ pub fn backend(tier: Tier, pool: &ThreadPool, allocation: Allocation) -> Result<
         s: (),
         caches: ByCacheId::new(&layout.caches, |cache| CpuKvCache::new(cache, state.rope.index(cache), allocation))?,
         slots: CpuSlots::new(allocation)?,
+        drafts: (DraftLayout::new(layout, limits), Region::new(DraftLayout::floats(layout, limits))?),
         split: SplitKv::new(layout, limits, threads)?,
         top_entries: TopEntries::new(layout, limits, threads)?,
         feed_forward: FeedForwardState::new(layout, limits.batch_tokens)?,
@@ -51,10 +53,11 @@ pub fn scratch_bytes(layout: &BackendLayout, limits: Limits, threads: usize) -> 
         SplitKv::bytes(layout, limits, threads),
         TopEntries::bytes(layout, limits, threads),
         FeedForwardState::bytes(layout, limits.batch_tokens),
+        DraftLayout::floats(layout, limits) * size_of::<f32>(),
         layout.packing_bytes(),
     ];
     // Each allocation is rounded up to whole pages, and each thread has a stack.
-    parts.iter().sum::<usize>() + (33 + 29 * threads) * PAGE_BYTES
+    parts.iter().sum::<usize>() + (34 + 29 * threads) * PAGE_BYTES
 }
 
 /// `S` is the tier, or `()` while there is none.
@@ -63,6 +66,7 @@ struct CpuBackend<S> {
     state: CpuState,
     caches: ByCacheId<CpuKvCache>,
     slots: CpuSlots,
+    drafts: (DraftLayout, Region<f32>),
     split: SplitKv,
     top_entries: TopEntries,
     feed_forward: FeedForwardState,
@@ -72,8 +76,8 @@ impl WithSimd for CpuBackend<()> {
     type Output = Box<dyn Backend>;
 
     fn with<S: Simd>(self, s: S) -> Box<dyn Backend> {
-        let CpuBackend { state, caches, slots, split, top_entries, feed_forward, .. } = self;
-        Box::new(CpuBackend { s, state, caches, slots, split, top_entries, feed_forward })
+        let CpuBackend { state, caches, slots, drafts, split, top_entries, feed_forward, .. } = self;
+        Box::new(CpuBackend { s, state, caches, slots, drafts, split, top_entries, feed_forward })
     }
 }
 
@@ -148,6 +152,26 @@ impl<S: Simd> Backend for CpuBackend<S> {
 
     fn scan(&mut self, scan: &Scan, inputs: [Buffer; 4], out: Buffer) {
         self.state.scan(self.s.floats(), &self.slots, scan, inputs, out);
+    }
+
+    fn save_drafts(&mut self, id: CacheId, buffers: &[Buffer]) {
+        for &buffer in buffers {
+            let saved = self.drafts.0.find(id, buffer).expect("the layout has every input that is saved");
+            for (floats, at) in saved.of_drafts(&self.state.batch) {
+                self.drafts.1[at..][..floats.len()].copy_from_slice(&self.state.buffers[buffer.0].values[floats]);
+            }
+        }
+    }
+
+    fn restore_drafts(&mut self, id: CacheId, buffers: &[Buffer]) {
+        for &buffer in buffers {
+            let saved = self.drafts.0.find(id, buffer).expect("the layout has every input that is saved");
+            let x = &mut self.state.buffers[buffer.0];
+            x.width = saved.width;
+            for (floats, at) in saved.of_accepted(&self.state.batch) {
+                x.values[floats.clone()].copy_from_slice(&self.drafts.1[at..][..floats.len()]);
+            }
+        }
     }
 
     fn hc_pre(&mut self, residual: Buffer, mixes: Buffer, weights: &HcWeights, out: Buffer) {

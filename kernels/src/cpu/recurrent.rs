@@ -25,9 +25,10 @@ const STRIP_VECTORS: usize = 2;
 /// The floats in a task of a copy.
 const COPY_FLOATS: usize = 1 << 16;
 
-/// The floats that each thread needs for a block's queries, keys and values.
+/// The floats that each thread needs for a block's queries, keys and values, and for the copy of a head's state that
+/// drafts go through.
 pub(super) fn block_floats(layout: &BackendLayout) -> usize {
-    3 * BLOCK_TOKENS * layout.recurrent_dim.next_multiple_of(32)
+    (3 * BLOCK_TOKENS + layout.recurrent_dim) * layout.recurrent_dim.next_multiple_of(32)
 }
 
 pub(super) struct CpuSlots {
@@ -110,11 +111,13 @@ impl CpuState {
                         s.set(&mut sums[at..], if conv.silu { s.mul(sum, sigmoid(s, sum)) } else { sum });
                     }
                     values.copy_from_slice(&sums[..count]);
+                    if row + 1 == chunk.certain_rows().end {
+                        for (nth, line) in (nth + 1..).zip(history.chunks_exact_mut(count)) {
+                            line.copy_from_slice(&inputs[nth % MAX_CONV_KERNEL][..count]);
+                        }
+                    }
                 }
             });
-            for (nth, line) in (chunk.rows.len()..).zip(history.chunks_exact_mut(count)) {
-                line.copy_from_slice(&inputs[nth % MAX_CONV_KERNEL][..count]);
-            }
         });
     }
 
@@ -144,13 +147,21 @@ impl CpuState {
             let (chunk, head, padded) = (&chunks[task / heads], task % heads, floats / key_dim);
             // SAFETY: the batch has each sequence once, and this task alone has this head of it.
             let state = unsafe { slots.resume(chunk, offset + head * floats, floats) };
+            let (copy, block) = block.split_at_mut(floats);
             let (queries, rest) = block.split_at_mut(BLOCK_TOKENS * key_dim);
             let (keys, values) = rest.split_at_mut(BLOCK_TOKENS * key_dim);
             let ([query_at, key_at, value_at], own) = (scan.columns(head), head * value_dim..(head + 1) * value_dim);
             vectorized!(s, {
                 let mut rates = [Rates::default(); BLOCK_TOKENS];
-                for first in chunk.rows.clone().step_by(BLOCK_TOKENS) {
-                    let rows = first..chunk.rows.end.min(first + BLOCK_TOKENS);
+                let (mut first, certain) = (chunk.rows.start, chunk.certain_rows().end);
+                while first < chunk.rows.end {
+                    if first == certain {
+                        copy.copy_from_slice(state);
+                    }
+                    let (state, end) =
+                        if first < certain { (&mut *state, certain) } else { (&mut *copy, chunk.rows.end) };
+                    let rows = first..end.min(first + BLOCK_TOKENS);
+                    first = rows.end;
                     for (nth, row) in rows.clone().enumerate() {
                         [&query_at, &key_at, &value_at].into_iter().for_each(|columns| qkv.prefetch(s, row, columns));
                         [z, out].into_iter().for_each(|later| later.prefetch(s, row, &own));

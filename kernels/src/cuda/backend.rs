@@ -14,8 +14,8 @@ use super::state::{CudaState, Destination, Picked};
 use super::weights::GpuWeights;
 use crate::error::{DeviceError, Result};
 use crate::{
-    Allocation, Attention, Backend, Buffer, CausalConv, Chunk, CompressedKv, ExpertPick, Factor, GateActivation,
-    HcWeights, Input, KvCache, Linear, Matrix, Mlp, Output, PageId, RmsNorm, Router, Scan, StateSlot,
+    Allocation, Attention, Backend, Buffer, CacheId, CausalConv, Chunk, CompressedKv, ExpertPick, Factor,
+    GateActivation, HcWeights, Input, KvCache, Linear, Matrix, Mlp, Output, PageId, RmsNorm, Router, Scan, StateSlot,
 };
 
 /// A back end that has these weights, those experts on the host, and no others.
@@ -178,6 +178,14 @@ impl Backend for CudaBackend {
 
     fn scan(&mut self, scan: &Scan, inputs: [Buffer; 4], out: Buffer) {
         self.attempt(|cuda, _| cuda.scan(scan, inputs, out));
+    }
+
+    fn save_drafts(&mut self, id: CacheId, buffers: &[Buffer]) {
+        self.attempt(|cuda, _| buffers.iter().try_for_each(|x| cuda.save_drafts(id, *x)));
+    }
+
+    fn restore_drafts(&mut self, id: CacheId, buffers: &[Buffer]) {
+        self.attempt(|cuda, _| buffers.iter().try_for_each(|x| cuda.restore_drafts(id, *x)));
     }
 
     fn hc_pre(&mut self, residual: Buffer, mixes: Buffer, weights: &HcWeights, out: Buffer) {

@@ -8,8 +8,8 @@ use crate::error::{Result, fail};
 use crate::flat_batch::FlatBatch;
 use crate::{Chunk, Limits};
 
-/// A chunk's first row, its rows, its first position and its sequence.
-const CHUNK_WORDS: usize = 4;
+/// A chunk's first row, its rows, its first position, its sequence and its rows before the drafts.
+const CHUNK_WORDS: usize = 5;
 
 parameters! {
     /// The table as one cache group's layers see it.
@@ -47,10 +47,10 @@ impl BatchTable {
                 words.extend([position, index, *token as usize].map(int));
             }
         }
-        batch
-            .chunks()
-            .iter()
-            .for_each(|chunk| words.extend([chunk.rows.start, chunk.rows.len(), chunk.start, chunk.sequence].map(int)));
+        for chunk in batch.chunks() {
+            let certain = chunk.certain_rows().len();
+            words.extend([chunk.rows.start, chunk.rows.len(), chunk.start, chunk.sequence, certain].map(int));
+        }
         let tables = words.len();
         words.resize(tables + batch.groups().len() * self.chunks, 0);
         for (group, used) in batch.groups().iter().enumerate() {

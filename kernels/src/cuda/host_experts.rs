@@ -122,7 +122,7 @@ impl CudaState {
         }
         let out = self.destination(if dense.is_some() { Output::Add(out.buffer()) } else { out }, width)?;
         let (host, tokens) = (&mut offload(&mut self.offload)?.backend, &self.batch.tokens()[..rows]);
-        host.begin(&[Chunk { sequence: 0, tokens, start: 0, block_tables: &[], outputs: 0 }])?;
+        host.begin(&[Chunk { sequence: 0, tokens, start: 0, block_tables: &[], outputs: 0, drafts: 0 }])?;
         host.write(INPUT, width, &self.copies.rows);
         host.write_picks(&self.copies.picks, picked.experts)?;
         host.feed_forward(Input(INPUT, x.1), None, Some(experts), Output::Set(RESULT));

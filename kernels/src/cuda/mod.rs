@@ -13,6 +13,7 @@ mod blocks;
 mod check;
 mod compressed;
 mod discovery;
+mod drafts;
 mod driver;
 mod elementwise;
 mod feed_forward;

@@ -176,6 +176,12 @@ impl Queue {
         if values.is_empty() { Ok(()) } else { self.gpu.context().download(from, values) }
     }
 
+    /// Copies values within the device, after what is waiting.
+    pub fn copy<T>(&mut self, from: DevicePtr, to: DevicePtr, count: usize) -> Result<()> {
+        self.flush()?;
+        self.gpu.context().copy(from, to, count * size_of::<T>())
+    }
+
     /// Copies values to the device, after what is waiting.
     pub fn upload<T: Pod>(&mut self, to: DevicePtr, values: &[T]) -> Result<()> {
         self.flush()?;

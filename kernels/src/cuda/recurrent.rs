@@ -77,9 +77,8 @@ impl CudaState {
         if from == to {
             return Ok(());
         }
-        self.queue.flush()?;
         let [from, to] = [from, to].map(|slot| floats.start.after::<f32>(slot.start));
-        self.weights.gpu().context().copy(from, to, layout.slot_floats * size_of::<f32>())
+        self.queue.copy::<f32>(from, to, layout.slot_floats)
     }
 
     pub(super) fn causal_conv(&mut self, conv: &CausalConv, x: Buffer) -> Result<()> {

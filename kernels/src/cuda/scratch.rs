@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::blocks::padded;
 use super::driver::{CudaContext, DeviceBuffer};
+use crate::drafts::DraftLayout;
 use crate::error::Result;
 use crate::{BackendLayout, Limits};
 
@@ -45,6 +46,8 @@ pub(super) struct CudaScratch<T> {
     pub routes: T,
     /// How many blocks of each split have finished. They are zero between launches.
     pub counters: T,
+    /// What drafts brought to the operations with a state.
+    pub drafts: T,
 }
 
 /// The tiles that this many slots can come to, however they are shared among the experts.
@@ -77,6 +80,7 @@ impl CudaScratch<usize> {
             router_logits: tokens * layout.experts * floats,
             routes: 3 * (tokens * used + most_tiles(tokens * used, layout.experts)) * floats,
             counters: SPLIT_BLOCKS * size_of::<u32>(),
+            drafts: DraftLayout::floats(layout, limits) * floats,
         }
     }
 
@@ -99,6 +103,7 @@ impl CudaScratch<usize> {
             router_logits: make(self.router_logits)?,
             routes: make(self.routes)?,
             counters: make(self.counters)?,
+            drafts: make(self.drafts)?,
         })
     }
 }

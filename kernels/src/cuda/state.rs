@@ -10,6 +10,7 @@ use super::recurrent::CudaSlots;
 use super::scratch::{CudaScratch, SPLIT_BLOCKS};
 use super::staged::{RowSource, StagedRows};
 use super::weights::GpuWeights;
+use crate::drafts::DraftLayout;
 use crate::error::Result;
 use crate::flat_batch::FlatBatch;
 use crate::{Allocation, Buffer, ExpertPick, Output};
@@ -45,6 +46,7 @@ pub(super) struct CudaState {
     pub scratch: CudaScratch<DeviceBuffer>,
     pub caches: CudaCaches,
     pub slots: CudaSlots,
+    pub drafts: DraftLayout,
     pub offload: Option<ExpertOffload>,
     pub copies: HostCopies,
     /// Keys and values that wait for the next operation, which may store them in its own launch.
@@ -74,6 +76,7 @@ impl CudaState {
             scratch: CudaScratch::sizes(layout, limits).allocate(context)?,
             caches: CudaCaches::new(context, allocation)?,
             slots: CudaSlots::new(context, allocation)?,
+            drafts: DraftLayout::new(layout, limits),
             offload: host.map(|experts| ExpertOffload::new(context, layout, experts)).transpose()?,
             copies: HostCopies {
                 rows: Vec::with_capacity(limits.batch_tokens * layout.widest()),

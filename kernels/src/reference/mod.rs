@@ -37,6 +37,9 @@ pub struct Reference {
     /// The values and gates that each token brought to a compressor.
     brought: HashMap<CacheCell, [Vec<f32>; 2]>,
     states: HashMap<(StateSlot, CacheId), Vec<f32>>,
+    /// Each sequence's state as its drafts find it, and what they brought in a buffer.
+    draft_states: HashMap<(StateSlot, CacheId), Vec<f32>>,
+    draft_inputs: HashMap<(usize, CacheId, usize), PlainRows>,
     buffers: Vec<PlainRows>,
     picks: Vec<ExpertPick>,
     read_back: Vec<f32>,
@@ -51,6 +54,8 @@ impl Reference {
             cached: HashMap::new(),
             brought: HashMap::new(),
             states: HashMap::new(),
+            draft_states: HashMap::new(),
+            draft_inputs: HashMap::new(),
             buffers: vec![PlainRows::new(); allocation.layout.buffers.len()],
             picks: Vec::new(),
             read_back: Vec::new(),
@@ -77,7 +82,14 @@ impl Reference {
         if position == 0 {
             self.states.remove(&key);
         }
-        self.states.entry(key).or_insert_with(|| vec![0.0; floats])
+        let state = self.states.entry(key).or_insert_with(|| vec![0.0; floats]);
+        if row < chunk.certain_rows().end {
+            return state;
+        }
+        if row == chunk.certain_rows().end {
+            self.draft_states.remove(&key);
+        }
+        self.draft_states.entry(key).or_insert_with(|| state.clone())
     }
 
     fn input(&self, Input(buffer, norm): Input) -> PlainRows {
@@ -253,6 +265,21 @@ impl Backend for Reference {
         let (inputs, rows) = (inputs.map(|input| self.input(Input(input, None))), 0..self.batch.rows());
         let step = |row| scan_step(scan, self.state(scan.state(), row), inputs.each_ref().map(|rows| &rows[row][..]));
         self.buffers[out.0] = rows.map(step).collect();
+    }
+
+    fn save_drafts(&mut self, id: CacheId, buffers: &[Buffer]) {
+        for (chunk, x) in self.batch.chunks().iter().flat_map(|chunk| buffers.iter().map(move |x| (chunk, x.0))) {
+            let rows = &self.buffers[x][chunk.certain_rows().end..chunk.rows.end];
+            self.draft_inputs.insert((chunk.sequence, id, x), rows.to_vec());
+        }
+    }
+
+    fn restore_drafts(&mut self, id: CacheId, buffers: &[Buffer]) {
+        for &Buffer(x) in buffers {
+            let chunks = self.batch.chunks().iter();
+            let rows = chunks.flat_map(|chunk| &self.draft_inputs[&(chunk.sequence, id, x)][..chunk.rows.len()]);
+            self.buffers[x] = rows.cloned().collect();
+        }
     }
 
     fn hc_pre(&mut self, residual: Buffer, mixes: Buffer, weights: &HcWeights, out: Buffer) {

@@ -18,7 +18,8 @@ const Z: Buffer = Buffer(2);
 const OUT: Buffer = Buffer(3);
 const MOST_TOKENS: usize = 256;
 const PAGES: usize = 128;
-const LIMITS: Limits = Limits { batch_tokens: MOST_TOKENS, logit_rows: 8, sequences: 8, snapshots: 2 };
+const LIMITS: Limits =
+    Limits { batch_tokens: MOST_TOKENS, logit_rows: 8, sequences: 8, snapshots: 2, draft_tokens: 48 };
 
 fn layout(caches: &[KvCache]) -> BackendLayout {
     BackendLayout {
@@ -43,7 +44,7 @@ fn tier(tier: Tier, threads: usize, layout: &BackendLayout, kv: KvType) -> Box<d
 
 /// With no outputs.
 fn chunk(sequence: usize, start: usize, count: usize, block_tables: &[Vec<PageId>]) -> Chunk<'_> {
-    Chunk { sequence, tokens: &[0; 2 * MOST_TOKENS][..count], start, block_tables, outputs: 0 }
+    Chunk { sequence, tokens: &[0; 2 * MOST_TOKENS][..count], start, block_tables, outputs: 0, drafts: 0 }
 }
 
 /// Runs `operation` on the reference and on each tier, with one thread and with several. No result may be further from

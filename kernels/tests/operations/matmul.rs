@@ -34,7 +34,7 @@ fn every_format_at_every_size_of_tile() {
     for &format in Format::ALL {
         // Wider than a panel and no multiple of it; rows for whole tiles, a lone vector and a remainder.
         let linear = linear(&mut rng, format, [1, 64 + 48 + 3, 2048 + format.block_weights().max(19)]);
-        for tokens in [1, 2, 3, 4, 5, 7, 9, 10, 11, 17] {
+        for tokens in [1, 2, 3, 4, 5, 7, 9, 10, 11, 17, 24, 25, 31] {
             let x: Vec<f32> = (0..tokens).flat_map(|_| unroundable(&mut rng, linear.weight.cols())).collect();
             compare(&format!("{format:?} x {tokens}"), &layout(&[]), KvType::F16, EXACT, |backend| {
                 project(backend, &linear, &x)
@@ -71,7 +71,7 @@ fn the_largest_codes_do_not_overflow() {
                 scale: None,
                 bias: Some(vec![1.0; 32].into()),
             };
-            for tokens in [2, 10] {
+            for tokens in [2, 10, 25] {
                 let x: Vec<f32> =
                     (0..tokens * 256).map(|index| if index / 256 % 2 == 0 { 1.0 } else { -1.0 }).collect();
                 compare(&format!("{format:?} of {code:#x}"), &layout(&[]), KvType::F16, 1e-3, |backend| {

@@ -1,14 +1,14 @@
 //! Convolutions and scans, through sequences that start, share batches, and go on from copies of their state.
 
 use candor_kernels::{
-    Backend, BackendLayout, Buffer, CacheId, CausalConv, KvType, Scan, ScanRule, StateSlot, SynthRng, Tier,
+    Backend, BackendLayout, Buffer, CacheId, CausalConv, Chunk, KvType, Scan, ScanRule, StateSlot, SynthRng, Tier,
 };
 
 use crate::{OUT, X, Y, Z, chunk, compare, layout, norm, read, tier};
 
 const ALPHA: Buffer = Buffer(4);
 
-/// Gives `operation` the rows of each step.
+/// Gives `operation` the rows of each step. Two steps end in drafts, which the later ones are not to see.
 fn steps(backend: &mut dyn Backend, mut operation: impl FnMut(&mut dyn Backend, usize) -> Vec<f32>) -> Vec<f32> {
     let (mut slots, mut starts, mut results) = ([5, 0], [0, 0], Vec::new());
     for (step, counts) in [[1, 0], [70, 2], [1, 1], [33, 32], [2, 1]].into_iter().enumerate() {
@@ -17,9 +17,10 @@ fn steps(backend: &mut dyn Backend, mut operation: impl FnMut(&mut dyn Backend, 
             backend.copy_state(StateSlot(9), StateSlot(1)).unwrap();
             (slots[0], starts[1]) = (1, 0);
         }
-        let chunks = (0..2).filter(|n| counts[*n] > 0).map(|n| chunk(slots[n], starts[n], counts[n], &[]));
-        backend.begin(&chunks.collect::<Vec<_>>()).unwrap();
-        results.extend(operation(backend, counts[0] + counts[1]));
+        let drafts = [[0, 0], [3, 0], [1, 40], [0, 0], [0, 0]][step];
+        let chunk = |n: usize| Chunk { drafts: drafts[n], ..chunk(slots[n], starts[n], counts[n] + drafts[n], &[]) };
+        backend.begin(&(0..2).filter(|n| counts[*n] > 0).map(chunk).collect::<Vec<_>>()).unwrap();
+        results.extend(operation(backend, counts.iter().chain(&drafts).sum()));
         starts = [starts[0] + counts[0], starts[1] + counts[1]];
     }
     results

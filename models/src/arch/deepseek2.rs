@@ -12,7 +12,7 @@ const ROPE: Rules = Rules { latent: true, rotates_end: true, ..Rules::paired(Rop
 const OLLAMA_GLM: &str = "glm4moelite";
 
 pub(super) const DEEPSEEK2: Architecture =
-    Architecture { other_name: Some(OLLAMA_GLM), ..Architecture::new("deepseek2", ROPE, layer) };
+    Architecture { other_name: Some(OLLAMA_GLM), predicts: true, ..Architecture::new("deepseek2", ROPE, layer) };
 /// Its files leave out the query scaling that it was trained with.
 pub(super) const MISTRAL4: Architecture = Architecture::new("mistral4", Rules { temperature: 0.1, ..ROPE }, layer);
 

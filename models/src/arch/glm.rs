@@ -10,7 +10,7 @@ use crate::spec::{Block, GqaLayout, Layer};
 
 const ROPE: Rules = Rules { multimodal: true, ..Rules::paired(RopeStyle::Neox) };
 
-pub(super) const GLM4_MOE: Architecture = Architecture::new("glm4moe", ROPE, layer);
+pub(super) const GLM4_MOE: Architecture = Architecture { predicts: true, ..Architecture::new("glm4moe", ROPE, layer) };
 
 fn layer(block: &mut Block) -> Result<Layer> {
     let self_attn = match block.has("attn_q_norm") {

@@ -120,6 +120,8 @@ pub(crate) struct Architecture {
     pub window: Option<usize>,
     /// Whether the residual is several streams, which the output reads through a hyper-connection of its own.
     pub hyper_connections: bool,
+    /// Whether a prediction layer is one more like the others, after a [`crate::spec::PredictionInput`].
+    pub predicts: bool,
     /// The norms' epsilon, if files may leave it out.
     pub epsilon: Option<f64>,
     /// For a file with these keys and so many layers.
@@ -136,6 +138,7 @@ impl Architecture {
             sliding: Sliding::NoLayer,
             window: None,
             hyper_connections: false,
+            predicts: false,
             epsilon: None,
             scales: |keys, _| Scales::plain(keys),
             layer,

@@ -11,12 +11,18 @@ use crate::spec::{Block, Combination, FeedForward, GqaLayout, Layer};
 const ROPE: Rules = Rules { multimodal: true, ..Rules::paired(RopeStyle::Neox) };
 const USUAL_INTERVAL: usize = 4;
 
-pub(super) const QWEN3_NEXT: Architecture = Architecture::new("qwen3next", ROPE, |block| layer(block, false));
+pub(super) const QWEN3_NEXT: Architecture =
+    Architecture { predicts: true, ..Architecture::new("qwen3next", ROPE, |block| layer(block, false)) };
 /// Its converters reorder the value heads, so that they take the key heads in turn.
-pub(super) const QWEN35: Architecture = Architecture::new("qwen35", ROPE, |block| layer(block, true));
+pub(super) const QWEN35: Architecture =
+    Architecture { name: "qwen35", layer: |block| layer(block, true), ..QWEN3_NEXT };
 pub(super) const QWEN35_MOE: Architecture = Architecture { name: "qwen35moe", ..QWEN35 };
 
-fn is_recurrent(&Block { keys, index, .. }: &Block) -> Result<bool> {
+fn is_recurrent(&Block { keys, index, layers, .. }: &Block) -> Result<bool> {
+    // A prediction layer always attends.
+    if index >= layers {
+        return Ok(false);
+    }
     if let Some(listed) = keys.layer_entry("attention.recurrent_layers", index)? {
         return Ok(listed != 0);
     }

@@ -3,27 +3,60 @@
 use candor_kernels::{Backend, Buffer, Chunk, Factor, GateActivation, Input, Linear, Output};
 
 use super::{ATTENDED, COMPRESSOR_INPUTS, INDEX_QUERY, INDEX_WEIGHTS, KEY, QUERY, RESIDUAL, SPARE, VALUE, project};
-use crate::spec::{AttentionKind, Gqa, Recurrence, RecurrentMixer, SelfAttention};
+use crate::spec::{AttentionKind, Gqa, Mixer, Recurrence, RecurrentMixer, SelfAttention};
 
 /// Gives the buffer that has the input of the output matrix.
 pub(super) fn recur(backend: &mut dyn Backend, mixer: &RecurrentMixer) -> Buffer {
     let x = Input(RESIDUAL, Some(&mixer.norm));
     match &mixer.recurrence {
-        Recurrence::Scan { scan, z, beta, alpha } => {
+        Recurrence::Scan { z, beta, alpha, .. } => {
             let projections = [(&mixer.input, QUERY), (z, SPARE), (alpha, VALUE)];
             project(backend, x, projections.into_iter().chain(beta.as_ref().map(|beta| (beta, KEY))));
-            backend.causal_conv(&mixer.conv, QUERY);
-            backend.scan(scan, [QUERY, SPARE, if beta.is_some() { KEY } else { VALUE }, VALUE], ATTENDED);
+            backend.save_drafts(mixer.conv.id, state_inputs(mixer));
+            move_state(backend, mixer);
         }
         Recurrence::Gates([before, after]) => {
             let (all, gate) = (0..mixer.conv.channels(), |buffer| Factor::Gate(buffer, GateActivation::Identity));
             project(backend, x, [(&mixer.input, QUERY), (before, KEY), (after, VALUE)].into_iter());
             backend.multiply(QUERY, all.clone(), gate(KEY), Output::Set(QUERY));
-            backend.causal_conv(&mixer.conv, QUERY);
+            backend.save_drafts(mixer.conv.id, state_inputs(mixer));
+            move_state(backend, mixer);
             backend.multiply(QUERY, all, gate(VALUE), Output::Set(ATTENDED));
         }
     }
     ATTENDED
+}
+
+/// The buffers that `move_state` reads.
+fn state_inputs(mixer: &RecurrentMixer) -> &'static [Buffer] {
+    match &mixer.recurrence {
+        Recurrence::Scan { beta: Some(_), .. } => &[QUERY, SPARE, VALUE, KEY],
+        Recurrence::Scan { beta: None, .. } => &[QUERY, SPARE, VALUE],
+        Recurrence::Gates(_) => &[QUERY],
+    }
+}
+
+fn move_state(backend: &mut dyn Backend, mixer: &RecurrentMixer) {
+    backend.causal_conv(&mixer.conv, QUERY);
+    if let Recurrence::Scan { scan, beta, .. } = &mixer.recurrence {
+        backend.scan(scan, [QUERY, SPARE, if beta.is_some() { KEY } else { VALUE }, VALUE], ATTENDED);
+    }
+}
+
+/// Takes a batch of accepted drafts into whatever the mixer has that cannot be rewound.
+pub(super) fn replay(backend: &mut dyn Backend, mixer: &Mixer) {
+    match mixer {
+        Mixer::Recurrent(mixer) => {
+            backend.restore_drafts(mixer.conv.id, state_inputs(mixer));
+            move_state(backend, mixer);
+        }
+        Mixer::Attention(self_attn) => {
+            for (cache, inputs) in self_attn.compressors().zip(COMPRESSOR_INPUTS) {
+                backend.restore_drafts(cache.id, &inputs);
+                backend.compress(cache, inputs);
+            }
+        }
+    }
 }
 
 /// The projections of the residual that tokens' queries are made from, each with where it goes.
@@ -51,7 +84,7 @@ pub(super) fn for_cache(kind: &AttentionKind) -> impl Iterator<Item = (&Linear, 
     plain.chain(compressor_inputs.iter().zip(COMPRESSOR_INPUTS.into_iter().flatten()))
 }
 
-pub(super) fn store(backend: &mut dyn Backend, SelfAttention { kind, cache, .. }: &SelfAttention) {
+pub(super) fn store(backend: &mut dyn Backend, self_attn @ SelfAttention { kind, cache, .. }: &SelfAttention) {
     match kind {
         AttentionKind::Gqa(Gqa { key: None, .. }) => {}
         AttentionKind::Gqa(Gqa { joint_norms: Some([_, norm]), .. }) => {
@@ -61,11 +94,9 @@ pub(super) fn store(backend: &mut dyn Backend, SelfAttention { kind, cache, .. }
         AttentionKind::Gqa(Gqa { value: None, .. }) => backend.store_kv(cache, KEY, KEY),
         _ => backend.store_kv(cache, KEY, VALUE),
     }
-    if let AttentionKind::Compressed(kind) = kind {
-        for (cache, inputs) in kind.compressed.iter().flat_map(|compressed| compressed.caches()).zip(COMPRESSOR_INPUTS)
-        {
-            backend.compress(cache, inputs);
-        }
+    for (cache, inputs) in self_attn.compressors().zip(COMPRESSOR_INPUTS) {
+        backend.save_drafts(cache.id, &inputs);
+        backend.compress(cache, inputs);
     }
 }
 

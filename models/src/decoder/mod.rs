@@ -9,7 +9,7 @@ use std::ops::Range;
 use candor_kernels::{Backend, Buffer, Chunk, DeviceError, Factor, GateActivation, Input, Linear, Output, RmsNorm};
 
 use crate::spec::{Combination, FeedForward, HyperConnection, Layer, Mixer, PerLayerEmbeddings, PerLayerInput, Spec};
-use mixer::{attend, for_cache, for_queries, recur, store};
+use mixer::{attend, for_cache, for_queries, recur, replay, store};
 
 /// The residual or, with hyper-connections, what a half of a layer reads of it.
 const RESIDUAL: Buffer = Buffer(0);
@@ -41,7 +41,8 @@ pub(crate) fn carried(spec: &Spec) -> (Buffer, usize) {
     }
 }
 
-/// Runs some layers on a batch. Unless they are the first, `earlier` is what the layer before them left.
+/// Runs some layers on a batch. Unless they are the first, `earlier` is what the layer before them left. For a
+/// prediction layer, it is the joined rows.
 pub(crate) fn forward(
     backend: &mut dyn Backend,
     spec: &Spec,
@@ -51,7 +52,10 @@ pub(crate) fn forward(
 ) -> Result<(), DeviceError> {
     backend.begin(chunks)?;
     let (carried, width) = carried(spec);
-    if layers.start == 0 || spec.per_layer_embeddings.is_some() {
+    if let Some(input) = &spec.prediction_input {
+        backend.write(SPARE, 2 * width, earlier);
+        backend.matmul(Input(SPARE, None), &[(&input.projection, Output::Set(RESIDUAL))]);
+    } else if layers.start == 0 || spec.per_layer_embeddings.is_some() {
         embed(backend, spec);
     }
     if layers.start > 0 {
@@ -100,6 +104,13 @@ pub(crate) fn forward(
     if layers.end == spec.layers.len() {
         hc_pre(backend, spec.output_hc.as_ref());
     }
+    Ok(())
+}
+
+/// Moves some layers' states on by the drafts that were accepted of the last batch.
+pub(crate) fn accept_drafts(backend: &mut dyn Backend, layers: &[Layer], chunks: &[Chunk]) -> Result<(), DeviceError> {
+    backend.begin(chunks)?;
+    layers.iter().filter_map(|layer| layer.mixer.as_ref()).for_each(|mixer| replay(backend, mixer));
     Ok(())
 }
 

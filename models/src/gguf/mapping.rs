@@ -89,6 +89,12 @@ impl FileWatch {
         FileWatch { files: files.iter().map(WatchedFile::register).collect(), verdict: Arc::default() }
     }
 
+    /// Watches the other's files too.
+    pub fn and(mut self, other: FileWatch) -> FileWatch {
+        self.files.extend(other.files);
+        self
+    }
+
     /// Takes one `fstat` for each file. If it passes, so does all that was read before it. A failure is logged once,
     /// and lasts.
     pub fn check(&self) -> Result<(), FileChanged> {

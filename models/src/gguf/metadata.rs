@@ -64,11 +64,16 @@ impl Metadata {
             }
             (_, "controlvector") => "a control vector; serve the model that it was made for",
             ("imatrix", _) => "an importance matrix, which only quantizers read; serve a file that was made with it",
-            (_, "dflash" | "dspark" | "eagle3") => {
+            _ if self.is_draft_head() => {
                 "a draft head, which cannot write by itself; serve the model that it drafts for"
             }
             _ => return None,
         })
+    }
+
+    /// Whether it is one of the kinds of draft that read another model's inner layers.
+    pub fn is_draft_head(&self) -> bool {
+        matches!(self.string("general.architecture"), Ok(Some("dflash" | "dspark" | "eagle3")))
     }
 
     pub fn string(&self, key: &str) -> Result<Option<&str>, GgufError> {

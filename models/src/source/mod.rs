@@ -94,6 +94,19 @@ pub fn config(name: &str, offline: bool) -> Result<serde_json::Value, SourceErro
     serde_json::from_str(&text.replace("Infinity", "1e308")).map_err(|error| not_json(error.to_string()))
 }
 
+/// The `mtp-` file of a model, in its folder or in the folder `MTP` there.
+pub fn prediction_file_beside(model: &Path) -> Option<PathBuf> {
+    let (model, name) = (std::path::absolute(model).ok()?, model.file_name()?.to_str()?);
+    [model.parent()?.to_owned(), model.with_file_name("MTP")].into_iter().find_map(|folder| {
+        selection::prediction_file_of(name, &files_in(&folder, 0).ok()?).map(|file| folder.join(file))
+    })
+}
+
+/// The name under which [`resolve`] finds the `mtp-` file in a hub model's repository.
+pub fn prediction_file_on_hub(model: &str) -> Option<String> {
+    Some(Repository::named(model.strip_prefix("hf:")?).ok()?.name_with("mtp"))
+}
+
 /// Finds a file, a folder, `hf:ORG/REPO[@REVISION][:QUANT]` or `ollama:NAME[:TAG]`. With `offline`, only the cache is
 /// searched for a hub model. Call it, and what it gives, outside tokio.
 pub fn resolve(model: &str, offline: bool) -> Result<Resolved, SourceError> {

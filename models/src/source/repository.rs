@@ -57,6 +57,11 @@ impl Repository {
         Ok(Repository { id: id.to_owned(), revision: revision.to_owned(), quant, cache })
     }
 
+    /// Its name, with another quantization.
+    pub fn name_with(&self, quant: &str) -> String {
+        format!("hf:{}@{}:{quant}", self.id, self.revision)
+    }
+
     /// Chooses the files, and downloads none.
     pub fn find(self, offline: bool) -> Result<HubModel, SourceError> {
         let kept = fs::read(self.listing_path()?).ok().and_then(|json| serde_json::from_slice::<Listing>(&json).ok());

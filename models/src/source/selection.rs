@@ -60,6 +60,9 @@ pub(super) fn in_folder(files: &[String]) -> Result<FileSelection, String> {
 
 /// `wanted` is a quantization such as `Q4_K_M`, in either case, or a file's name.
 pub(super) fn in_repository(files: &[String], wanted: Option<&str>) -> Result<FileSelection, String> {
+    if let Some(wanted) = wanted.filter(|wanted| is_prediction_file(wanted) || wanted.eq_ignore_ascii_case("mtp")) {
+        return prediction_file(files, wanted);
+    }
     let models = gguf_models(files);
     if models.is_empty() {
         let selection = safetensors(files)?;
@@ -85,10 +88,55 @@ pub(super) fn in_repository(files: &[String], wanted: Option<&str>) -> Result<Fi
     }
 }
 
+fn file_name(file: &str) -> String {
+    file.rsplit('/').next().unwrap_or(file).to_lowercase()
+}
+
+fn is_prediction_file(file: &str) -> bool {
+    file_name(file).starts_with("mtp-")
+}
+
+fn prediction_files(files: &[String]) -> Vec<&str> {
+    let mut found = Vec::from_iter(
+        files.iter().map(String::as_str).filter(|file| is_prediction_file(file) && file.ends_with(".gguf")),
+    );
+    found.sort_unstable();
+    found
+}
+
+/// `wanted` is `mtp`, `mtp-` and a quantization, or a file's name.
+fn prediction_file(files: &[String], wanted: &str) -> Result<FileSelection, String> {
+    let (all, name) = (prediction_files(files), file_name(wanted));
+    let choices = match name.strip_prefix("mtp-") {
+        Some(quant) => vec![wanted, quant],
+        None => [&PREFERRED[..], &["mtp"]].concat(),
+    };
+    match choices.iter().find_map(|choice| matching(&all, choice).first().copied()) {
+        Some(file) => Ok(shards_of(file)),
+        None if all.is_empty() => Err("has no mtp- file".into()),
+        None => Err(format!("has no {wanted} file; after a colon, name one of: {}", all.join(", "))),
+    }
+}
+
+/// The `mtp-` file that is named as a model's is, best with the same quantization too.
+pub(super) fn prediction_file_of<'a>(model: &str, files: &'a [String]) -> Option<&'a str> {
+    let without_quant =
+        |stem: &str| stem.rsplit_once(['-', '.']).map(|(name, _)| name.trim_end_matches("-ud").to_owned());
+    let (model, all) = (file_name(stem(model)), prediction_files(files));
+    let named = || all.iter().map(|file| (*file, file_name(stem(file))["mtp-".len()..].to_owned()));
+    let is_of_model = |name: &String| {
+        [Some(name.clone()), without_quant(name)].iter().any(|own| own.is_some() && *own == without_quant(&model))
+    };
+    named()
+        .find(|(_, name)| *name == model)
+        .or_else(|| named().find(|(_, name)| is_of_model(name)))
+        .map(|(file, _)| file)
+}
+
 /// One file of each model, leaving out the GGUFs that only accompany a model.
 fn gguf_models(files: &[String]) -> Vec<&str> {
     let is_model = |file: &&str| {
-        let name = file.rsplit('/').next().unwrap_or(file).to_lowercase();
+        let name = file_name(file);
         let is_draft = |kind: &&str| name.strip_prefix(kind).is_some_and(|rest| rest.starts_with(['-', '_', '.']));
         let is_companion = name.contains("mmproj") || name.starts_with('.') || DRAFTS.iter().any(is_draft);
         file.ends_with(".gguf") && !is_companion && !name.ends_with("imatrix.gguf") && !name.starts_with("imatrix")
@@ -151,6 +199,22 @@ fn safetensors(files: &[String]) -> Result<FileSelection, String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_mtp_file_is_chosen_by_its_name_or_its_quantization_or_for_its_model() {
+        let files =
+            ["M-9B-Q4_K_M.gguf", "MTP/mtp-M-9B-BF16.gguf", "mtp-M-9B-Q8_0.gguf", "mtp-N.gguf"].map(String::from);
+        for (wanted, nth) in
+            [("mtp", 2), ("mtp-bf16", 1), ("mtp-N.gguf", 3), ("MTP/mtp-M-9B-BF16.gguf", 1), ("Q4_K_M", 0)]
+        {
+            assert_eq!(in_repository(&files, Some(wanted)).unwrap().files(), &files[nth..=nth], "{wanted}");
+        }
+        assert_eq!(in_repository(&files[..1], Some("mtp")), Err("has no mtp- file".into()));
+        let models =
+            ["M-9B-Q8_0.gguf", "m-9b-UD-Q4_K_XL-00001-of-00002.gguf", "N.Q4_0.gguf", "M-27B-Q8_0.gguf", "x.gguf"];
+        let found = models.map(|model| prediction_file_of(model, &files));
+        assert_eq!(found, [Some(2), Some(1), Some(3), None, None].map(|nth| nth.map(|nth| &*files[nth])));
+    }
 
     fn choose(files: &str, wanted: Option<&str>) -> Result<String, String> {
         let files: Vec<_> = files.split_whitespace().map(str::to_owned).collect();

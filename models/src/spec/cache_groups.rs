@@ -2,7 +2,7 @@
 
 use candor_kernels::{KvCache, KvType};
 
-use super::layer::{Layer, SelfAttention};
+use super::layer::Layer;
 
 /// How a cache group spends pages on a sequence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,16 +43,16 @@ pub(crate) fn cache_groups(policies: &[PagePolicy], caches: &[KvCache], kv: KvTy
 }
 
 /// Gives each cache its group, and returns the groups. Those that keep everything come first.
-pub(crate) fn assign_groups(layers: &mut [Layer]) -> Vec<PagePolicy> {
-    let caches: Vec<_> =
-        layers.iter_mut().filter_map(Layer::self_attn_mut).flat_map(SelfAttention::caches_mut).collect();
+pub(crate) fn assign_groups<'a>(layers: impl IntoIterator<Item = &'a mut Layer>) -> Vec<PagePolicy> {
+    let mut layers: Vec<_> = layers.into_iter().filter_map(Layer::self_attn_mut).collect();
+    let caches: Vec<_> = layers.iter_mut().flat_map(|self_attn| self_attn.caches_mut()).collect();
     let rewinds = caches.iter().all(|cache| cache.compressor.is_none());
     let policy = |cache: &KvCache| PagePolicy { window: cache.window, stride: cache.stride(), rewinds };
     let mut groups: Vec<_> = caches.iter().map(|cache| policy(cache)).collect();
     groups.sort();
     groups.dedup();
     let number = |cache: &KvCache| groups.partition_point(|group| *group < policy(cache));
-    for self_attn in layers.iter_mut().filter_map(Layer::self_attn_mut) {
+    for self_attn in layers {
         // A compressor's state goes with the layer's own tokens.
         let state_group = number(&self_attn.cache);
         for cache in self_attn.caches_mut() {

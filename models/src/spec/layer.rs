@@ -162,6 +162,11 @@ impl Layer {
         self.feed_forward.as_ref()?.1.moe.as_ref()
     }
 
+    /// Its caches of compressed entries.
+    pub fn compressors(&self) -> impl Iterator<Item = &KvCache> {
+        self.self_attn().into_iter().flat_map(SelfAttention::compressors)
+    }
+
     /// The cache that the layer reads, if an earlier layer writes it.
     pub fn shared_cache(&self) -> Option<&KvCache> {
         let shares = |self_attn: &&SelfAttention| matches!(self_attn.kind, AttentionKind::Gqa(Gqa { key: None, .. }));
@@ -170,6 +175,11 @@ impl Layer {
 }
 
 impl SelfAttention {
+    pub fn compressors(&self) -> impl Iterator<Item = &KvCache> {
+        let compressed = if let AttentionKind::Compressed(kind) = &self.kind { kind.compressed.as_ref() } else { None };
+        compressed.into_iter().flat_map(CompressedKv::caches)
+    }
+
     pub fn caches_mut(&mut self) -> impl Iterator<Item = &mut KvCache> {
         let compressed = match &mut self.kind {
             AttentionKind::Compressed(kind) => kind.compressed.as_mut(),

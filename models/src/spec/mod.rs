@@ -9,6 +9,7 @@ mod feed_forward;
 mod hyper_connection;
 mod layer;
 mod per_layer;
+mod prediction;
 mod recurrent;
 mod tensors;
 
@@ -26,6 +27,7 @@ pub(crate) use layer::{
     AttentionKind, Combination, FeedForward, Gqa, Layer, Mixer, Recurrence, RecurrentMixer, SelfAttention,
 };
 pub(crate) use per_layer::{PerLayerEmbeddings, PerLayerInput};
+pub(crate) use prediction::PredictionInput;
 pub(crate) use tensors::{ANY, Tensors};
 
 pub struct Spec {
@@ -39,16 +41,25 @@ pub struct Spec {
     pub(crate) made_bytes: u64,
     pub(crate) groups: Vec<PagePolicy>,
     pub(crate) embedding: Matrix,
+    /// Whether that is the table of the model that this one drafts for.
+    pub(crate) shares_embedding: bool,
     pub(crate) embedding_scale: f32,
     pub(crate) per_layer_embeddings: Option<PerLayerEmbeddings>,
+    /// In the spec of a prediction layer, which is its only one.
+    pub(crate) prediction_input: Option<PredictionInput>,
     pub(crate) layers: Vec<Layer>,
+    /// The ids that its caches and recurrent states have are below this.
+    pub(crate) cache_count: usize,
     /// Makes one stream of the residual, if the layers have hyper-connections.
     pub(crate) output_hc: Option<HyperConnection>,
     pub(crate) output_norm: RmsNorm,
     pub(crate) output: Linear,
     /// Logits are squashed to within this, by a hyperbolic tangent.
     pub(crate) logit_cap: Option<f32>,
-    /// What each layer needs of a back end, once the forward pass has been recorded.
+    /// A draft model or a prediction layer. It runs in the back end of the last layer, with its caches in the same
+    /// pages and its state in the same slots, so the prefix cache holds both models' part of a prompt.
+    pub(crate) draft: Option<Box<Spec>>,
+    /// What each layer needs of a back end, once the forward pass has been recorded, and last what the draft does.
     pub(crate) layer_needs: OnceLock<Vec<BackendNeeds>>,
 }
 
@@ -83,6 +94,19 @@ impl Spec {
         self.layers.iter().filter(|layer| matches!(layer.mixer, Some(Mixer::Recurrent(_)))).count()
     }
 
+    pub fn draft(&self) -> Option<&Spec> {
+        self.draft.as_deref()
+    }
+
+    pub fn is_prediction_layer(&self) -> bool {
+        self.prediction_input.is_some()
+    }
+
+    /// Whether it can go back to any token: it has no recurrent state and no compressor.
+    pub fn rewinds(&self) -> bool {
+        self.layers.iter().all(|layer| layer.compressors().next().is_none()) && self.recurrent_layers() == 0
+    }
+
     /// A layer's routed experts, unless it is dense.
     pub fn experts(&self, layer: usize) -> Option<&Mlp> {
         self.layers.get(layer)?.moe().map(|moe| &moe.experts)
@@ -106,6 +130,7 @@ impl Spec {
         &self.warnings
     }
 
+    /// Without the draft's. A prediction layer's are those that it does not share with its model.
     pub fn weights_bytes(&self) -> u64 {
         self.weights_bytes
     }
@@ -113,7 +138,8 @@ impl Spec {
     /// The weights that stay on the host wherever the layers are: the embeddings, and those that are not mapped.
     pub fn host_weights_bytes(&self) -> u64 {
         let per_layer = self.per_layer_embeddings.as_ref().map_or(0, |embeddings| embeddings.table.size_bytes());
-        (self.embedding.size_bytes() + per_layer) as u64 + self.made_bytes
+        let embedding = if self.shares_embedding { 0 } else { self.embedding.size_bytes() };
+        (embedding + per_layer) as u64 + self.made_bytes
     }
 
     /// The values in a hidden state.

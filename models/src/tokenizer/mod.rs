@@ -20,7 +20,7 @@ use crate::gguf::{GgufError, Metadata, Value};
 use encoder::{BoundedTokens, Encoder};
 use special::{Fragment, Specials};
 pub(crate) use splitter::{PreTokenizer, Stage};
-pub(crate) use vocabulary::{END_IDS, TokenType};
+pub(crate) use vocabulary::{END_IDS, TOKENS, TokenType};
 use vocabulary::{Scheme, Vocabulary};
 
 #[derive(Debug, thiserror::Error)]
@@ -67,7 +67,7 @@ impl Tokenizer {
     pub fn resident_bytes(metadata: &Metadata) -> u64 {
         let count =
             |key| if let Some(Value::Array(array)) = metadata.get(key) { Some(array.len() as u64) } else { None };
-        let tokens = count(vocabulary::TOKENS).unwrap_or(0);
+        let tokens = count(TOKENS).unwrap_or(0);
         // SentencePiece's merges are derived from its tokens, about two from each.
         let merges = count(encoder::MERGES).unwrap_or(2 * tokens);
         (8 << 20) + 320 * tokens + 192 * merges

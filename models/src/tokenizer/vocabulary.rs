@@ -6,7 +6,7 @@ use super::{PreTokenizer, TokenizerError, alphabet};
 use crate::Token;
 use crate::gguf::Metadata;
 
-pub(super) const TOKENS: &str = "tokenizer.ggml.tokens";
+pub(crate) const TOKENS: &str = "tokenizer.ggml.tokens";
 const PRE: &str = "tokenizer.ggml.pre";
 const TYPES: &str = "tokenizer.ggml.token_type";
 /// A checkpoint's whole list of end tokens, which Ollama's converter and candor's write.

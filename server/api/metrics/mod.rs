@@ -54,6 +54,8 @@ pub(super) struct Totals {
     longest: usize,
     prompt: PhaseTiming,
     reply: PhaseTiming,
+    drafts: usize,
+    accepted_drafts: usize,
 }
 
 impl Metrics {
@@ -85,6 +87,8 @@ impl Totals {
         self.longest = self.longest.max(timings.total_tokens());
         self.prompt.add(timings.prompt);
         self.reply.add(timings.reply);
+        self.drafts += timings.drafts;
+        self.accepted_drafts += timings.accepted_drafts;
     }
 }
 
@@ -106,6 +110,8 @@ fn figures(
         ("llamacpp:tokens_predicted_total", reply.tokens as f64, "Tokens of finished replies."),
         ("llamacpp:tokens_predicted_seconds_total", reply.time.as_secs_f64(), "Time spent on those replies."),
         ("llamacpp:predicted_tokens_seconds", reply.per_second(), "Mean speed of a reply since the start."),
+        ("llamacpp:spec_decode_num_draft_tokens_total", totals.drafts as f64, "Drafts of finished replies."),
+        ("llamacpp:spec_decode_num_accepted_tokens_total", totals.accepted_drafts as f64, "Those that were accepted."),
         ("llamacpp:requests_processing", running as f64, "Replies that the engine is working on."),
         ("llamacpp:requests_deferred", engine.waiting as f64, "Replies that wait for a slot or for pages."),
         ("llamacpp:n_tokens_max", totals.longest as f64, "The longest prompt and reply so far."),

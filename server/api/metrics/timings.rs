@@ -16,6 +16,8 @@ pub(in crate::api) struct Timings {
     /// The part of the prompt that was not cached.
     pub(in crate::api) prompt: PhaseTiming,
     pub(in crate::api) reply: PhaseTiming,
+    pub(super) drafts: usize,
+    pub(super) accepted_drafts: usize,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -59,6 +61,8 @@ impl Timings {
             cached: stats.cached_tokens,
             prompt: PhaseTiming { tokens: computed, timed: computed, time: stats.prompt_time },
             reply: PhaseTiming { tokens: generated, timed: generated.saturating_sub(1), time },
+            drafts: stats.drafts,
+            accepted_drafts: stats.accepted_drafts,
         }
     }
 
@@ -72,7 +76,7 @@ impl Timings {
 
     /// Scripts split these lines at their punctuation, so the id brings none.
     pub(in crate::api) fn log(&self, id: impl Display, truncated: bool) {
-        let Timings { prompt, reply, .. } = *self;
+        let Timings { prompt, reply, drafts, accepted_drafts, .. } = *self;
         for (name, phase) in [("prompt eval", prompt), ("eval", reply)] {
             tracing::info!(
                 "{id} {name:>11} time = {:10.2} ms / {:5} tokens ({:8.2} ms per token, {:8.2} tokens per second)",
@@ -84,13 +88,17 @@ impl Timings {
         }
         let (ms, tokens) = (prompt.ms() + reply.ms(), prompt.tokens + reply.tokens);
         tracing::info!("{id}       total time = {ms:10.2} ms / {tokens:5} tokens");
+        if drafts > 0 {
+            let share = accepted_drafts as f64 / drafts as f64;
+            tracing::info!("{id} draft acceptance = {share:.5} ({accepted_drafts:5} accepted / {drafts:5} generated)");
+        }
         tracing::info!("{id} stop processing: n_tokens = {}, truncated = {}", self.total_tokens(), u8::from(truncated));
     }
 }
 
 impl Serialize for Timings {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Timings { queue, cached, prompt, reply } = *self;
+        let Timings { queue, cached, prompt, reply, drafts, accepted_drafts } = *self;
         let fields = json!({
             "queue_ms": queue.as_secs_f64() * 1e3,
             "cache_n": cached,
@@ -102,6 +110,8 @@ impl Serialize for Timings {
             "predicted_ms": reply.ms(),
             "predicted_per_token_ms": reply.ms_per_token(),
             "predicted_per_second": reply.per_second(),
+            "draft_n": drafts,
+            "draft_n_accepted": accepted_drafts,
         });
         fields.serialize(serializer)
     }

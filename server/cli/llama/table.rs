@@ -170,21 +170,32 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
             "--keep VALUE",
         ],
     ),
+    (Becomes("--spec-type"), &["--spec-type VALUE $SPEC_TYPE"]),
+    (Becomes("--model-draft"), &["-md --model-draft --spec-draft-model VALUE $SPEC_DRAFT_MODEL"]),
+    (Converted("--model-draft", on_hub), &["-hfd -hfrd --hf-repo-draft --spec-draft-hf VALUE $SPEC_DRAFT_HF_REPO"]),
+    (Becomes("--spec-draft-n-max"), &["--spec-draft-n-max --draft --draft-max --draft-n VALUE $SPEC_DRAFT_N_MAX"]),
+    (Becomes("--spec-draft-n-min"), &["--spec-draft-n-min --draft-min VALUE $SPEC_DRAFT_N_MIN"]),
+    (Becomes("--spec-draft-p-min"), &["--spec-draft-p-min --draft-p-min VALUE $SPEC_DRAFT_P_MIN"]),
     (
-        NoEffect("candor has no speculative decoding, which changes speed but not replies"),
+        NoEffect("a draft model runs where the model's last layer does, with the same window, cache type and threads"),
         &[
-            "--spec-type VALUE $SPEC_TYPE",
-            "--spec-default",
-            "-md --model-draft --spec-draft-model VALUE $SPEC_DRAFT_MODEL",
-            "-hfd -hfrd --hf-repo-draft --spec-draft-hf VALUE",
             "-cd --ctx-size-draft VALUE",
             "-devd --device-draft --spec-draft-device VALUE",
             "-ctkd --cache-type-k-draft --spec-draft-type-k VALUE",
             "-ctvd --cache-type-v-draft --spec-draft-type-v VALUE",
             "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl VALUE $N_GPU_LAYERS_DRAFT",
-            "--spec-draft-n-max --draft --draft-max --draft-n VALUE $SPEC_DRAFT_N_MAX",
-            "--spec-draft-n-min --draft-min VALUE $SPEC_DRAFT_N_MIN",
-            "--spec-draft-p-min --draft-p-min VALUE $SPEC_DRAFT_P_MIN",
+            "-td --threads-draft --spec-draft-threads VALUE",
+            "-tbd --threads-batch-draft --spec-draft-threads-batch VALUE",
+        ],
+    ),
+    (
+        NoEffect("lookup is on by default, and tunes itself"),
+        &[
+            "--spec-default",
+            "--spec-ngram-simple-size-n --spec-ngram-map-k-size-n --spec-ngram-map-k4v-size-n --spec-ngram-size-n VALUE",
+            "--spec-ngram-simple-size-m --spec-ngram-map-k-size-m --spec-ngram-map-k4v-size-m --spec-ngram-size-m VALUE",
+            "--spec-ngram-simple-min-hits --spec-ngram-map-k-min-hits --spec-ngram-map-k4v-min-hits VALUE",
+            "--spec-ngram-min-hits --spec-ngram-mod-n-min --spec-ngram-mod-n-max --spec-ngram-mod-n-match VALUE",
         ],
     ),
     (
@@ -286,6 +297,10 @@ pub(super) fn switch(value: &str) -> Option<bool> {
 }
 
 /// Every name is accepted in a request, so only the first alias matters.
+fn on_hub(repository: &str) -> Option<String> {
+    Some(format!("hf:{repository}"))
+}
+
 fn first(names: &str) -> Option<String> {
     names.split(',').next().map(str::to_owned)
 }

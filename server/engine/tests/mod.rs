@@ -1,17 +1,19 @@
 //! The scheduler, the cache and the replies together, on the simulated model.
 
-use candor_kernels::{Limits, PAGE_TOKENS};
 use candor_models::{PagePolicy, Token};
-use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+use rand::{Rng, SeedableRng, rngs::StdRng};
 
-use super::scheduler::{Commit, Phase, Scheduler, Sequence};
+use super::scheduler::{Scheduler, Sequence};
 use super::simulation::{END, ERROR, NAN, Outcome, PANIC, Simulation, ample, job, limits, sent};
 use super::stats::PageCounts;
-use super::{Branch, CacheScope, Engine, Event, FinishReason, Job, PoolSizes};
+use super::step::Phase;
+use super::{CacheScope, Engine, Event, FinishReason, Job, PoolSizes};
 use crate::allowance::Allowance;
 
 mod recurrent;
 mod sampler;
+mod speculation;
+mod traffic;
 
 const FULL: &[PagePolicy] = &[PagePolicy::of_tokens(None)];
 const MIXED: &[PagePolicy] = &[PagePolicy::of_tokens(None), PagePolicy::of_tokens(Some(100))];
@@ -24,84 +26,6 @@ const POOLED: &[PagePolicy] = &[
 fn text(seed: u64, length: usize) -> Vec<Token> {
     let mut rng = StdRng::seed_from_u64(seed);
     (0..length).map(|_| rng.random_range(0..END)).collect()
-}
-
-/// Random jobs that branch from earlier prompts and replies arrive, and some leave, while pages are scarce.
-fn check_random_traffic(seed: u64, windows: &[PagePolicy], snapshots: usize) {
-    let mut rng = StdRng::seed_from_u64(seed);
-    let window: usize = rng.random_range(40..600);
-    let limits = Limits {
-        batch_tokens: *[7, 48, 512].choose(&mut rng).unwrap(),
-        logit_rows: 5,
-        sequences: rng.random_range(1..6),
-        snapshots,
-    };
-    let pages = window.div_ceil(PAGE_TOKENS) + [0, 0, 3, 40].choose(&mut rng).unwrap();
-    let mut pool_sizes = PoolSizes::new(pages, windows.iter().copied(), limits);
-    if rng.random_bool(0.4) {
-        pool_sizes.groups.iter_mut().for_each(|group| group.pages = group.demand(window));
-    }
-    let mut busy = Simulation::with(&pool_sizes, limits, [64, 64, 512][seed as usize % 3]);
-    let (mut known, mut expected) = (vec![Vec::new()], Vec::new());
-    for _ in 0..14 {
-        let mut prompt: Vec<Token> = known.choose(&mut rng).unwrap().clone();
-        let (cut, added) = (*[0, 2, 50, 400].choose(&mut rng).unwrap(), *[1, 3, 40, 400].choose(&mut rng).unwrap());
-        prompt.truncate(prompt.len().saturating_sub(rng.random_range(0..=cut)));
-        prompt.extend(text(rng.random(), rng.random_range(usize::from(prompt.is_empty())..=added)));
-        prompt.truncate(window - 1);
-        let kinds = [Branch::Opening, Branch::Question, Branch::Turn].into_iter().take(snapshots);
-        let mut branches: Vec<_> = kinds.map(|kind| (rng.random_range(0..prompt.len()), kind)).collect();
-        branches.sort_unstable();
-        let job = Job {
-            branches,
-            window,
-            score_prompt: rng.random_bool(0.1),
-            scope: rng.random_bool(0.9).then(|| CacheScope::of(rng.random_bool(0.2))),
-            stream: rng.random(),
-            ..job(&prompt, *[0, 1, 9, 40, 200].choose(&mut rng).unwrap())
-        };
-        let alone =
-            Simulation::with_snapshots(window, windows, 1, snapshots).complete(Job { scope: None, ..job.clone() });
-        known.push([&prompt[..], &alone.tokens].concat());
-        expected.push((busy.submit(job), alone));
-        for _ in 0..*[0, 0, 1, 5, 60].choose(&mut rng).unwrap() {
-            busy.step();
-        }
-        if rng.random_bool(0.15) {
-            expected.swap_remove(rng.random_range(0..expected.len()));
-        }
-    }
-    busy.drain();
-    for (events, alone) in expected {
-        let found = Outcome::read(events);
-        assert_eq!((found.text, found.scores, found.finish), (alone.text, alone.scores, alone.finish), "seed {seed}");
-    }
-}
-
-#[test]
-fn traffic_changes_no_result_with_full_attention() {
-    (0..25).for_each(|seed| check_random_traffic(seed, FULL, 0));
-}
-
-#[test]
-fn traffic_changes_no_result_with_sliding_groups() {
-    let models: [&[Option<usize>]; 5] =
-        [&[None, Some(100)], &[Some(32), None], &[Some(33)], &[Some(1), None, Some(150)], &[None, Some(5000)]];
-    let models = models.map(|windows| windows.iter().copied().map(PagePolicy::of_tokens).collect::<Vec<_>>());
-    (0..50).for_each(|seed| check_random_traffic(seed, &models[seed as usize % models.len()], 0));
-}
-
-#[test]
-fn traffic_changes_no_result_with_pooled_groups() {
-    (0..40).for_each(|seed| check_random_traffic(seed, &POOLED[seed as usize % 2..], 0));
-}
-
-#[test]
-fn traffic_changes_no_result_with_recurrent_state() {
-    for seed in 0..120 {
-        let groups = [FULL, FULL, MIXED, &[], POOLED][seed % 5];
-        check_random_traffic(seed as u64, groups, [1, 2, 4, 30][seed % 4]);
-    }
 }
 
 #[test]
@@ -336,7 +260,8 @@ fn a_commit_keeps_any_number_of_positions_and_tokens() {
         let step = scheduler.schedule();
         let [chunk] = &step.chunks[..] else { panic!("{step:?}") };
         assert_eq!((chunk.phase, &chunk.positions), (phase, &positions));
-        scheduler.commit(chunk, Commit { kept, accepted: text(2, accepted) });
+        scheduler.sequence(chunk).tokens.extend(text(2, accepted));
+        scheduler.commit(chunk, kept);
         scheduler.audit();
     }
 }

@@ -3,7 +3,7 @@
 use candor_models::Token;
 
 use super::{FULL, text};
-use crate::engine::scheduler::{Commit, Scheduler, Sequence};
+use crate::engine::scheduler::{Scheduler, Sequence};
 use crate::engine::simulation::{NAN, Outcome, Simulation, ample, job, limits, sent};
 use crate::engine::{Branch, CacheScope, Job, PoolSizes};
 
@@ -153,6 +153,6 @@ fn a_commit_that_keeps_part_of_a_chunk_goes_back_to_the_last_snapshot() {
     for (positions, kept) in [(0..40, 40), (40..100, 20), (40..100, 60)] {
         let step = scheduler.schedule();
         assert_eq!(step.chunks[0].positions, positions);
-        scheduler.commit(&step.chunks[0], Commit { kept, accepted: Vec::new() });
+        scheduler.commit(&step.chunks[0], kept);
     }
 }

@@ -112,6 +112,7 @@ fn qwen(gib: u64) -> Case {
         host: Memory { bytes: gib * GIB, measured_by: MeasuredBy::System },
         cards: Vec::new(),
         flags: PlanFlags {
+            speculation: crate::engine::Speculation::OFF,
             context: Context::Auto,
             min_context: None,
             gpu_layers: GpuLayers::Auto,
@@ -170,6 +171,7 @@ impl Case {
     fn planned<T>(&self, ask: impl FnOnce(&Planner) -> T) -> T {
         let Case { layers, trained, scaled, .. } = *self;
         let facts = ModelFacts {
+            draft: None,
             layers,
             tied_layers: self.tied_layers,
             layer_kinds: LayerKinds { recurrent: if self.slot_bytes > 0 { layers } else { 0 }, sharing: 0 },

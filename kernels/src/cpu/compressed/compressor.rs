@@ -41,7 +41,7 @@ impl CpuState {
                 let at = (page.0 as usize * width + set * dim + first) / TILE;
                 states.at(at..at + 1)
             };
-            let (mut running, sets) = ([EMPTY; 2], width / dim);
+            let (mut running, sets, certain) = ([EMPTY; 2], width / dim, chunk.certain_rows().end);
             for (set, running) in running[..sets].iter_mut().enumerate().filter(|_| chunk.start > 0) {
                 // SAFETY: the batch has checked that no other chunk writes to this page.
                 *running = unsafe { state(chunk.start - 1, set).read() };
@@ -62,7 +62,7 @@ impl CpuState {
                             &gates.row(row)[at..],
                             &compressor.bias[position % ratio * width + at..],
                         );
-                        if (position + 1) % PAGE_TOKENS == 0 || position + 1 == chunk.positions().end {
+                        if row + 1 == certain || (row < certain && (position + 1) % PAGE_TOKENS == 0) {
                             // SAFETY: the batch has checked that no other chunk uses this page, and this task alone
                             // has this tile of it.
                             unsafe { state(position, set).write(*running) };

@@ -1,8 +1,12 @@
 //! Matrix multiplication, a tile at a time, by the kernel for the weights' format.
+//!
+//! Quantized weights go the `direct` way or through a `panel`. Both do the same arithmetic in the same order, so a
+//! token's result does not depend on what else is in the batch.
 
 mod codebooks;
+mod direct;
 mod floats;
-mod quantized;
+mod panel;
 mod staged;
 mod sums;
 mod tile;
@@ -10,9 +14,10 @@ mod unpack;
 
 use super::simd::Simd;
 use crate::Format;
-pub(super) use quantized::PANEL_BYTES;
+pub(super) use panel::PANEL_BYTES;
 pub(super) use staged::{InputForm, StagedInput};
 pub(super) use tile::{MatmulTile, TILE_ROWS, scale_and_bias, tile_count, tile_rows};
+use unpack::Unpack;
 
 impl MatmulTile<'_> {
     /// Writes `TILE_ROWS` values for each token. Those past the matmul's rows are unspecified.
@@ -27,7 +32,7 @@ impl MatmulTile<'_> {
             ($($float:ident)*; $($module:ident: $($packed:ident)*;)*) => {
                 match self.format {
                     $(Format::$float => floats::multiply::<_, { Format::$float as u32 }>(s.floats(), self, out),)*
-                    $($(Format::$packed => quantized::multiply::<S, $module::$packed>(s, self, out, panel),)*)*
+                    $($(Format::$packed => multiply_quantized::<S, $module::$packed>(s, self, out, panel),)*)*
                 }
             };
         }
@@ -37,5 +42,16 @@ impl MatmulTile<'_> {
             codebooks: IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S;
         );
         out
+    }
+}
+
+fn multiply_quantized<S: Simd, U: Unpack>(s: S, matmul: MatmulTile, out: &mut [f32], panel: &mut [u8]) {
+    let (tile, most) = (panel::TILE_VECTORS * S::LANES, if S::TILES_IN_REGISTERS { direct::DIRECT_TOKENS } else { 2 });
+    let paneled = if matmul.tokens.len() > most { matmul.rows / tile * tile } else { 0 };
+    if paneled > 0 {
+        panel::through_panel::<S, U>(s, matmul, paneled, out, panel);
+    }
+    if paneled < matmul.rows {
+        direct::multiply::<S, U>(s, matmul, paneled, out);
     }
 }

@@ -31,6 +31,14 @@ pub(super) struct Sums<S: Simd, C, const R: usize, const T: usize> {
     codes: PhantomData<C>,
 }
 
+impl<S: Simd, C, const R: usize, const T: usize> Copy for Sums<S, C, R, T> {}
+
+impl<S: Simd, C, const R: usize, const T: usize> Clone for Sums<S, C, R, T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
 /// Whether codes of this kind are multiplied as 16-bit words.
 pub(super) const fn as_words<S: Simd, C: CodeKind>() -> bool {
     C::SIGNED && !S::WIDE_BYTE_SUMS
@@ -82,6 +90,17 @@ impl<S: Simd, C: CodeKind, const R: usize, const T: usize> Sums<S, C, R, T> {
     ) -> Self {
         let offset = first_col / if C::LONG { 256 } else { 32 } * Self::BLOCK_BYTES;
         Sums { s, tokens, offset, groups_done: 0, results, totals, codes: PhantomData }
+    }
+
+    /// The sums of other tokens at the same column, whose cells are `ahead` tokens further on.
+    ///
+    /// # Safety
+    /// As for `new`.
+    #[inline(always)]
+    pub unsafe fn of_others(mut self, tokens: [*const u8; T], ahead: usize) -> Self {
+        self.results.start = self.results.start.wrapping_add(ahead * self.results.stride);
+        self.totals.start = self.totals.start.wrapping_add(ahead * self.totals.stride);
+        Sums { tokens, ..self }
     }
 
     /// # Safety

@@ -53,7 +53,8 @@ impl CheckCase {
         let BackendNeeds { weights, mut layout, .. } = recorder.finish();
         // A model's first buffer is its residual, which sizes other scratch memory. A case uses any buffer for that.
         layout.buffers = vec![layout.widest(); OUT.0 + 1];
-        let limits = Limits { batch_tokens: self.batch_tokens, logit_rows: 16, sequences: 4, snapshots: 1 };
+        let limits =
+            Limits { batch_tokens: self.batch_tokens, logit_rows: 16, sequences: 4, snapshots: 1, draft_tokens: 16 };
         let allocation = Allocation { layout: &layout, limits, kv: self.kv, pages: &[PAGES; 2] };
         let weights = weights.without_matrices_of(self.on_host.as_slice());
         let (expected, weights) = ((self.run)(&mut Reference::new(allocation)?)?, GpuWeights::load(gpu, &weights)?);
@@ -105,7 +106,7 @@ impl fmt::Display for CheckOutcome {
 
 /// Up to 128 tokens, with no outputs.
 pub(super) fn chunk(sequence: usize, start: usize, count: usize, block_tables: &[Vec<PageId>]) -> Chunk<'_> {
-    Chunk { sequence, tokens: &[0; 128][..count], start, block_tables, outputs: 0 }
+    Chunk { sequence, tokens: &[0; 128][..count], start, block_tables, outputs: 0, drafts: 0 }
 }
 
 /// Starts a batch of one chunk, with `values` in `X`.

@@ -10,6 +10,8 @@ use crate::{
 
 /// Each step's new tokens in two sequences. They end inside runs, at their ends, and at the end of a page.
 const STEPS: [[usize; 2]; 6] = [[1, 0], [31, 3], [LONG, 0], [1, 1], [3, 37], [30, 6]];
+/// The drafts that follow them, which no later step is to see.
+const DRAFTS: [[usize; 2]; 6] = [[0, 0], [0, 2], [0, 0], [3, 0], [0, 0], [0, 0]];
 /// This step is only compressed, to spare the reference.
 const LONG: usize = 93;
 const HEADS: usize = 3;
@@ -55,10 +57,13 @@ pub(super) fn case(dim: usize, compression: Option<(usize, bool)>, kv: KvType) -
         let (mut rng, mut results, mut starts) = (SynthRng(2), Vec::new(), [0, 0]);
         let tables =
             [0, 1].map(|n| [3, 5].map(|by| (0..8).map(|page| PageId(page * by % 8 * 2 + n)).collect::<Vec<_>>()));
-        for counts in STEPS {
-            let chunk = |n: usize| chunk(n, starts[n], counts[n], &tables[n]);
-            let (chunks, rows) =
-                ((0..2).filter(|n| counts[*n] > 0).map(chunk).collect::<Vec<_>>(), counts[0] + counts[1]);
+        for (counts, drafts) in STEPS.into_iter().zip(DRAFTS) {
+            let chunk =
+                |n: usize| Chunk { drafts: drafts[n], ..chunk(n, starts[n], counts[n] + drafts[n], &tables[n]) };
+            let (chunks, rows) = (
+                (0..2).filter(|n| counts[*n] > 0).map(chunk).collect::<Vec<_>>(),
+                counts.iter().chain(&drafts).sum::<usize>(),
+            );
             backend.begin(&chunks)?;
             backend.write(Y, dim, &rng.values(rows * dim));
             backend.store_kv(&window, Y, Y);

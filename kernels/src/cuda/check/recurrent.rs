@@ -2,17 +2,35 @@
 
 use super::case::{CheckCase, OUT, SPARE, X, Y, Z, chunk, norm, read};
 use crate::error::Result;
-use crate::{Backend, CacheId, CausalConv, Scan, ScanRule, StateSlot, SynthRng};
+use crate::{Backend, CacheId, CausalConv, Chunk, Scan, ScanRule, StateSlot, SynthRng};
 
 /// Each step's new tokens in two sequences.
 const STEPS: [[usize; 2]; 5] = [[1, 0], [19, 2], [1, 1], [2, 3], [3, 1]];
-const MOST_TOKENS: usize = 21;
+/// The drafts that follow them, which no later step is to see.
+const DRAFTS: [[usize; 2]; 5] = [[0, 0], [0, 9], [2, 0], [1, 3], [0, 0]];
+const MOST_TOKENS: usize = 30;
 
 pub(super) fn all() -> Vec<CheckCase> {
     let convs = [(4, false, true), (3, true, false), (8, true, true), (1, false, false)];
     let rules = [(128, 128, Some(true)), (64, 40, Some(false)), (22, 7, Some(true)), (128, 64, None), (22, 7, None)];
     let convs = convs.into_iter().map(|(kernel, has_bias, silu)| conv(kernel, has_bias, silu));
-    convs.chain(rules.map(|(key_dim, value_dim, tiled)| scan(key_dim, value_dim, tiled))).collect()
+    convs
+        .chain(rules.map(|(key_dim, value_dim, tiled)| scan(key_dim, value_dim, tiled)))
+        .chain([saved_drafts()])
+        .collect()
+}
+
+fn saved_drafts() -> CheckCase {
+    CheckCase::new("saved drafts".into(), MOST_TOKENS, 0.0, |backend| {
+        let drafting = |(sequence, count, drafts)| Chunk { drafts, ..chunk(sequence, 5, count, &[]) };
+        backend.begin(&[(2, 4, 3), (1, 2, 0), (0, 6, 5)].map(drafting))?;
+        backend.write(X, 7, &SynthRng(1).values(12 * 7));
+        backend.write(Y, 40, &SynthRng(2).values(12 * 40));
+        backend.save_drafts(CacheId(0), &[X, Y]);
+        backend.begin(&[chunk(0, 6, 2, &[]), chunk(2, 6, 3, &[])])?;
+        backend.restore_drafts(CacheId(0), &[X, Y]);
+        Ok(vec![read(backend, X)?, read(backend, Y)?])
+    })
 }
 
 /// Runs `operation` on each step, given its rows.
@@ -33,9 +51,10 @@ fn steps(
             4 => starts[1] = 0,
             _ => {}
         }
-        let chunks = (0..2).filter(|n| counts[*n] > 0).map(|n| chunk(slots[n], starts[n], counts[n], &[]));
-        backend.begin(&chunks.collect::<Vec<_>>())?;
-        results.push(operation(backend, counts[0] + counts[1])?);
+        let drafts = DRAFTS[step];
+        let chunk = |n: usize| Chunk { drafts: drafts[n], ..chunk(slots[n], starts[n], counts[n] + drafts[n], &[]) };
+        backend.begin(&(0..2).filter(|n| counts[*n] > 0).map(chunk).collect::<Vec<_>>())?;
+        results.push(operation(backend, counts.iter().chain(&drafts).sum())?);
         starts = [starts[0] + counts[0], starts[1] + counts[1]];
     }
     Ok(results)

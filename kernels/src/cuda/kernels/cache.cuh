@@ -63,7 +63,8 @@ struct Row {
 };
 
 struct Chunk {
-    int first_row, count, start, sequence;
+    // Its tokens after the first `certain` are drafts.
+    int first_row, count, start, sequence, certain;
 };
 
 struct BatchView {

@@ -44,7 +44,7 @@ KERNEL(128) compress(BatchView batch, CompressorParams p, int ratio, float* out)
         own.take_in(LOG2_E * (gates[own_col] + bias[own_col]), values[own_col]);
         if (overlaps) next.take_in(LOG2_E * (gates[col] + bias[col]), values[col]);
         if (place == ratio - 1) out[row * p.dim + col] = own.sum / own.total;
-        if ((position + 1) % PAGE_TOKENS == 0 || done == chunk.count - 1) {
+        if (done == chunk.certain - 1 || (done < chunk.certain && (position + 1) % PAGE_TOKENS == 0)) {
             CompressorState* const state = p.states + (i64)batch.page(blockIdx.x, position / PAGE_TOKENS) * p.width;
             state[own_col] = own;
             if (overlaps) state[col] = next;

@@ -53,11 +53,12 @@ KERNEL(64) causal_conv(const Chunk* chunks, StateParams states, ConvParams conv,
 #pragma unroll
             for (int tap = 0; tap < PAST; tap++) inputs[tap] = inputs[tap + 1];
             x[(i64)(first + i) * conv.channels] = conv.silu ? sum * sigmoid(sum) : sum;
-        }
-    }
+            if (first + i + 1 != chunk.certain) continue;
 #pragma unroll
-    for (int tap = 0; tap < PAST; tap++) {
-        if (tap >= unused) history[(tap - unused) * conv.channels] = inputs[tap];
+            for (int tap = 0; tap < PAST; tap++) {
+                if (tap >= unused) history[(tap - unused) * conv.channels] = inputs[tap];
+            }
+        }
     }
 }
 
@@ -137,11 +138,12 @@ DEVICE void scan_columns(Chunk chunk, StateParams states, const ScanParams& scan
         if (DELTA) result *= scale * rsqrtf(token.query.dot(token.query) + scan.epsilon);
         else result = (result + skip * token.value) * token.gate * sigmoid(token.gate);
         if (own == column && lane() % COLUMN_LANES == 0) out[row * values + value_at] = result;
-    }
+        if (nth + 1 != chunk.certain) continue;
 #pragma unroll
-    for (int i = 0; i < 4 * RUNS; i++) {
-        const int at = KeyPart::place(i / 4) + i % 4;
-        if (at < scan.key_dim) stored[at] = state.runs[i / 4][i % 4];
+        for (int i = 0; i < 4 * RUNS; i++) {
+            const int at = KeyPart::place(i / 4) + i % 4;
+            if (at < scan.key_dim) stored[at] = state.runs[i / 4][i % 4];
+        }
     }
 }
 

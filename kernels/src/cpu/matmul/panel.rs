@@ -1,126 +1,22 @@
-//! Matmul with quantized weights.
-//!
-//! For a few tokens, weights go from the unpacker straight into the sums. For more, they are unpacked once into a
-//! panel that stays in cache. Both ways do the same arithmetic in the same order, so a token's result does not depend
-//! on what else is in the batch.
+//! Quantized weights with many tokens. They are unpacked once, into a panel that stays in cache.
 
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use super::direct::DIRECT_TOKENS;
 use super::sums::{Cells, Sums, as_words, operand};
 use super::tile::{MatmulTile, TILE_ROWS};
 use super::unpack::{BlockRows, CodeKind, GroupSink, Unpack};
 use crate::cpu::simd::{LINE, Simd, with_const};
 
-/// The most tokens in a tile that unpacks as it goes: with more, its sums would not stay in registers.
-const DIRECT_TOKENS: usize = 4;
 /// The columns in a panel. With these, a tile's activations stay in the first-level cache and the panel in the second.
 const PANEL_COLS: usize = 1024;
 /// The vectors of rows in a panel's tile. Two by six sums, two of weights, one broadcast and one product fill AVX2's
 /// sixteen registers.
-const TILE_VECTORS: usize = 2;
+pub(super) const TILE_VECTORS: usize = 2;
 /// The room in a panel for each vector of rows: at most 16 operands and a scale for each 32 columns.
 const STRIP_VECTORS: usize = PANEL_COLS / 32 * 17;
 pub(crate) const PANEL_BYTES: usize = TILE_ROWS * STRIP_VECTORS * 4;
-
-/// Memory is read a quarter faster in eight streams than in one, as the hardware runs ahead in each.
-const STREAMS: usize = 8;
-
-pub(super) fn multiply<S: Simd, U: Unpack>(s: S, matmul: MatmulTile, out: &mut [f32], panel: &mut [u8]) {
-    let tile = TILE_VECTORS * S::LANES;
-    let most = DIRECT_TOKENS.min(S::TILE_TOKENS);
-    let paneled = if matmul.tokens.len() > 2 * most { matmul.rows / tile * tile } else { 0 };
-    if paneled > 0 {
-        through_panel::<S, U>(s, matmul, paneled, out, panel);
-    }
-    if paneled < matmul.rows {
-        for (tokens, out) in matmul.tokens.chunks(most).zip(out.chunks_mut(most * TILE_ROWS)) {
-            with_const!(T = tokens.len(), in [1, 2, 3, 4] up to S::TILE_TOKENS => {
-                direct::<S, U, T>(s, MatmulTile { tokens, ..matmul }, paneled, out)
-            });
-        }
-    }
-}
-
-/// Multiplies weights as they are unpacked, and fetches as many for later.
-struct Direct<S: Simd, U: Unpack, const T: usize> {
-    s: S,
-    sums: Sums<S, U::CodeKind, 1, T>,
-    ahead: *const u8,
-    /// From one stream to the next.
-    spread: usize,
-}
-
-impl<S: Simd, U: Unpack, const T: usize> Direct<S, U, T> {
-    /// Called for each 32 columns: many fetches at once would queue up and stall the arithmetic.
-    #[inline(always)]
-    fn fetch(&mut self) {
-        let step = S::LANES * U::FORMAT.bytes_for(256) / 8 / STREAMS;
-        for line in 0..step.div_ceil(LINE) {
-            for stream in 0..STREAMS {
-                self.s.prefetch(self.ahead.wrapping_add(stream * self.spread + line * LINE));
-            }
-        }
-        self.ahead = self.ahead.wrapping_add(step);
-    }
-}
-
-impl<S: Simd, U: Unpack, const T: usize> GroupSink<S> for Direct<S, U, T> {
-    #[inline(always)]
-    fn short(&mut self, factors: [S::F; 2], codes: impl Fn(usize) -> S::I) {
-        let s = self.s;
-        self.fetch();
-        let operands = inlined!(|_, index| operand::<S, U::CodeKind>(s, &codes, index));
-        self.sums.add_short(operands, inlined!(|_, index: usize| factors[index]));
-    }
-
-    #[inline(always)]
-    fn group(&mut self, scales: [S::I; 2], codes: impl Fn(usize) -> S::I) {
-        self.fetch();
-        self.sums.add_group(inlined!(|_, index| codes(index)), inlined!(|_, half: usize| scales[half]));
-    }
-
-    #[inline(always)]
-    fn end(&mut self, units: [S::F; 2], mins: impl Fn(usize) -> S::I) {
-        self.sums.end_block(inlined!(|_, index: usize| units[index]), inlined!(|_, pair| mins(pair)));
-    }
-}
-
-/// Computes the rows from `row` on.
-#[inline(never)]
-fn direct<S: Simd, U: Unpack, const T: usize>(s: S, matmul: MatmulTile, mut row: usize, out: &mut [f32]) {
-    let tokens = matmul.activations::<T>();
-    vectorized!(s, {
-        let block_bytes = U::FORMAT.block_bytes();
-        while row < matmul.rows {
-            // Rows that do not fill a vector are done one at a time, with the same row in every lane.
-            let (stride, rows) = if row + S::LANES <= matmul.rows { (matmul.row_bytes, S::LANES) } else { (0, 1) };
-            let start = matmul.weights[row * matmul.row_bytes..].as_ptr();
-            // While a vector of rows is read, the next is fetched.
-            let (spread, ahead) = (S::LANES / STREAMS * stride, start.wrapping_add(S::LANES * stride));
-            let (mut results, mut totals) = ([s.splat(0.0); T], [s.splat_int(0); T]);
-            let cells =
-                (Cells { start: results.as_mut_ptr(), stride: 1 }, Cells { start: totals.as_mut_ptr(), stride: 1 });
-            // SAFETY: the cells are the arrays above, and the tokens' rows are as long as the weights'.
-            let sums = unsafe { Sums::new(s, tokens, 0, cells.0, cells.1) };
-            let mut sink = Direct::<S, U, T> { s, sums, ahead, spread };
-            for block in 0..matmul.row_bytes / block_bytes {
-                // SAFETY: every lane's row is among the matmul's, and the block is inside it.
-                U::unpack(unsafe { BlockRows::new(s, start.add(block * block_bytes), stride, block_bytes) }, &mut sink);
-            }
-            for (t, result) in results.into_iter().enumerate() {
-                if rows == 1 {
-                    let mut lanes = [0.0; 16];
-                    s.set(&mut lanes, result);
-                    out[t * TILE_ROWS + row] = lanes[0];
-                } else {
-                    s.set(&mut out[t * TILE_ROWS + row..], result);
-                }
-            }
-            row += rows;
-        }
-    })
-}
 
 /// Appends what it is given to a strip of a panel, for [`multiply_panel`] to read in the same order.
 struct Packer<S: Simd, C> {
@@ -176,13 +72,27 @@ struct Panel<S: Simd> {
     cols: Range<usize>,
 }
 
+/// Weights that are still to be fetched, so many lines for each 32 columns of each tile.
+struct Ahead {
+    bytes: Range<*const u8>,
+    lines: usize,
+}
+
 /// Computes the first `rows` rows, which are whole tiles.
-fn through_panel<S: Simd, U: Unpack>(s: S, matmul: MatmulTile, rows: usize, out: &mut [f32], panel: &mut [u8]) {
+pub(super) fn through_panel<S: Simd, U: Unpack>(
+    s: S,
+    matmul: MatmulTile,
+    rows: usize,
+    out: &mut [f32],
+    panel: &mut [u8],
+) {
     assert!(panel.len() >= PANEL_BYTES && panel.as_ptr().cast::<S::I>().is_aligned());
     out.fill(0.0);
     // While this matmul computes, the weights that follow it are fetched: they are this thread's next task.
     let following = matmul.weights.as_ptr_range().end;
-    let mut ahead = following..following.wrapping_add(matmul.weights.len());
+    let groups = matmul.tokens.len().div_ceil(S::TILE_TOKENS) * rows / (TILE_VECTORS * S::LANES) * matmul.x.cols / 32;
+    let lines = matmul.weights.len().div_ceil(LINE * groups);
+    let mut ahead = Ahead { bytes: following..following.wrapping_add(matmul.weights.len()), lines };
     for first in (0..matmul.x.cols).step_by(PANEL_COLS) {
         let panel =
             Panel::<S> { start: panel.as_mut_ptr().cast(), rows, cols: first..matmul.x.cols.min(first + PANEL_COLS) };
@@ -217,7 +127,7 @@ fn multiply_tiles<S: Simd, C: CodeKind>(
     panel: &Panel<S>,
     matmul: MatmulTile,
     out: &mut [f32],
-    ahead: &mut Range<*const u8>,
+    ahead: &mut Ahead,
 ) {
     let (count, tiles) = (matmul.tokens.len(), matmul.tokens.len().div_ceil(S::TILE_TOKENS));
     for tile in 0..tiles {
@@ -227,23 +137,23 @@ fn multiply_tiles<S: Simd, C: CodeKind>(
         if const { S::TILE_TOKENS == 1 } {
             multiply_panel::<S, C, 1>(s, panel, matmul.activations(), out, ahead);
         } else {
-            // A panel has at least nine tokens, which never come to tiles of fewer than four.
-            const { assert!(S::TILE_TOKENS == 1 || (S::TILE_TOKENS == 6 && DIRECT_TOKENS == 4)) };
-            with_const!(T = end - first, in [4, 5, 6] up to S::TILE_TOKENS => {
+            // A panel has more than 20 tokens, which never come to tiles of fewer than five.
+            const { assert!(S::TILE_TOKENS == 1 || (S::TILE_TOKENS == 6 && DIRECT_TOKENS >= 20)) };
+            with_const!(T = end - first, in [5, 6] up to S::TILE_TOKENS => {
                 multiply_panel::<S, C, T>(s, panel, matmul.activations(), out, ahead)
             });
         }
     }
 }
 
-/// Adds the panel's columns to `out`, and fetches a line from `ahead` for each 32 columns of each tile.
+/// Adds the panel's columns to `out`.
 #[inline(never)]
 fn multiply_panel<S: Simd, C: CodeKind, const T: usize>(
     s: S,
     panel: &Panel<S>,
     tokens: [*const u8; T],
     out: &mut [f32],
-    ahead: &mut Range<*const u8>,
+    ahead: &mut Ahead,
 ) {
     let out = out[..T * TILE_ROWS].as_mut_ptr().cast::<S::F>();
     assert!(out.is_aligned());
@@ -266,12 +176,14 @@ fn multiply_panel<S: Simd, C: CodeKind, const T: usize>(
                 // SAFETY: the packer wrote these vectors, in the order in which they are read below.
                 unsafe { Sums::<S, C, TILE_VECTORS, T>::read(at.add(r * STRIP_VECTORS + index)) }
             });
-            let (mut at, mut line) = (panel.start.wrapping_add(strip * STRIP_VECTORS).cast_const(), ahead.start);
-            let (line_step, groups) = (if line < ahead.end { LINE } else { 0 }, if C::LONG { 8 } else { 1 });
+            let (mut at, mut line) = (panel.start.wrapping_add(strip * STRIP_VECTORS).cast_const(), ahead.bytes.start);
+            let (lines, groups) = (if line < ahead.bytes.end { ahead.lines } else { 0 }, if C::LONG { 8 } else { 1 });
             for _ in 0..panel.cols.len() / (32 * groups) {
                 for _ in 0..groups {
-                    s.prefetch(line);
-                    line = line.wrapping_add(line_step);
+                    count!(_nth in lines => {
+                        s.prefetch(line);
+                        line = line.wrapping_add(LINE);
+                    });
                     let codes = inlined!(|r, index| vector(at, r, index));
                     if const { C::LONG } {
                         sums.add_group(codes, inlined!(|r, half| vector(at, r, operands + half)));
@@ -286,7 +198,7 @@ fn multiply_panel<S: Simd, C: CodeKind, const T: usize>(
                     at = at.wrapping_add(C::MIN_PAIRS + 2);
                 }
             }
-            ahead.start = line;
+            ahead.bytes.start = line;
             for (t, held) in held.into_iter().enumerate() {
                 // SAFETY: as above.
                 unsafe { place(t).write(held) };
