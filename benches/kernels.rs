@@ -148,7 +148,7 @@ impl KernelBench {
     /// The time that each size of batch takes, over that of one token. The sizes take turns, so that a busy spell on
     /// the machine falls on them all.
     fn verification(&self, formats: &[Format]) -> Result<()> {
-        let sizes = Vec::from_iter((1..=17).chain([20, 24, 25, 32]));
+        let sizes = Vec::from_iter((1..=17).chain([20, 21, 32]));
         println!("{:8}{}", "rows", String::from_iter(sizes.iter().map(|rows| format!("{rows:5}"))));
         let mut backend = self.backend(0, &[], KvType::F16)?;
         for &format in formats {

@@ -34,7 +34,7 @@ fn every_format_at_every_size_of_tile() {
     for &format in Format::ALL {
         // Wider than a panel and no multiple of it; rows for whole tiles, a lone vector and a remainder.
         let linear = linear(&mut rng, format, [1, 64 + 48 + 3, 2048 + format.block_weights().max(19)]);
-        for tokens in [1, 2, 3, 4, 5, 7, 9, 10, 11, 17, 24, 25, 31] {
+        for tokens in [1, 2, 3, 5, 11, 20, 21, 23, 41] {
             let x: Vec<f32> = (0..tokens).flat_map(|_| unroundable(&mut rng, linear.weight.cols())).collect();
             compare(&format!("{format:?} x {tokens}"), &layout(&[]), KvType::F16, EXACT, |backend| {
                 project(backend, &linear, &x)

@@ -12,8 +12,8 @@ const PRIOR_GUESSES: f32 = 5.0;
 /// What is left of the earlier guesses' weight at each new one.
 const MEMORY: f32 = 0.97;
 /// The rates of a lookup at first, each from so many matched tokens on.
-const LOOKUP_RATES: [(usize, f32); 7] = [(1, 0.18), (2, 0.33), (3, 0.48), (4, 0.62), (6, 0.76), (9, 0.86), (16, 0.94)];
-const CONTESTED_SHARE: f32 = 0.65;
+const LOOKUP_RATES: [(usize, f32); 7] = [(1, 0.14), (2, 0.33), (3, 0.55), (4, 0.7), (6, 0.8), (9, 0.88), (16, 0.95)];
+const CONTESTED_SHARE: f32 = 0.75;
 /// A draft model's own probabilities are told apart in this many steps.
 pub(super) const CONFIDENCES: usize = 5;
 

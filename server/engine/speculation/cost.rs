@@ -3,16 +3,21 @@
 //! Depth and the machine's other work change a step's time far more than a row does. So the curve is learnt only from
 //! the ratio of one step's time to that of the step before it.
 
+use std::array::from_fn;
 use std::time::Duration;
 
 /// The curve has a point at 1, 2, 4 and so on rows.
 const POINTS: usize = 11;
 /// At first, each further row is taken to cost this share of a step.
 const ROW_SHARE: f32 = 0.06;
-/// The share of its error by which a measurement moves the curve: the first one, and those after many.
-const GAINS: (f32, f32) = (0.5, 0.06);
-/// A step that was held up counts as no further off than this, as a logarithm.
-const GREATEST_ERROR: f32 = 0.25;
+/// Variances of logarithms: of a rise at first and at least, and of the ratio of two steps' times.
+const FIRST_DOUBT: f32 = 0.04;
+const LEAST_DOUBT: f32 = 0.0008;
+const NOISE: f32 = 0.015;
+/// A step that was held up counts as no further off than so many standard deviations.
+const OUTLIER: f32 = 2.0;
+/// A row must pay even if its chance is less by this. Chances are estimates, and those that are too high get chosen.
+const MARGIN: f32 = 0.04;
 /// Twice the rows cost at least this much more, as a logarithm. That keeps guesses with little chance out of a step.
 const LEAST_RISE: f32 = 0.03;
 /// With each step the curve goes this far back to its first shape, so that a size which seemed dear is tried again.
@@ -23,7 +28,7 @@ const TIME_GAIN: f32 = 0.2;
 pub(super) struct StepCost {
     /// The logarithm of each point's cost over that of the point before it.
     rises: [f32; POINTS],
-    measurements: usize,
+    doubts: [f32; POINTS],
     /// The last step's sequences, rows and seconds.
     last: Option<(usize, usize, f32)>,
     /// Of a step with one row, and of one pass of a draft model.
@@ -48,8 +53,8 @@ fn blend(mean: &mut Option<f32>, seconds: f32) {
 impl StepCost {
     pub fn new() -> StepCost {
         StepCost {
-            rises: std::array::from_fn(first_rise),
-            measurements: 0,
+            rises: from_fn(first_rise),
+            doubts: [FIRST_DOUBT; POINTS],
             last: None,
             unit_seconds: None,
             pass_seconds: None,
@@ -76,13 +81,15 @@ impl StepCost {
         let before = self.last.replace((sequences, rows, seconds));
         if let Some((_, earlier, its_seconds)) = before.filter(|last| last.0 == sequences && last.1 != rows) {
             let error = (seconds / its_seconds * self.of_rows(earlier) / self.of_rows(rows)).ln();
-            let gain = (GAINS.0 / (1.0 + self.measurements as f32 / 4.0)).max(GAINS.1);
-            let shares: [f32; POINTS] =
-                std::array::from_fn(|point| share_below(point, rows) - share_below(point, earlier));
-            let step = gain * error.clamp(-GREATEST_ERROR, GREATEST_ERROR)
-                / shares.iter().map(|share| share * share).sum::<f32>().max(1.0);
-            self.rises.iter_mut().zip(shares).for_each(|(rise, share)| *rise = (*rise + step * share).max(LEAST_RISE));
-            self.measurements += 1;
+            // A rise takes the more of the error, the less is known of it, as in a Kalman filter.
+            let shares: [f32; POINTS] = from_fn(|point| share_below(point, rows) - share_below(point, earlier));
+            let doubt: f32 = shares.iter().zip(self.doubts).map(|(share, doubt)| share * share * doubt).sum();
+            let limit = OUTLIER * (NOISE + doubt).sqrt();
+            for ((rise, own), share) in self.rises.iter_mut().zip(&mut self.doubts).zip(shares) {
+                let gain = *own * share / (NOISE + doubt);
+                *rise = (*rise + gain * error.clamp(-limit, limit)).max(LEAST_RISE);
+                *own = (*own * (1.0 - gain * share)).max(LEAST_DOUBT);
+            }
         }
         self.rises.iter_mut().enumerate().for_each(|(point, rise)| *rise += FORGETTING * (first_rise(point) - *rise));
         let unit = seconds / self.of_rows(rows);
@@ -106,7 +113,7 @@ impl StepCost {
         let mut tokens = chances.len() as f32;
         let mut best = (0, rate(tokens, 0));
         for (drafts, (chance, _)) in (1..=most).zip(&rows) {
-            tokens += chance;
+            tokens += chance - MARGIN;
             best = if rate(tokens, drafts) > best.1 { (drafts, rate(tokens, drafts)) } else { best };
         }
         let mut lengths = vec![0; chances.len()];
@@ -144,7 +151,7 @@ mod tests {
         let (cost, falling) = (StepCost::new(), |rate: f32| Vec::from_iter((1..=16).map(|nth| rate.powi(nth))));
         let lengths =
             |rates: &[f32], most| cost.best_lengths(&Vec::from_iter(rates.iter().copied().map(falling)), most, 0.0).0;
-        assert_eq!([0.03, 0.5, 0.99].map(|rate| lengths(&[rate], 32)[0]), [0, 3, 16]);
+        assert_eq!([0.03, 0.5, 0.99].map(|rate| lengths(&[rate], 32)[0]), [0, 2, 16]);
         assert_eq!(lengths(&[0.03, 0.99], 10), [0, 10]);
         assert_eq!(lengths(&[0.5; 32], 32), [0; 32]);
     }

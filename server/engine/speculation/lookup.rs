@@ -31,10 +31,11 @@ fn common_suffix(a: &[Token], b: &[Token]) -> usize {
 /// after a renamed word, and the same field of a list's last entry.
 fn similarity(earlier: &[Token], tokens: &[Token]) -> usize {
     let run = common_suffix(earlier, tokens);
-    let before = |all: &[Token], edit: usize| all.len().saturating_sub(run + edit);
-    let edits = (0..=LONGEST_EDIT).flat_map(|there| (0..=LONGEST_EDIT).map(move |here| (there, here)));
-    let resumed =
-        edits.map(|(there, here)| common_suffix(&earlier[..before(earlier, there)], &tokens[..before(tokens, here)]));
+    let ends = |length: usize| (0..=LONGEST_EDIT).filter_map(move |edit| length.checked_sub(run + edit));
+    // A place just before the end would match the sequence with itself.
+    let edits = ends(earlier.len())
+        .flat_map(|there| ends(tokens.len()).filter(move |here| *here != there).map(move |here| (there, here)));
+    let resumed = edits.map(|(there, here)| common_suffix(&earlier[..there], &tokens[..here]));
     if run == LONGEST_MATCH { run } else { LONGEST_MATCH.min(run + resumed.max().unwrap_or(0) / 2) }
 }
 
@@ -95,5 +96,6 @@ mod tests {
     #[test]
     fn the_place_is_found_again_after_an_edit() {
         assert_eq!(after("return OLD;right, first;wrong, second;wrong. return N;", 5), "right");
+        assert_eq!(after("quite a long text, xy-z; xy-a-", 1), "z");
     }
 }

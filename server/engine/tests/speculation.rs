@@ -64,16 +64,19 @@ impl Drafting {
         self.engine(&PoolSizes::new(8192 / PAGE_TOKENS, groups.iter().copied(), limits), limits, 64, behaviour)
     }
 
-    /// How many times as fast as without drafts so many replies are written.
-    fn speedup(self, behaviour: Behaviour, replies: u32) -> f64 {
+    /// How many times as fast as without drafts so many replies are written: by a new engine, and once more.
+    fn speedups(self, behaviour: Behaviour, replies: u64) -> [f64; 2] {
         let [plain, own] = [Drafting::Off, self].map(|drafting| {
             let mut engine = drafting.on(FULL, limits(replies as usize), behaviour);
-            let start = engine.0.model.now();
-            let _jobs = Vec::from_iter((0..replies).map(|nth| engine.submit(greedy(&text(nth.into(), 3), 250))));
-            engine.drain();
-            engine.0.model.now() - start
+            [0, replies].map(|first| {
+                let start = engine.0.model.now();
+                let _jobs =
+                    Vec::from_iter((first..first + replies).map(|nth| engine.submit(greedy(&text(nth, 3), 250))));
+                engine.drain();
+                engine.0.model.now() - start
+            })
         });
-        plain.div_duration_f64(own)
+        [0, 1].map(|round| plain[round].div_duration_f64(own[round]))
     }
 }
 
@@ -120,16 +123,19 @@ fn drafts_after_a_stop_string_are_neither_sent_nor_cached() {
 #[test]
 fn lookup_gains_where_replies_repeat_and_backs_off_where_they_do_not() {
     let dear_rows = |behaviour| Behaviour { cost: (100, 60), ..behaviour };
-    assert!(Drafting::Lookup.speedup(REPEATING, 1) > 7.0 && Drafting::Lookup.speedup(dear_rows(REPEATING), 1) > 2.0);
+    assert!(
+        Drafting::Lookup.speedups(REPEATING, 1)[0] > 7.0 && Drafting::Lookup.speedups(dear_rows(REPEATING), 1)[0] > 2.0
+    );
     for (behaviour, replies) in [(PLAIN, 1), (dear_rows(PLAIN), 1), (PLAIN, 16), (dear_rows(PLAIN), 16)] {
-        let speedup = Drafting::Lookup.speedup(behaviour, replies);
-        assert!(speedup > 0.98, "{speedup} with {replies} replies at {:?}", behaviour.cost);
+        // The first replies pay for finding out what a row costs.
+        let [first, later] = Drafting::Lookup.speedups(behaviour, replies);
+        assert!(first > 0.96 && later > 0.98, "{first} and {later} with {replies} replies at {:?}", behaviour.cost);
     }
 }
 
 #[test]
 fn a_draft_model_is_used_only_while_it_pays() {
-    let speedup = |is_twin, cost| Drafting::Model { is_twin, cost, fixed: None }.speedup(PLAIN, 1);
+    let speedup = |is_twin, cost| Drafting::Model { is_twin, cost, fixed: None }.speedups(PLAIN, 1)[0];
     let found = [speedup(true, 10), speedup(false, 30), speedup(true, 130)];
     assert!(found[0] > 2.0 && found[1] > 0.96 && found[2] > 0.93, "{found:?}");
 }

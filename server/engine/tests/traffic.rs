@@ -9,15 +9,21 @@ use super::{FULL, MIXED, POOLED, text};
 use crate::engine::simulation::{Outcome, PLAIN, Simulation, job};
 use crate::engine::{Branch, CacheScope, Job, PoolSizes};
 
-/// Random jobs that branch from earlier prompts and replies arrive, and some leave, while pages are scarce. They
-/// do so without drafts, and with one of the ways of drafting.
-fn check_random_traffic(seed: u64, windows: &[PagePolicy], snapshots: usize) {
-    [Drafting::Off, Drafting::ALL[seed as usize / 2 % Drafting::ALL.len()]]
-        .into_iter()
-        .for_each(|drafting| check_with(seed, windows, snapshots, drafting));
+/// Runs each seed's traffic without drafts, and with one of the ways of drafting. `model` gives its groups and snapshots.
+fn check_random_traffic<'a>(seeds: usize, model: impl Fn(usize) -> (&'a [PagePolicy], usize)) {
+    let mut drafts = [[0; 2]; Drafting::ALL.len()];
+    for seed in 0..seeds {
+        let ((groups, snapshots), way) = (model(seed), seed / 3 % Drafting::ALL.len());
+        assert_eq!(check_with(seed as u64, groups, snapshots, Drafting::Off), [0, 0]);
+        let [accepted, rejected] = check_with(seed as u64, groups, snapshots, Drafting::ALL[way]);
+        drafts[way] = [drafts[way][0] + accepted, drafts[way][1] + rejected];
+    }
+    assert!(drafts.as_flattened().iter().all(|count| *count > 0), "{drafts:?}");
 }
 
-fn check_with(seed: u64, windows: &[PagePolicy], snapshots: usize, drafting: Drafting) {
+/// Random jobs that branch from earlier prompts and replies arrive, and some leave, while pages are scarce. Gives the
+/// drafts that were accepted, and the others.
+fn check_with(seed: u64, windows: &[PagePolicy], snapshots: usize, drafting: Drafting) -> [usize; 2] {
     let mut rng = StdRng::seed_from_u64(seed);
     let window: usize = rng.random_range(40..600);
     let limits = Limits {
@@ -69,12 +75,12 @@ fn check_with(seed: u64, windows: &[PagePolicy], snapshots: usize, drafting: Dra
         (drafts, accepted) = (drafts + found.stats.drafts, accepted + found.stats.accepted_drafts);
         assert_eq!((found.text, found.scores, found.finish), (alone.text, alone.scores, alone.finish), "seed {seed}");
     }
-    assert!(accepted <= drafts && (drafts == 0) == (drafting == Drafting::Off), "seed {seed}: {accepted} of {drafts}");
+    [accepted, drafts - accepted]
 }
 
 #[test]
 fn traffic_changes_no_result_with_full_attention() {
-    (0..25).for_each(|seed| check_random_traffic(seed, FULL, 0));
+    check_random_traffic(25, |_| (FULL, 0));
 }
 
 #[test]
@@ -82,18 +88,15 @@ fn traffic_changes_no_result_with_sliding_groups() {
     let models: [&[Option<usize>]; 5] =
         [&[None, Some(100)], &[Some(32), None], &[Some(33)], &[Some(1), None, Some(150)], &[None, Some(5000)]];
     let models = models.map(|windows| windows.iter().copied().map(PagePolicy::of_tokens).collect::<Vec<_>>());
-    (0..50).for_each(|seed| check_random_traffic(seed, &models[seed as usize % models.len()], 0));
+    check_random_traffic(50, |seed| (&models[seed % models.len()], 0));
 }
 
 #[test]
 fn traffic_changes_no_result_with_pooled_groups() {
-    (0..40).for_each(|seed| check_random_traffic(seed, &POOLED[seed as usize % 2..], 0));
+    check_random_traffic(40, |seed| (&POOLED[seed % 2..], 0));
 }
 
 #[test]
 fn traffic_changes_no_result_with_recurrent_state() {
-    for seed in 0..120 {
-        let groups = [FULL, FULL, MIXED, &[], POOLED][seed % 5];
-        check_random_traffic(seed as u64, groups, [1, 2, 4, 30][seed % 4]);
-    }
+    check_random_traffic(120, |seed| ([FULL, FULL, MIXED, &[], POOLED][seed % 5], [1, 2, 4, 30][seed % 4]));
 }

@@ -46,8 +46,8 @@ impl MatmulTile<'_> {
 }
 
 fn multiply_quantized<S: Simd, U: Unpack>(s: S, matmul: MatmulTile, out: &mut [f32], panel: &mut [u8]) {
-    let (tile, most) = (panel::TILE_VECTORS * S::LANES, if S::TILES_IN_REGISTERS { direct::DIRECT_TOKENS } else { 2 });
-    let paneled = if matmul.tokens.len() > most { matmul.rows / tile * tile } else { 0 };
+    let tile = panel::TILE_VECTORS * S::LANES;
+    let paneled = if matmul.tokens.len() > direct::DIRECT_TOKENS { matmul.rows / tile * tile } else { 0 };
     if paneled > 0 {
         panel::through_panel::<S, U>(s, matmul, paneled, out, panel);
     }
