@@ -173,9 +173,7 @@ fn a_prediction_layer_is_found_in_the_file_or_beside_it_or_where_it_is_named() {
         assert_drafts_as_expected(&Server::start(&beside("Tiny-UD-Q4_K_XL.gguf"), &ALWAYS_THREE), &expected, 2);
         assert_eq!(candor_json(&["plan", "-m", &trunk], b"")["draft"], Value::Null, "that one is named otherwise");
         assert!(refusal(&["plan", "-m", &layer], b"").contains("give this file to -md"));
-        assert!(
-            refusal(&["plan", "-m", BYTE_MODEL, "-md", &layer], b"").contains("use the mtp- file that was made with")
-        );
+        Server::start(BYTE_MODEL, &["-md", &layer]).wait_for_log("use the mtp- file that was made with");
     }
 }
 
@@ -186,4 +184,35 @@ fn a_model_whose_prediction_layer_is_damaged_is_served_without_it() {
     let server = Server::start(&damaged, &[]);
     server.wait_for_log("drafting without the prediction layer");
     server.complete(expected["tokens"].clone(), json!({"max_tokens": 9})).ok();
+}
+
+#[test]
+fn a_prediction_layer_gives_way_to_a_window_and_its_experts_go_with_the_last_layers() {
+    let model = trained("glm4moe").0;
+    let plan = |flags: &[&str]| candor_json(&[&["plan", "-m", &model], flags].concat(), b"");
+    let tight = ["--device", "cpu", "-c", "131072", "--assume-memory", "250MiB"];
+    assert_eq!((&plan(&tight)["window"], &plan(&tight)["draft"]), (&json!(131072), &Value::Null));
+    let asked = refusal(&[&["plan", "-m", &model, "--spec-type", "draft-mtp"], &tight[..]].concat(), b"");
+    assert!(asked.contains("--spec-type none would give a window of 131072"), "{asked}");
+
+    let card = ["--device", "cuda", "-c", "4096", "--assume-memory", "8GiB", "--cpu-moe"];
+    let [with, without] =
+        [&[][..], &OFF].map(|flags| number(&plan(&[&card[..], flags].concat())["devices"][1]["weights_bytes"]));
+    assert!(with >= without + (96 << 10), "{with} {without}");
+}
+
+#[test]
+fn a_grammar_that_forces_megabytes_is_scouted_within_the_memory_limit() {
+    let server = Server::start(BYTE_MODEL, &["--ctx", "512", "--memory-limit", "100MiB"]);
+    let grammar = "root ::= b{1000}\nb ::= a{1000}\na ::= \"hello world hello wo\"";
+    let reply = server.complete("#", json!({"grammar": grammar, "max_tokens": 60})).ok();
+    assert_eq!(reply["choices"][0]["text"], "hello world hello wo".repeat(3));
+    #[cfg(target_os = "linux")]
+    {
+        let status = fs::read_to_string(format!("/proc/{}/status", server.process.id())).unwrap();
+        let peak = status
+            .lines()
+            .find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse::<u64>().ok());
+        assert!(peak.unwrap() < 100 << 10, "{peak:?}");
+    }
 }

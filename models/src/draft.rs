@@ -66,6 +66,10 @@ impl Spec {
         Ok(())
     }
 
+    pub fn remove_draft(&mut self) {
+        (self.groups, self.draft, self.layer_needs) = (assign_groups(&mut self.layers), None, OnceLock::new());
+    }
+
     fn add_draft(&mut self, mut draft: Spec) {
         self.groups = assign_groups(self.layers.iter_mut().chain(&mut draft.layers));
         draft.groups.clone_from(&self.groups);

@@ -79,7 +79,7 @@ pub(crate) fn uncounted<T>(work: impl FnOnce() -> T) -> T {
 
 /// Makes what one thread frees available to all. glibc would give each an arena, and keep up to 64 MiB free in it.
 pub(crate) fn share_between_threads() {
-    #[cfg(target_env = "gnu")]
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
     for (setting, value) in
         [(libc::M_ARENA_MAX, 1), (libc::M_MMAP_THRESHOLD, 2 << 20), (libc::M_TRIM_THRESHOLD, 4 << 20)]
     {
@@ -91,7 +91,7 @@ pub(crate) fn share_between_threads() {
 /// Returns free pages to the system. Large blocks are mapped apart, and so could not have reused them.
 pub(super) fn trim() {
     // SAFETY: it has no requirements.
-    #[cfg(target_env = "gnu")]
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
     let _ = unsafe { libc::malloc_trim(0) };
 }
 

@@ -3,7 +3,7 @@
 use std::error::Error;
 
 use candor_kernels::cuda::NoGpu;
-use candor_kernels::{Tier, default_threads};
+use candor_kernels::{Tier, cpu, default_threads};
 use candor_models::gguf::Gguf;
 use candor_models::tokenizer::Tokenizer;
 use candor_models::{LoadedStage, ModelError, Spec};
@@ -118,8 +118,8 @@ impl<'a> Hardware<'a> {
                 hidden_bytes: u64::from(own.is_prediction_layer()) * (own.hidden_size() * size_of::<f32>()) as u64,
             }),
         };
-        let (threads, tier) = (args.threads.unwrap_or_else(default_threads), args.cpu_tier.unwrap_or_else(Tier::best));
-        let backends = CpuBackends::new(threads, tier);
+        let backends =
+            CpuBackends::new(args.threads.unwrap_or_else(default_threads), checked_tier(args.cpu_tier, spec)?);
         // The host is measured before a card's driver has taken any of it.
         let host = CpuDevice::new(spec, backends.clone(), flags.assume_host_memory.or(flags.assume_memory))?;
         let found = match (&args.device, flags.gpu_layers) {
@@ -204,4 +204,17 @@ impl<'a> Hardware<'a> {
             }
         }
     }
+}
+
+/// The tier that was asked for or else the fastest, if it computes the model's formats as the reference does.
+fn checked_tier(asked: Option<Tier>, spec: &Spec) -> Result<Tier, String> {
+    let (needs, mut fault) = (spec.stage(0..spec.layer_count()).needs, String::new());
+    for tier in Tier::available().filter(|tier| asked.is_none_or(|asked| asked == *tier)) {
+        match cpu::check(tier, &needs) {
+            Ok(()) => return Ok(tier),
+            Err(error) => fault = error.to_string(),
+        }
+        tracing::warn!("not using this CPU's {tier} instructions: {fault}");
+    }
+    Err(format!("{fault}. Try another --cpu-tier, and check the CPU's clock and memory"))
 }

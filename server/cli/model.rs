@@ -14,7 +14,7 @@ use tracing::subscriber::NoSubscriber;
 use super::experts::{ExpertArgs, ExpertRules};
 use super::hardware::Hardware;
 use super::key_override::KeyOverride;
-use super::speculation::{DraftReading, Opener, SpeculationArgs};
+use super::speculation::{DraftReading, Opener, SpeculationArgs, WITHOUT_LAYER};
 use super::window::{self, Asked, context, tokens};
 use crate::engine::Speculation;
 use crate::plan::{Context, GpuLayers, PlanFlags};
@@ -175,7 +175,17 @@ impl ModelArgs {
     ) -> Result<ModelFile, Box<dyn Error>> {
         let reading =
             DraftReading { open, offline: self.offline, model: &self.model, rope: self.rope(file.flags.context) };
-        speculation.map_or(Ok(()), |speculation| speculation.apply(&mut file, &reading)).map(|()| file)
+        let Some(speculation) = speculation else { return Ok(file) };
+        speculation.apply(&mut file, &reading)?;
+        // A window that was asked for comes before a prediction layer that was not.
+        let fails =
+            || tracing::subscriber::with_default(NoSubscriber::default(), || Hardware::estimate(self, &file).is_err());
+        if speculation.is_default() && file.spec.draft().is_some() && file.flags.context != Context::Auto && fails() {
+            tracing::warn!("{WITHOUT_LAYER}: the window does not fit beside it");
+            file.spec.remove_draft();
+            file.draft = None;
+        }
+        Ok(file)
     }
 
     fn resolve(&self) -> Result<(Resolved, Asked), Box<dyn Error>> {

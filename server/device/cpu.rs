@@ -7,7 +7,7 @@ use std::path::Path;
 use std::rc::Rc;
 
 use candor_kernels::{
-    Allocation, Backend, BackendLayout, DeviceError, KvType, Limits, Linear, ThreadPool, Tier, cpu, cuda,
+    Allocation, Backend, BackendLayout, DeviceError, KvType, Limits, Linear, Mlp, ThreadPool, Tier, cpu, cuda,
 };
 use candor_models::{LoadedStage, ModelError, Spec};
 use sysinfo::{CpuRefreshKind, RefreshKind, System};
@@ -115,9 +115,9 @@ impl Device for CpuDevice<'_> {
         }
     }
 
-    fn expert_bytes(&self, layer: usize) -> u64 {
+    fn expert_bytes(&self, layer: usize, with_draft: bool) -> u64 {
         let bytes = |linear: &Linear| linear.weight.size_bytes() + linear.bias.as_deref().map_or(0, size_of_val);
-        self.spec.experts(layer).map_or(0, |mlp| mlp.linears().map(bytes).sum()) as u64
+        self.spec.expert_stacks(layer, with_draft).flat_map(Mlp::linears).map(bytes).sum::<usize>() as u64
     }
 
     fn open(

@@ -2,7 +2,6 @@
 
 use std::cmp::Reverse;
 use std::ops::Range;
-use std::slice;
 
 use bytesize::ByteSize;
 use candor_kernels::cuda::{self, FEW_ROWS, Gpu, GpuWeights, HostExperts, NoGpu};
@@ -37,10 +36,9 @@ pub(crate) struct CudaDevice<'a> {
     estimated: bool,
     margin: Margin,
     host: CpuBackends,
-    /// What each layer's expert matrices take here.
-    expert_bytes: Vec<u64>,
-    /// What streaming any of them in takes.
-    streaming_bytes: u64,
+    /// What each layer's expert matrices take here, and what streaming any of them in takes: without the draft's, and with.
+    expert_bytes: Vec<[u64; 2]>,
+    streaming_bytes: [u64; 2],
     /// The weights of the stage that was last opened, which stay on the card after a warm-up.
     loaded: Option<(Assignment, GpuWeights)>,
 }
@@ -86,7 +84,7 @@ impl<'a> CudaDevice<'a> {
     pub(crate) fn assumed(spec: &'a Spec, host: &CpuBackends) -> Self {
         let layers = 0..spec.layer_count();
         let bytes =
-            |layer| cuda::weights_bytes(&WeightSet::matrices_of(spec.experts(layer).map_or(&[], slice::from_ref)));
+            |layer, with_draft| cuda::weights_bytes(&WeightSet::matrices_of(&stacks(spec, [layer], with_draft)));
         Self {
             spec,
             name: "cuda0".into(),
@@ -96,8 +94,12 @@ impl<'a> CudaDevice<'a> {
             estimated: true,
             margin: Margin::default(),
             host: host.clone(),
-            expert_bytes: layers.clone().map(bytes).collect(),
-            streaming_bytes: cuda::streaming_bytes(&stacks(spec, layers)) as u64,
+            expert_bytes: layers
+                .clone()
+                .map(|layer| [false, true].map(|with_draft| bytes(layer, with_draft)))
+                .collect(),
+            streaming_bytes: [false, true]
+                .map(|with_draft| cuda::streaming_bytes(&stacks(spec, layers.clone(), with_draft)) as u64),
             loaded: None,
         }
     }
@@ -147,7 +149,7 @@ impl Device for CudaDevice<'_> {
         Footprint {
             weights_bytes: cuda::weights_bytes(&stage.needs.weights),
             scratch_bytes: cuda::scratch_bytes(&stage.needs.layout, limits) as u64,
-            host_experts_scratch_bytes: self.streaming_bytes,
+            host_experts_scratch_bytes: self.streaming_bytes[usize::from(limits.draft_tokens > 0)],
             streaming_rows: cuda::streaming_rows(&stage.needs.layout),
             slot_bytes: stage.needs.layout.slot_bytes() as u64,
             overhead_bytes: self.overhead_bytes,
@@ -163,8 +165,8 @@ impl Device for CudaDevice<'_> {
         }
     }
 
-    fn expert_bytes(&self, layer: usize) -> u64 {
-        self.expert_bytes[layer]
+    fn expert_bytes(&self, layer: usize, with_draft: bool) -> u64 {
+        self.expert_bytes[layer][usize::from(with_draft)]
     }
 
     fn check(&mut self, kv: KvType) -> Result<(), ModelError> {
@@ -181,7 +183,7 @@ impl Device for CudaDevice<'_> {
         let mut loaded = self.open(stage, kv, limits, &vec![pages; groups.len()])?;
         loaded.warmup(self.spec, limits, FEW_ROWS)?;
 
-        let on_host = stacks(self.spec, stage.host_experts.iter().copied());
+        let on_host = stacks(self.spec, stage.host_experts.clone(), true);
         let weights_bytes = weights_bytes - cuda::weights_bytes(&WeightSet::matrices_of(&on_host));
         let scratch_bytes = scratch_bytes + cuda::streaming_bytes(&on_host) as u64;
         let cache_bytes: u64 = groups.iter().map(|group| group.page_bytes * pages as u64).sum();
@@ -200,7 +202,7 @@ impl Device for CudaDevice<'_> {
         // What the warm-up measured now and then changes the placement. Its weights are then freed first.
         let kept = self.loaded.take().filter(|(loaded, _)| loaded == stage);
         LoadedStage::new(self.spec, stage.layers.clone(), |needs| {
-            let stacks = stacks(self.spec, stage.host_experts.iter().copied());
+            let stacks = stacks(self.spec, stage.host_experts.clone(), true);
             let weights = match kept {
                 Some((_, weights)) => weights,
                 None => GpuWeights::load(self.gpu()?, &needs.weights.without_matrices_of(&stacks))?,
@@ -215,6 +217,6 @@ impl Device for CudaDevice<'_> {
 }
 
 /// The experts of those of the layers that have any.
-fn stacks(spec: &Spec, layers: impl Iterator<Item = usize>) -> Vec<Mlp> {
-    layers.filter_map(|layer| spec.experts(layer)).cloned().collect()
+fn stacks(spec: &Spec, layers: impl IntoIterator<Item = usize>, with_draft: bool) -> Vec<Mlp> {
+    layers.into_iter().flat_map(|layer| spec.expert_stacks(layer, with_draft)).cloned().collect()
 }

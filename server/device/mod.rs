@@ -39,7 +39,7 @@ pub(crate) trait Device {
     fn footprint(&self, layers: Range<usize>, kv: KvType, limits: Limits) -> Footprint;
 
     /// What a card saves, or the host spends, when one layer's experts are on the host and the rest of it on a card.
-    fn expert_bytes(&self, layer: usize) -> u64;
+    fn expert_bytes(&self, layer: usize, with_draft: bool) -> u64;
 
     /// Compares what the model's kernels compute here with the reference. The overhead is then mostly known.
     fn check(&mut self, _kv: KvType) -> Result<(), ModelError> {

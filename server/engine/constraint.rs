@@ -9,6 +9,7 @@ use llguidance::api::{GrammarInit, ParserLimits, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, InferenceCapabilities, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Logger, Matcher, ParserFactory};
 
+use super::scout::Scout;
 use crate::allowance::{heap, work};
 use crate::output::{GRAMMAR_STACK_BYTES, Grammar, GrammarError, LEVEL_STACK_BYTES};
 
@@ -24,8 +25,6 @@ const MASK_FUEL: u64 = 1_000_000;
 const TOKENS_PER_MASK: usize = 256;
 /// What the parser may consider at one place, and for one mask. They allow for the widest schema that is accepted.
 const MAX_ITEMS: (usize, usize) = (40_000, 500_000);
-/// A grammar that forces more text than this at once is not asked again, as that takes as long each time.
-const MAX_FORCED_BYTES: usize = 4096;
 /// The longest token that llguidance can index.
 const MAX_TOKEN_BYTES: usize = 1024;
 
@@ -63,7 +62,7 @@ impl GrammarCompiler {
         let (whole, direct) = (matcher(whole)?, direct.map(matcher).transpose()?);
         // The order is only a preference, so a reply can do without it.
         let ordered = ordered.and_then(|ordered| matcher(ordered).ok());
-        Ok(Constraint { matcher: whole, direct, ordered, scout: None, may_scout: true, tokens: 0 })
+        Ok(Constraint { matcher: whole, direct, ordered, scout: None, tokens: 0 })
     }
 
     /// A short pattern can take much memory, in proportion to its fuel. So a grammar gets more fuel only if it needs it.
@@ -117,9 +116,7 @@ pub(crate) struct Constraint {
     /// Each follows its part of the [`Grammar`] until the reply leaves that.
     direct: Option<Matcher>,
     ordered: Option<Matcher>,
-    /// A copy that is asked what the grammar forces. It shares no lexer, so asking cannot use up the reply's fuel.
-    scout: Option<Matcher>,
-    may_scout: bool,
+    scout: Option<Scout>,
     tokens: usize,
 }
 
@@ -137,31 +134,24 @@ impl Constraint {
         self.tokens += 1;
         if self.tokens.is_multiple_of(TOKENS_PER_MASK) {
             // A fault stays, and shows below.
-            let matchers =
-                [&mut self.matcher].into_iter().chain(&mut self.direct).chain(&mut self.ordered).chain(&mut self.scout);
+            let matchers = [&mut self.matcher].into_iter().chain(&mut self.direct).chain(&mut self.ordered);
             matchers.for_each(|matcher| _ = matcher.compute_mask_or_eos());
         }
         let mut token = draw(logits);
         if !takes(&mut self.matcher, token)? {
             token = self.steer(logits, draw)?;
         }
-        for part in [&mut self.direct, &mut self.ordered, &mut self.scout] {
+        for part in [&mut self.direct, &mut self.ordered] {
             part.take_if(|part| takes(part, token) != Ok(true));
         }
+        self.scout.take_if(|scout| !token.is_some_and(|token| scout.follows(token)));
         Ok(token)
     }
 
     /// Up to `most` tokens that spell text which the grammar, or its preferred order, leaves no choice about.
     pub(super) fn forced_tokens(&mut self, most: usize) -> Vec<Token> {
-        if !self.may_scout {
-            return Vec::new();
-        }
-        let scout = self.scout.get_or_insert_with(|| self.ordered.as_ref().unwrap_or(&self.matcher).deep_clone());
-        let text = scout.compute_ff_bytes();
-        let tokens = scout.tok_env().map(|vocabulary| vocabulary.tok_trie().greedy_tokenize(&text)).unwrap_or_default();
-        self.may_scout = text.len() <= MAX_FORCED_BYTES && !scout.is_error();
-        self.scout.take_if(|_| !self.may_scout);
-        tokens[..most.min(tokens.len())].to_vec()
+        let scout = self.scout.get_or_insert_with(|| Scout::new(self.ordered.as_ref().unwrap_or(&self.matcher)));
+        scout.forced_tokens(most)
     }
 
     fn steer(

@@ -22,6 +22,7 @@ mod prefix;
 mod sampler;
 mod sampling;
 mod scheduler;
+mod scout;
 #[cfg(test)]
 mod simulation;
 mod snapshots;

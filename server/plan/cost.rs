@@ -114,7 +114,7 @@ impl Planner<'_> {
     ) -> DevicePlan {
         let (card, limits) = (self.cards[card], self.limits(true));
         let footprint = self.footprint(card, layers.clone(), limits);
-        let spared = expert_bytes(card.device, placement.host_experts(&layers));
+        let spared = self.expert_bytes(card.device, placement.host_experts(&layers));
         let (Memory { bytes, measured_by }, tables) =
             (self.card_memory(card), times(pool_pages, footprint.table_bytes_per_page));
         DevicePlan {
@@ -140,7 +140,7 @@ impl Planner<'_> {
         let (limits, experts) =
             (self.limits(!placement.runs.is_empty()), placement.host_experts(&(layers.end..self.model.layers)));
         let footprint = self.footprint(self.host, layers.clone(), limits);
-        let weights_bytes = sum([footprint.weights_bytes, expert_bytes(self.host.device, experts)]);
+        let weights_bytes = sum([footprint.weights_bytes, self.expert_bytes(self.host.device, experts)]);
         let scratch_bytes =
             sum([footprint.scratch_bytes, times(self.cards.len(), self.host_experts_scratch(placement, &footprint))]);
         let memory = self.host_memory(!layers.is_empty() || !experts.is_empty(), weights_bytes);
@@ -183,6 +183,10 @@ impl Planner<'_> {
         }
     }
 
+    pub(super) fn expert_bytes(&self, device: &dyn Device, layers: &[usize]) -> u64 {
+        sum(layers.iter().map(|&layer| device.expert_bytes(layer, self.flags.speculation.longest > 0)))
+    }
+
     /// The whole model's cache groups.
     pub(super) fn groups(&self) -> Vec<CacheGroup> {
         self.footprint(self.host, 0..self.model.layers, self.limits(false)).groups.clone()
@@ -217,10 +221,6 @@ impl Planner<'_> {
         let reserved = self.reserved_for_requests(window);
         (reserved + host.free_bytes()).min(AMPLE_REQUEST_BYTES).max(reserved)
     }
-}
-
-pub(super) fn expert_bytes(device: &dyn Device, layers: &[usize]) -> u64 {
-    sum(layers.iter().map(|&layer| device.expert_bytes(layer)))
 }
 
 fn state_bytes(footprint: &Footprint, limits: Limits) -> u64 {

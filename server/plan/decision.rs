@@ -7,7 +7,7 @@ use candor_kernels::{Limits, PAGE_TOKENS};
 use candor_models::RopeReport;
 use serde::Serialize;
 
-use super::cost::{DevicePlan, expert_bytes};
+use super::cost::DevicePlan;
 use super::inputs::{Context, DraftFacts, LayerKinds, Planner};
 use super::placement::{Offload, Placement, largest, pages};
 use super::planner::{Obstacle, Solution};
@@ -155,7 +155,7 @@ impl Planner<'_> {
     fn host_experts_plan(&self, offloads: &[Offload]) -> HostExpertsPlan {
         let layers: Vec<_> = offloads.iter().flat_map(|offload| offload.stage.host_experts.clone()).collect();
         let moved: Vec<_> = layers.iter().copied().filter(|layer| !self.flags.experts.contains_key(layer)).collect();
-        let [bytes, moved_bytes] = [&layers, &moved].map(|layers| expert_bytes(self.host.device, layers));
+        let [bytes, moved_bytes] = [&layers, &moved].map(|layers| self.expert_bytes(self.host.device, layers));
         HostExpertsPlan { layers, bytes, moved: moved.len(), moved_bytes, streaming_rows: self.streaming_rows() }
     }
 

@@ -2,21 +2,13 @@
 
 use std::ops::Range;
 
-use super::rowwise;
+use super::rowwise::{self, put};
 use super::simd::Simd;
 use super::state::{CpuState, ROWS_PER_TASK, task_rows};
 use crate::{Buffer, Factor, Matrix, Output, RmsNorm};
 
 /// The logits in one task of soft-capping.
 const TASK_LOGITS: usize = 4096;
-
-#[inline(always)]
-fn put(out: Output, to: &mut [f32], values: &[f32]) {
-    match out {
-        Output::Set(_) => to.copy_from_slice(values),
-        Output::Add(_) => rowwise::add_scaled(to, 1.0, values),
-    }
-}
 
 impl CpuState {
     pub(super) fn embed(&mut self, table: &Matrix, scale: f32, out: Buffer) {

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::linear::{TokenRuns, stage_rows, staged_for};
-use super::matmul::{InputForm, MatmulTile, StagedInput, TILE_ROWS, scale_and_bias, tile_count, tile_rows};
+use super::matmul::{InputForm, MatmulTile, StagedInput, TILE_ROWS, Tiling, scale_and_bias};
 use super::region::{Activations, Region};
 use super::rowwise::{activate, add_scaled};
 use super::simd::Simd;
@@ -145,26 +145,27 @@ impl FeedForwardState {
         let (inputs, hidden, assignment, out) =
             (&state.inputs, &self.hidden, &self.assignment, &state.buffers[out.buffer().0]);
 
-        let (tiles, shares) = (tile_count(&up.weight), assignment.shares.len());
+        let shares = assignment.shares.len();
+        let tiling = Tiling::new(shares * up.weight.rows(), rows, threads);
+        let tiles = tiling.count(&up.weight);
         let runs = TokenRuns::new(rows, tiles * shares, threads);
         state.workers.run(runs.count * shares * tiles, &|task, Workspace { results, panel, .. }| {
             let (part, slots) = assignment.share(task / tiles % shares, &runs.run(task / tiles / shares));
-            let (tile, tokens) = (task % tiles, &assignment.tokens[slots.clone()]);
+            let (tile, tokens) = (tiling.rows(&up.weight, task % tiles), &assignment.tokens[slots.clone()]);
             let (gates, ups) = results.split_at_mut(tokens.len() * TILE_ROWS);
             for (linear, results) in gate.iter().zip([&mut *gates]).chain([(up, &mut *ups)]) {
-                MatmulTile::new(&linear.weight, part, tile, staged_for::<S>(inputs, &linear.weight), tokens)
+                MatmulTile::new(&linear.weight, part, &tile, staged_for::<S>(inputs, &linear.weight), tokens)
                     .compute(s, results, panel);
             }
-            let columns = tile_rows(&up.weight, tile);
             vectorized!(floats, {
                 for (slot, (gates, ups)) in slots.zip(gates.chunks_mut(TILE_ROWS).zip(ups.chunks_mut(TILE_ROWS))) {
                     if let Some(gate) = gate {
-                        scale_and_bias(gates, gate, part, tile);
+                        scale_and_bias(gates, gate, part, &tile);
                     }
-                    scale_and_bias(ups, up, part, tile);
-                    activate(floats, *activation, gates, ups);
+                    scale_and_bias(ups, up, part, &tile);
+                    activate(floats, *activation, &mut gates[..tile.len().next_multiple_of(S::LANES)], ups);
                     // SAFETY: each tile of each slot belongs to one task.
-                    unsafe { hidden.part(slot, columns.clone()) }.copy_from_slice(&gates[..columns.len()]);
+                    unsafe { hidden.part(slot, tile.clone()) }.copy_from_slice(&gates[..tile.len()]);
                 }
             })
         });
@@ -173,18 +174,19 @@ impl FeedForwardState {
         stage_rows(floats, &mut state.workers, &self.hidden, 0..slots, None, &[Some(hidden)]);
 
         // One task adds up all of a token's experts for its tile, in a fixed order.
-        let tiles = tile_count(&down.weight);
+        let tiling = Tiling::new(down.weight.rows(), rows, threads);
+        let tiles = tiling.count(&down.weight);
         let runs = TokenRuns::new(rows, tiles, threads);
         state.workers.run(runs.count * tiles, &|task, Workspace { results, panel, .. }| {
-            let (tile, rows) = (task % tiles, runs.run(task / tiles));
+            let (tile, rows) = (tiling.rows(&down.weight, task % tiles), runs.run(task / tiles));
             for (part, slots) in (0..shares).map(|share| assignment.share(share, &rows)) {
-                let results = MatmulTile::new(&down.weight, part, tile, hidden, &counting[slots.clone()])
+                let results = MatmulTile::new(&down.weight, part, &tile, hidden, &counting[slots.clone()])
                     .compute(s, results, panel);
                 vectorized!(floats, {
                     for (slot, results) in slots.zip(results.chunks_mut(TILE_ROWS)) {
-                        scale_and_bias(results, down, part, tile);
+                        scale_and_bias(results, down, part, &tile);
                         // SAFETY: each tile of each run of rows belongs to one task.
-                        let sum = unsafe { out.part(assignment.tokens[slot] as usize, tile_rows(&down.weight, tile)) };
+                        let sum = unsafe { out.part(assignment.tokens[slot] as usize, tile.clone()) };
                         add_scaled(sum, assignment.weights[slot], results);
                     }
                 })

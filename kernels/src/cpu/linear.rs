@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::matmul::{InputForm, MatmulTile, StagedInput, TILE_ROWS, scale_and_bias, tile_count, tile_rows};
+use super::matmul::{InputForm, MatmulTile, StagedInput, TILE_ROWS, Tiling, scale_and_bias};
 use super::region::Activations;
-use super::rowwise::{add_scaled, normalize};
+use super::rowwise::{normalize, put};
 use super::simd::Simd;
 use super::state::{CpuState, ROWS_PER_TASK, Workspace, task_rows};
 use super::thread_pool::PoolWorkers;
@@ -84,28 +84,26 @@ impl CpuState {
             assert!(targets[..index].iter().all(|(_, other)| other.buffer() != out.buffer()));
             self.buffers[out.buffer().0].width = linear.weight.rows();
         }
-        let tiles: usize = targets.iter().map(|(linear, _)| tile_count(&linear.weight)).sum();
+        let all_rows = targets.iter().map(|(linear, _)| linear.weight.rows()).sum();
+        let tiling = Tiling::new(all_rows, rows.len(), self.workers.threads());
+        let tiles: usize = targets.iter().map(|(linear, _)| tiling.count(&linear.weight)).sum();
         let runs = TokenRuns::new(rows.len(), tiles, self.workers.threads());
         let (inputs, buffers, counting) = (&self.inputs, &self.buffers, &self.counting);
         self.workers.run(tiles * runs.count, &|task, Workspace { results, panel, .. }| {
             let (mut tile, mut target, tokens) = (task % tiles, 0, runs.run(task / tiles));
-            while tile >= tile_count(&targets[target].0.weight) {
-                (tile, target) = (tile - tile_count(&targets[target].0.weight), target + 1);
+            while tile >= tiling.count(&targets[target].0.weight) {
+                (tile, target) = (tile - tiling.count(&targets[target].0.weight), target + 1);
             }
             let (linear, out) = targets[target];
-            let x = staged_for::<S>(inputs, &linear.weight);
+            let (x, tile) = (staged_for::<S>(inputs, &linear.weight), tiling.rows(&linear.weight, tile));
             let results =
-                MatmulTile::new(&linear.weight, 0, tile, x, &counting[tokens.clone()]).compute(s, results, panel);
+                MatmulTile::new(&linear.weight, 0, &tile, x, &counting[tokens.clone()]).compute(s, results, panel);
             vectorized!(s.floats(), {
                 for (row, results) in tokens.zip(results.chunks_mut(TILE_ROWS)) {
-                    buffers[out.buffer().0].prefetch(s, row, &tile_rows(&linear.weight, tile));
-                    scale_and_bias(results, linear, 0, tile);
+                    buffers[out.buffer().0].prefetch(s, row, &tile);
+                    scale_and_bias(results, linear, 0, &tile);
                     // SAFETY: each tile of each run of rows belongs to one task.
-                    let part = unsafe { buffers[out.buffer().0].part(row, tile_rows(&linear.weight, tile)) };
-                    match out {
-                        Output::Set(_) => part.copy_from_slice(&results[..part.len()]),
-                        Output::Add(_) => add_scaled(part, 1.0, results),
-                    }
+                    put(out, unsafe { buffers[out.buffer().0].part(row, tile.clone()) }, &results[..tile.len()]);
                 }
             })
         });
@@ -131,9 +129,9 @@ impl CpuState {
                     out_part(row, stack.rows(), head_out).copy_from_slice(rest);
                 }
             });
-            for tile in 0..tile_count(stack) {
-                let matmul = MatmulTile::new(stack, head, tile, staged, &counting[head * rows..][..rows]);
-                let Range { start, end } = tile_rows(stack, tile);
+            for tile in 0..Tiling::TALLEST.count(stack) {
+                let Range { start, end } = Tiling::TALLEST.rows(stack, tile);
+                let matmul = MatmulTile::new(stack, head, &(start..end), staged, &counting[head * rows..][..rows]);
                 for (row, results) in matmul.compute(s, results, panel).chunks(TILE_ROWS).enumerate() {
                     out_part(row, start, end).copy_from_slice(&results[..end - start]);
                 }

@@ -44,7 +44,9 @@ macro_rules! count {
 
 mod attention;
 mod backend;
+mod check;
 mod compressed;
+mod cores;
 mod elementwise;
 mod feed_forward;
 mod hyper_connection;
@@ -62,5 +64,7 @@ mod thread_pool;
 mod tier;
 
 pub use backend::{backend, scratch_bytes};
-pub use thread_pool::{ThreadPool, default_threads};
+pub use check::check;
+pub use cores::default_threads;
+pub use thread_pool::ThreadPool;
 pub use tier::Tier;

@@ -50,7 +50,7 @@ pub fn multiply_rate(tier: Tier, threads: usize, format: Format) -> Option<f64> 
         fn with<S: Simd>(self, s: S) -> Option<f64> {
             let (threads, zero) = (self.0, s.splat_int(0));
             let per_lane = match InputForm::of::<S>(self.1) {
-                InputForm::Q8 | InputForm::Q8K => {
+                InputForm::Q8 | InputForm::Q8Refined | InputForm::Q8K => {
                     4.0 * repeat(s, threads, zero, inlined!(|sum, a| s.dot_bytes(Some(sum), a, sum)))?
                 }
                 InputForm::Q12 => 2.0 * repeat(s, threads, zero, inlined!(|sum, a| s.dot_words(Some(sum), a, sum)))?,

@@ -4,7 +4,7 @@ use std::f32::consts::LOG2_E;
 
 use super::simd::{SHIFTER, Simd};
 use crate::routing::softplus;
-use crate::{Activation, GateActivation, RmsNorm, Rope, RopeStyle};
+use crate::{Activation, GateActivation, Output, RmsNorm, Rope, RopeStyle};
 
 #[inline(always)]
 pub(super) fn squares<S: Simd>(s: S, row: &[f32]) -> f32 {
@@ -37,6 +37,14 @@ pub(super) fn normalize_by<S: Simd>(s: S, row: &mut [f32], weight: &[f32], epsil
 pub(super) fn add_scaled(sum: &mut [f32], weight: f32, row: &[f32]) {
     for (sum, value) in sum.iter_mut().zip(row) {
         *sum += weight * value;
+    }
+}
+
+#[inline(always)]
+pub(super) fn put(out: Output, to: &mut [f32], values: &[f32]) {
+    match out {
+        Output::Set(_) => to.copy_from_slice(values),
+        Output::Add(_) => add_scaled(to, 1.0, values),
     }
 }
 

@@ -24,7 +24,7 @@ pub(super) fn task_rows(rows: usize, task: usize) -> Range<usize> {
 pub(super) struct StateSizes {
     /// The layout's buffers, then the router's logits, then what is read back.
     buffers: Vec<usize>,
-    inputs: [usize; 4],
+    inputs: [usize; InputForm::ALL.len()],
     counting: usize,
     results: usize,
     row: usize,
@@ -39,7 +39,8 @@ impl StateSizes {
         let rows = layout.buffers.iter().chain([&layout.experts]).map(|width| tokens * width);
         StateSizes {
             buffers: rows.chain([limits.logit_rows * layout.output_width]).collect(),
-            inputs: InputForm::ALL.map(|form| tokens * form.bytes_for(widest)),
+            // A batched matmul has a row for each head, and each may end in a word of marks.
+            inputs: InputForm::ALL.map(|form| tokens * (form.bytes_for(widest) + layout.heads * size_of::<u32>())),
             counting: tokens * layout.heads.max(layout.experts_used).max(1),
             results: 2 * tokens * TILE_ROWS,
             row: widest.max(2 * layout.experts),

@@ -1,7 +1,8 @@
 //! The threads that share an operation's tasks.
 //!
 //! Each thread starts on its own run of consecutive tasks, so that it reads memory in one stream, and then helps with
-//! the others' runs. The caller waits only for threads that joined in: one that the system has descheduled holds
+//! its neighbours' runs. Only the caller looks at them all, so the traffic between cores grows no faster than their
+//! number. The caller waits only for threads that joined in: one that the system has descheduled holds
 //! nothing up. Between operations threads spin, and when no more come they sleep.
 //!
 //! Several back ends may share one pool, from any threads. It runs one operation at a time.
@@ -27,6 +28,9 @@ const SPINS: u32 = 400;
 /// Longer than the gaps between steps.
 const SLEEP_AFTER: Duration = Duration::from_millis(2);
 
+/// A thread stops helping after so many runs in a row in which it found no task.
+const EMPTY_RUNS: usize = 3;
+
 /// Takes a task and the number of the thread that runs it.
 type Operation<'a> = dyn Fn(usize, usize) + Sync + 'a;
 
@@ -47,13 +51,9 @@ struct PoolState {
     stop: AtomicBool,
 }
 
-// SAFETY: `operation` is written only while the state is closed with nobody inside, and read only from inside.
+// SAFETY: `operation` is written only while the state is closed and all who came while it was open have left.
+// Only those read it.
 unsafe impl Sync for PoolState {}
-
-/// One thread for each physical core that this process may use, within its control group's quota.
-pub fn default_threads() -> usize {
-    thread::available_parallelism().map_or(1, usize::from).min(num_cpus::get_physical())
-}
 
 /// A handle to compute threads, which end when the last handle and back end are gone.
 #[derive(Clone)]
@@ -64,6 +64,9 @@ struct PoolThreads {
     spawned: Vec<JoinHandle<()>>,
     /// Held for the length of an operation.
     turn: Mutex<()>,
+    /// For [`ThreadPool::count_tasks`].
+    is_counting: AtomicBool,
+    counts: Mutex<Vec<usize>>,
 }
 
 impl ThreadPool {
@@ -78,7 +81,13 @@ impl ThreadPool {
             panicked: AtomicBool::new(false),
             stop: AtomicBool::new(false),
         });
-        let mut pool = PoolThreads { state, spawned: Vec::new(), turn: Mutex::new(()) };
+        let mut pool = PoolThreads {
+            state,
+            spawned: Vec::new(),
+            turn: Mutex::new(()),
+            is_counting: AtomicBool::new(false),
+            counts: Mutex::default(),
+        };
         for number in 1..threads {
             let state = pool.state.clone();
             match thread::Builder::new().name(format!("compute-{number}")).spawn(move || state.serve(number)) {
@@ -97,8 +106,19 @@ impl ThreadPool {
         self.0.state.runs.len()
     }
 
+    /// The tasks in each operation that `work` runs, which shows how many threads it could keep busy.
+    pub fn count_tasks(&self, work: impl FnOnce()) -> Vec<usize> {
+        self.0.is_counting.store(true, Relaxed);
+        work();
+        self.0.is_counting.store(false, Relaxed);
+        std::mem::take(&mut self.0.counts.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
     /// Calls `operation` once for each task, and returns when all calls have.
     pub(super) fn run(&self, tasks: usize, operation: &Operation) {
+        if self.0.is_counting.load(Relaxed) && tasks > 0 {
+            self.0.counts.lock().unwrap_or_else(PoisonError::into_inner).push(tasks);
+        }
         if tasks <= 1 || self.0.spawned.is_empty() {
             return (0..tasks).for_each(|task| operation(task, 0));
         }
@@ -164,9 +184,15 @@ impl PoolState {
 
     fn work(&self, operation: &Operation, number: usize) {
         let finished = catch_unwind(AssertUnwindSafe(|| {
+            let mut empty_runs = 0;
             for run in self.runs[number..].iter().chain(&self.runs[..number]) {
+                if empty_runs == EMPTY_RUNS && number > 0 {
+                    break;
+                }
                 let end = run.end.load(Relaxed);
+                empty_runs += 1;
                 while run.next.load(Relaxed) < end {
+                    empty_runs = 0;
                     let task = run.next.fetch_add(1, Relaxed);
                     if task < end {
                         operation(task, number);
@@ -182,15 +208,15 @@ impl PoolState {
     fn serve(&self, number: usize) {
         self.started.fetch_add(1, Release);
         let mut done = 0;
-        while let Some(state) = self.wait(done) {
-            if self.state.compare_exchange(state, state + 1, Acquire, Relaxed).is_ok() {
-                // SAFETY: this thread is inside, so the operation is neither replaced nor dropped.
-                if let Some(operation) = unsafe { *self.operation.get() } {
-                    self.work(operation, number);
-                }
-                self.state.fetch_sub(1, Release);
-                done = state / NEXT_OPERATION;
+        while self.wait(done).is_some() {
+            // An addition never has to be tried again, however many threads come at once.
+            let state = self.state.fetch_add(1, Acquire);
+            // SAFETY: this thread came inside while it was open, so the operation is neither replaced nor dropped.
+            if let Some(operation) = (state & OPEN != 0).then(|| unsafe { *self.operation.get() }).flatten() {
+                self.work(operation, number);
             }
+            self.state.fetch_sub(1, Release);
+            done = state / NEXT_OPERATION;
         }
     }
 

@@ -4,6 +4,8 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::simd::Simd;
+#[cfg(target_arch = "aarch64")]
+use super::simd::neon::Neon;
 use super::simd::portable::Portable;
 #[cfg(target_arch = "x86_64")]
 use super::simd::{avx2::Avx2, avx512::Avx512};
@@ -15,6 +17,9 @@ pub enum Tier {
     Avx512,
     AvxVnni,
     Avx2,
+    NeonI8mm,
+    /// NEON with `sdot`.
+    Neon,
     Portable,
 }
 
@@ -26,7 +31,7 @@ pub(super) trait WithSimd {
 }
 
 impl Tier {
-    const ALL: [Tier; 4] = [Tier::Avx512, Tier::AvxVnni, Tier::Avx2, Tier::Portable];
+    const ALL: [Tier; 6] = [Tier::Avx512, Tier::AvxVnni, Tier::Avx2, Tier::NeonI8mm, Tier::Neon, Tier::Portable];
 
     /// The tiers that this CPU has, from the fastest down.
     pub fn available() -> impl Iterator<Item = Tier> {
@@ -51,6 +56,10 @@ impl Tier {
             Tier::AvxVnni => Avx2::<true>::detect().map(|s| work.with(s)),
             #[cfg(target_arch = "x86_64")]
             Tier::Avx2 => Avx2::<false>::detect().map(|s| work.with(s)),
+            #[cfg(target_arch = "aarch64")]
+            Tier::NeonI8mm => Neon::<true>::detect().map(|s| work.with(s)),
+            #[cfg(target_arch = "aarch64")]
+            Tier::Neon => Neon::<false>::detect().map(|s| work.with(s)),
             _ => (self == Tier::Portable).then(|| work.with(Portable)),
         }
     }
@@ -62,6 +71,8 @@ impl fmt::Display for Tier {
             Tier::Avx512 => "avx512",
             Tier::AvxVnni => "avx-vnni",
             Tier::Avx2 => "avx2",
+            Tier::NeonI8mm => "neon-i8mm",
+            Tier::Neon => "neon",
             Tier::Portable => "portable",
         })
     }

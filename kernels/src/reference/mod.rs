@@ -389,3 +389,11 @@ impl Backend for Reference {
         Ok(())
     }
 }
+
+/// The greatest difference, over the root mean square of what is expected.
+pub(crate) fn distance(found: &[f32], expected: &[f32]) -> f32 {
+    let typical = (expected.iter().map(|value| value * value).sum::<f32>() / expected.len() as f32).sqrt();
+    let errors = found.iter().zip(expected).map(|(found, expected)| (found - expected).abs() / typical);
+    let start = if found.len() == expected.len() { 0.0 } else { f32::INFINITY };
+    errors.map(|error| if error.is_nan() { f32::INFINITY } else { error }).fold(start, f32::max)
+}

@@ -1,9 +1,6 @@
 //! The plain decoders, against two independent implementations.
 
-use candle_core::Device;
-use candle_core::quantized::GgmlDType;
-use candle_core::quantized::ggml_file::qtensor_from_ggml;
-use candor_kernels::{Format, SynthRng};
+use candor_kernels::Format;
 
 fn decoded(format: Format, bytes: &[u8]) -> Vec<f32> {
     let mut weights = vec![0.0; bytes.len() / format.block_bytes() * format.block_weights()];
@@ -12,7 +9,13 @@ fn decoded(format: Format, bytes: &[u8]) -> Vec<f32> {
 }
 
 #[test]
+#[cfg(target_arch = "x86_64")]
 fn decoders_agree_with_candle() {
+    use candle_core::Device;
+    use candle_core::quantized::GgmlDType;
+    use candle_core::quantized::ggml_file::qtensor_from_ggml;
+    use candor_kernels::SynthRng;
+
     macro_rules! pairs {
         ($($ours:ident $theirs:ident),*) => { [$((Format::$ours, GgmlDType::$theirs)),*] };
     }

@@ -6,6 +6,7 @@ mod elementwise;
 mod formats;
 mod matmul;
 mod recurrent;
+mod threads;
 
 use candor_kernels::{
     Allocation, Backend, BackendLayout, Buffer, Chunk, KvCache, KvType, Limits, PageId, Reference, RmsNorm, SynthRng,

@@ -219,3 +219,27 @@ fn from_tokens_to_the_logits_and_hidden_states_of_those_that_are_kept() {
         [&logits.concat()[..], backend.hidden_states(X, &norm, 1..5).unwrap()].concat()
     });
 }
+
+#[test]
+fn an_outlier_does_not_coarsen_its_block_for_eight_bit_weights() {
+    let (rows, cols) = (70, 1120);
+    // The outliers' own weights are zero, so all that they can do is spoil their neighbours.
+    let mut bytes = SynthRng(1).blocks(Format::Q8_0, rows * cols, 0.02);
+    bytes.chunks_mut(Format::Q8_0.block_bytes()).for_each(|block| block[2] = 0);
+    let linear = Linear::from(Matrix::new(Format::Q8_0, [1, rows, cols], bytes.into()));
+    let mut inputs = SynthRng(2).values(30 * cols);
+    for (token, row) in inputs.chunks_mut(cols).enumerate() {
+        (row[32 * 33], row[32 * (token % 7)]) = (90.0, -60.0);
+    }
+    let run = |backend: &mut dyn Backend, tokens: usize| {
+        begin(backend, cols, &inputs[..tokens * cols]);
+        backend.matmul(Input(X, None), &[(&linear, Output::Set(OUT))]);
+        read(backend, OUT)
+    };
+    compare("outliers", &layout(&[]), KvType::F16, 0.03, |backend| run(backend, 30));
+    for name in Tier::available() {
+        let [few, many] = [(3, 1), (30, 9)]
+            .map(|(tokens, threads)| run(&mut *tier(name, threads, &layout(&[]), KvType::F16), tokens));
+        assert_eq!(few, many[..few.len()], "{name}");
+    }
+}

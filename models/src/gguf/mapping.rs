@@ -6,11 +6,10 @@
 
 use std::fs::{File, Metadata};
 use std::hash::{DefaultHasher, Hasher};
-use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
-use std::sync::{Arc, Once, OnceLock};
-use std::{io, iter, mem, ptr};
+use std::sync::{Arc, OnceLock};
+use std::{io, ptr};
 
 use bytes::Bytes;
 use memmap2::Mmap;
@@ -18,8 +17,6 @@ use memmap2::Mmap;
 /// How many places of a file are compared when its times leave a doubt, and how many bytes of each.
 const SAMPLES: u64 = 64;
 const SAMPLE_BYTES: usize = 256;
-/// `statfs`'s types for tmpfs and ramfs.
-const MEMORY_FILE_SYSTEMS: [u32; 2] = [0x0102_1994, 0x8584_58f6];
 
 #[derive(Debug)]
 pub(super) struct MappedFile {
@@ -40,16 +37,29 @@ impl MappedFile {
     }
 
     /// How much memory the file takes already, because its file system has no disk.
+    #[cfg(target_os = "linux")]
     pub(super) fn bytes_in_memory(&self) -> u64 {
+        use std::os::unix::fs::MetadataExt;
+        /// `statfs`'s types for tmpfs and ramfs.
+        const MEMORY_FILE_SYSTEMS: [u32; 2] = [0x0102_1994, 0x8584_58f6];
         let kind = rustix::fs::fstatfs(&self.file).map(|system| system.f_type as u32);
         let is_in_memory = kind.is_ok_and(|kind| MEMORY_FILE_SYSTEMS.contains(&kind));
         if is_in_memory { self.opened.len().min(self.opened.blocks() * 512) } else { 0 }
     }
 
+    #[cfg(not(target_os = "linux"))]
+    pub(super) fn bytes_in_memory(&self) -> u64 {
+        0
+    }
+
     fn fingerprint(&self) -> Option<u64> {
+        #[cfg(unix)]
+        let read_at = std::os::unix::fs::FileExt::read_at;
+        #[cfg(windows)]
+        let read_at = std::os::windows::fs::FileExt::seek_read;
         let (mut hasher, mut sample) = (DefaultHasher::new(), [0; SAMPLE_BYTES]);
         for index in 0..SAMPLES {
-            let length = self.file.read_at(&mut sample, self.opened.len() / SAMPLES * index).ok()?;
+            let length = read_at(&self.file, &mut sample, self.opened.len() / SAMPLES * index).ok()?;
             hasher.write(&sample[..length]);
         }
         Some(hasher.finish())
@@ -84,8 +94,8 @@ static WATCHED: OnceLock<&'static WatchedFile> = OnceLock::new();
 
 impl FileWatch {
     pub(super) fn new(files: &[Arc<MappedFile>]) -> FileWatch {
-        static HANDLER: Once = Once::new();
-        HANDLER.call_once(catch_sigbus);
+        #[cfg(unix)]
+        super::bus_error::catch();
         FileWatch { files: files.iter().map(WatchedFile::register).collect(), verdict: Arc::default() }
     }
 
@@ -128,7 +138,7 @@ impl WatchedFile {
 
     fn is_intact(&self) -> bool {
         let (Ok(now), then) = (self.mapped.file.metadata(), &self.mapped.opened) else { return false };
-        let written = |file: &Metadata| (file.len(), file.mtime(), file.mtime_nsec());
+        let written = |file: &Metadata| (file.len(), file.modified().ok());
         if self.has_faulted.load(Ordering::SeqCst) || written(&now) != written(then) {
             return false;
         }
@@ -142,45 +152,31 @@ impl WatchedFile {
     }
 }
 
+#[cfg(unix)]
 fn changed_at(file: &Metadata) -> i64 {
+    use std::os::unix::fs::MetadataExt;
     file.ctime().wrapping_mul(1_000_000_000).wrapping_add(file.ctime_nsec())
 }
 
-fn catch_sigbus() {
-    // SAFETY: zeros are an empty `sigaction`, and the handler has the signature that SA_SIGINFO asks for.
-    unsafe {
-        let mut action: libc::sigaction = mem::zeroed();
-        action.sa_sigaction = on_sigbus as *const () as usize;
-        action.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
-        libc::sigaction(libc::SIGBUS, &action, ptr::null_mut());
-    }
+/// Windows' own time of change is not among what Rust reads of a file.
+#[cfg(windows)]
+fn changed_at(_: &Metadata) -> i64 {
+    0
 }
 
-/// Puts zeros in the place of a file that cannot be read, so that the reader goes on to its next check. Any other
-/// SIGBUS ends the process as usual.
-extern "C" fn on_sigbus(signal: libc::c_int, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
-    // SAFETY: the kernel gives a valid description.
-    let address = unsafe { (*info).si_addr() }.cast_const().cast::<u8>();
-    let mut files = iter::successors(WATCHED.get(), |file| file.next.get());
-    if let Some(file) = files.find(|file| file.mapped.bytes.as_ptr_range().contains(&address)) {
-        file.has_faulted.store(true, Ordering::SeqCst);
-        let (start, length) = (file.mapped.bytes.as_ptr().cast_mut().cast(), file.mapped.bytes.len());
-        let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-        // SAFETY: the range is exactly a mapping that is never unmapped, and it stays readable.
-        if unsafe { libc::mmap(start, length, libc::PROT_READ, flags, -1, 0) } != libc::MAP_FAILED {
-            return;
-        }
-    }
-    // SAFETY: both calls are allowed in a signal handler.
-    unsafe {
-        libc::signal(signal, libc::SIG_DFL);
-        libc::raise(signal);
-    }
+/// Marks the watched file that is mapped at an address as unreadable, and gives its mapping. A signal handler may call it.
+#[cfg(unix)]
+pub(super) fn note_fault(address: *const u8) -> Option<&'static [u8]> {
+    let mut files = std::iter::successors(WATCHED.get(), |file| file.next.get());
+    let file = files.find(|file| file.mapped.bytes.as_ptr_range().contains(&address))?;
+    file.has_faulted.store(true, Ordering::SeqCst);
+    Some(&file.mapped.bytes)
 }
 
-#[cfg(test)]
+#[cfg(all(test, unix))]
 mod tests {
     use std::fs;
+    use std::os::unix::fs::FileExt;
     use std::time::{Duration, SystemTime};
 
     use super::*;

@@ -3,6 +3,8 @@
 //! [`Gguf`] is a whole model, mapped, with every shard checked. [`Header`] is the header alone, for looking at
 //! files that cannot be run or are not all there. Both hold a [`Metadata`] of [`Value`]s. [`Writer`] makes files.
 
+#[cfg(unix)]
+mod bus_error;
 mod error;
 mod header;
 mod mapping;

@@ -6,9 +6,9 @@
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::iter;
-use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
+use filetime::FileTime;
 use tempfile::NamedTempFile;
 
 use super::checksum::Checksum;
@@ -90,9 +90,9 @@ impl RepositoryCache {
 
     /// Of the disk that it is on, or will be, if that can be told.
     pub(super) fn free_bytes(&self) -> Option<u64> {
-        let disk = self.folder.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok())?;
+        let disk = self.folder.ancestors().find_map(|folder| fs4::statvfs(folder).ok())?;
         // Some network file systems report no size at all.
-        (disk.f_blocks > 0).then(|| disk.f_bavail.saturating_mul(disk.f_frsize))
+        (disk.total_space() > 0).then(|| disk.available_space())
     }
 
     pub(super) fn snapshot(&self, commit: &str) -> PathBuf {
@@ -167,8 +167,13 @@ impl RepositoryCache {
         if fs::read_link(&link).is_ok_and(|current| current == target) {
             return Ok(());
         }
+        #[cfg(unix)]
+        let make = |path: &Path| std::os::unix::fs::symlink(&target, path);
+        // Few users of Windows may make symbolic links. huggingface_hub then leaves plain files in a snapshot too.
+        #[cfg(windows)]
+        let make = |path: &Path| fs::hard_link(&blob, path).or_else(|_| fs::rename(&blob, path));
         let replace = || -> io::Result<()> {
-            let new = tempfile::Builder::new().make_in(make_parent(&link)?, |path| symlink(&target, path))?;
+            let new = tempfile::Builder::new().make_in(make_parent(&link)?, make)?;
             Ok(new.into_temp_path().persist(&link)?)
         };
         replace().map_err(at(&link))
@@ -177,5 +182,12 @@ impl RepositoryCache {
 
 /// The result of a check, which holds until the blob's size or time of change is another.
 fn verdict(blob: &fs::Metadata, intact: bool) -> String {
-    format!("{} {}.{:09} {}\n", blob.len(), blob.mtime(), blob.mtime_nsec(), if intact { "intact" } else { "damaged" })
+    let time = FileTime::from_last_modification_time(blob);
+    format!(
+        "{} {}.{:09} {}\n",
+        blob.len(),
+        time.unix_seconds(),
+        time.nanoseconds(),
+        if intact { "intact" } else { "damaged" }
+    )
 }

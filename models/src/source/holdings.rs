@@ -20,10 +20,12 @@ impl Holding {
         let root = variables::path("LLAMA_CACHE");
         let own = root.as_ref().map(|root| cache.under(root));
         let snapshot = own.and_then(|cache| cache.commit(revision).map(|commit| Holding::Snapshot(cache, commit)));
-        let usual = match cfg!(target_os = "macos") {
-            true => std::env::home_dir().map(|home| home.join("Library/Caches/llama.cpp")),
-            false => xdg::BaseDirectories::with_prefix("llama.cpp").get_cache_home(),
+        let usual = match std::env::consts::OS {
+            "macos" => std::env::home_dir().map(|home| home.join("Library/Caches")),
+            "windows" => variables::path("LOCALAPPDATA"),
+            _ => variables::cache_home(),
         };
+        let usual = usual.map(|folder| folder.join("llama.cpp"));
         let flat = |folder| Holding::Flat { folder, prefix: format!("{}_", id.replace('/', "_")) };
         snapshot.into_iter().chain(root.or(usual).filter(|_| revision == "main").map(flat)).collect()
     }

@@ -123,7 +123,7 @@ pub(super) fn prediction_file_of<'a>(model: &str, files: &'a [String]) -> Option
     let without_quant =
         |stem: &str| stem.rsplit_once(['-', '.']).map(|(name, _)| name.trim_end_matches("-ud").to_owned());
     let (model, all) = (file_name(stem(model)), prediction_files(files));
-    let named = || all.iter().map(|file| (*file, file_name(stem(file))["mtp-".len()..].to_owned()));
+    let named = || all.iter().filter_map(|file| Some((*file, file_name(stem(file)).strip_prefix("mtp-")?.to_owned())));
     let is_of_model = |name: &String| {
         [Some(name.clone()), without_quant(name)].iter().any(|own| own.is_some() && *own == without_quant(&model))
     };
@@ -209,6 +209,7 @@ mod tests {
         {
             assert_eq!(in_repository(&files, Some(wanted)).unwrap().files(), &files[nth..=nth], "{wanted}");
         }
+        assert_eq!(prediction_file_of("m.gguf", &["mtp-00001-of-00002.gguf".into()]), None);
         assert_eq!(in_repository(&files[..1], Some("mtp")), Err("has no mtp- file".into()));
         let models =
             ["M-9B-Q8_0.gguf", "m-9b-UD-Q4_K_XL-00001-of-00002.gguf", "N.Q4_0.gguf", "M-27B-Q8_0.gguf", "x.gguf"];

@@ -34,8 +34,14 @@ pub(super) fn path(name: &str) -> Option<PathBuf> {
     Some(shellexpand::full_with_context_no_errors(&variable(name)?, home, |name| env::var(name).ok()).as_ref().into())
 }
 
+/// XDG's folder for caches, which huggingface_hub uses on every system. A relative path does not count.
+pub(super) fn cache_home() -> Option<PathBuf> {
+    let named = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    named.or_else(|| Some(env::home_dir()?.join(".cache")))
+}
+
 /// The path in `name`, or else `default` under the hub's home.
 pub(super) fn location(name: &str, default: &str) -> Result<PathBuf, SourceError> {
-    let home = || path("HF_HOME").or_else(|| xdg::BaseDirectories::with_prefix("huggingface").get_cache_home());
+    let home = || path("HF_HOME").or_else(|| Some(cache_home()?.join("huggingface")));
     path(name).or_else(|| Some(home()?.join(default))).ok_or(SourceError::NoHome)
 }

@@ -112,6 +112,13 @@ impl Spec {
         self.layers.get(layer)?.moe().map(|moe| &moe.experts)
     }
 
+    /// Those, and `with_draft` the draft's, which go wherever the last layer's do.
+    pub fn expert_stacks(&self, layer: usize, with_draft: bool) -> impl Iterator<Item = &Mlp> {
+        let draft = self.draft().filter(|_| with_draft && layer + 1 == self.layers.len());
+        let of_draft = draft.into_iter().flat_map(|draft| &draft.layers).filter_map(Layer::moe);
+        self.experts(layer).into_iter().chain(of_draft.map(|moe| &moe.experts))
+    }
+
     /// The file's window, or the one that the RoPE flags make of it.
     pub fn trained_context(&self) -> usize {
         self.trained_context

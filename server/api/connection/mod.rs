@@ -26,6 +26,9 @@ use self::activity::Busy;
 pub(super) use self::seats::Seats;
 use self::seats::{SeatKind, Shortage};
 
+/// Why a connection cannot be accepted for now. Windows' are `WSAEMFILE` and `WSAENOBUFS`.
+const NO_DESCRIPTORS: &[i32] = if cfg!(windows) { &[10024] } else { &[libc::EMFILE, libc::ENFILE] };
+const NO_MEMORY: &[i32] = if cfg!(windows) { &[10055] } else { &[libc::ENOMEM, libc::ENOBUFS] };
 /// The most that a connection buffers each way, and so the longest head of a request.
 const BUFFER_BYTES: usize = 32 << 10;
 
@@ -47,10 +50,10 @@ pub(super) async fn accept(listener: TcpListener, routes: Router, seats: Arc<Sea
                         }
                     });
                 }
-                Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
+                Err(error) if error.raw_os_error().is_some_and(|code| NO_DESCRIPTORS.contains(&code)) => {
                     seats.make_room(Shortage::Descriptors).await;
                 }
-                Err(error) if matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::ENOBUFS)) => {
+                Err(error) if error.raw_os_error().is_some_and(|code| NO_MEMORY.contains(&code)) => {
                     seats.make_room(Shortage::Memory).await;
                 }
                 // The rest are faults of one connection, which has gone.

@@ -70,27 +70,24 @@ impl Speculator {
             self.records[work.id] = Record::default();
             self.drafter.iter_mut().for_each(|drafter| drafter.begin(work.id, work.positions.start));
         }
-        let Speculation { shortest, longest, .. } = self.settings;
         let has_prompt = chunks.iter().any(|work| work.phase == Phase::Prefill);
         let rows: usize = chunks.iter().map(|work| work.positions.len()).sum();
         let most = self.limits.draft_tokens.min(self.limits.batch_tokens - rows);
-        if most == 0 || (has_prompt && !self.settings.is_fixed()) {
+        if most == 0 || (has_prompt && !self.settings.is_fixed) {
             return Ok(());
         }
-        let room = Vec::from_iter(chunks.iter().map(|work| scheduler.reserve(work, longest.min(most))));
+        let room = Vec::from_iter(chunks.iter().map(|work| scheduler.reserve(work, self.settings.longest.min(most))));
         let mut guesses =
             Vec::from_iter(chunks.iter().zip(&room).map(|(work, room)| self.look_up(scheduler, work, *room)));
         let spent = self.ask_model(model, scheduler, chunks, (&room, most), &mut guesses)?;
-        let lengths = match self.settings.is_fixed() {
+        let lengths = match self.settings.is_fixed {
             true => guesses.iter().map(Vec::len).collect(),
             false => self.cost.best_lengths(&self.chances(chunks, &guesses), most, spent).0,
         };
         let mut left = most;
-        for ((work, guesses), (length, room)) in chunks.iter_mut().zip(guesses).zip(lengths.into_iter().zip(room)) {
-            if length >= shortest.min(room) {
-                work.add_drafts(guesses.iter().take(length.min(left)).map(|guess| guess.token));
-                left -= work.drafts().len();
-            }
+        for ((work, guesses), length) in chunks.iter_mut().zip(guesses).zip(lengths) {
+            work.add_drafts(guesses.iter().take(length.min(left)).map(|guess| guess.token));
+            left -= work.drafts().len();
         }
         Ok(())
     }
@@ -138,7 +135,7 @@ impl Speculator {
         for length in 1.. {
             // Whatever is fed to the model again must fit a batch.
             growing.iter_mut().filter(|is| **is).skip(most / length).for_each(|is| *is = false);
-            if !self.settings.is_fixed() {
+            if !self.settings.is_fixed {
                 self.stop_where_it_does_not_pay(chunks, (guesses, &drafts), &mut growing, (most, spent));
             }
             let mut asked =
@@ -154,7 +151,7 @@ impl Speculator {
                 *is_growing = is_sure && length < room[nth];
                 let acceptance = &self.records[chunks[nth].id].acceptance;
                 let worth = |guesses: &[Guess]| acceptance.chances(guesses).iter().sum::<f32>();
-                if is_sure && (self.settings.is_fixed() || worth(own) >= worth(&guesses[nth])) {
+                if is_sure && (self.settings.is_fixed || worth(own) >= worth(&guesses[nth])) {
                     guesses[nth].clone_from(own);
                 }
             }

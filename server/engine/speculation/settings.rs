@@ -7,8 +7,8 @@ pub(crate) const LONGEST_DRAFT: usize = 64;
 pub(crate) struct Speculation {
     /// Whether drafts come from the request's own tokens and its grammar.
     pub lookup: bool,
-    /// A shorter draft is not verified. If this is the longest too, a draft is verified whether or not it pays.
-    pub shortest: usize,
+    /// Whether every draft is as long as it can be, whether or not that pays.
+    pub is_fixed: bool,
     /// 0 turns speculation off.
     pub longest: usize,
     /// A draft model stops at a token to which it gives less than this.
@@ -16,14 +16,11 @@ pub(crate) struct Speculation {
 }
 
 impl Speculation {
-    pub(crate) const OFF: Speculation = Speculation { lookup: false, shortest: 0, longest: 0, least_probability: 0.0 };
+    pub(crate) const OFF: Speculation =
+        Speculation { lookup: false, is_fixed: false, longest: 0, least_probability: 0.0 };
 
     /// The most drafts in a step of so many sequences. Beyond two long ones, they seldom pay.
     pub(crate) fn draft_tokens(self, sequences: usize) -> usize {
-        (self.longest * sequences.min(2)).max(self.shortest * sequences)
-    }
-
-    pub(super) fn is_fixed(self) -> bool {
-        self.shortest == self.longest
+        self.longest * if self.is_fixed { sequences } else { sequences.min(2) }
     }
 }

@@ -8,7 +8,7 @@ use crate::engine::forward::{DraftShape, Forward};
 use crate::engine::simulation::{Behaviour, END, FakeModel, Outcome, PLAIN, Simulation, job, limits};
 use crate::engine::{FinishReason, Job, PoolSizes, Sampling, Speculation};
 
-const DEFAULT: Speculation = Speculation { lookup: true, shortest: 0, longest: 16, least_probability: 0.0 };
+const DEFAULT: Speculation = Speculation { lookup: true, is_fixed: false, longest: 16, least_probability: 0.0 };
 const REPEATING: Behaviour = Behaviour { repeats: true, ..PLAIN };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -38,7 +38,7 @@ impl Drafting {
     pub fn engine(self, pool_sizes: &PoolSizes, limits: Limits, beside: usize, behaviour: Behaviour) -> Simulation {
         let speculation = match self {
             Drafting::Off => Speculation::OFF,
-            Drafting::Model { fixed: Some(length), .. } => Speculation { shortest: length, longest: length, ..DEFAULT },
+            Drafting::Model { fixed: Some(length), .. } => Speculation { is_fixed: true, longest: length, ..DEFAULT },
             _ => DEFAULT,
         };
         let limits = Limits { draft_tokens: speculation.draft_tokens(limits.sequences), ..limits };

@@ -67,7 +67,7 @@ impl Device for FakeDevice<'_> {
         if self.name == "cpu" { 64 } else { 512 }
     }
 
-    fn expert_bytes(&self, layer: usize) -> u64 {
+    fn expert_bytes(&self, layer: usize, _: bool) -> u64 {
         self.case.expert_bytes[layer]
     }
 

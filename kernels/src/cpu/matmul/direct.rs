@@ -38,19 +38,18 @@ struct Direct<'a, S: Simd, U: Unpack, const MOST: usize> {
     ahead: *const u8,
     /// From one stream to the next.
     spread: usize,
+    /// The lines so far.
+    fetched: usize,
 }
 
 impl<S: Simd, U: Unpack, const MOST: usize> Direct<'_, S, U, MOST> {
-    /// Called for each 32 columns: many fetches at once would queue up and stall the arithmetic.
+    /// Called for each 32 columns: many fetches at once would queue up and stall the arithmetic. The streams take turns.
     #[inline(always)]
     fn fetch(&mut self) {
-        let step = S::LANES * U::FORMAT.bytes_for(256) / 8 / STREAMS;
-        for line in 0..step.div_ceil(LINE) {
-            for stream in 0..STREAMS {
-                self.s.prefetch(self.ahead.wrapping_add(stream * self.spread + line * LINE));
-            }
-        }
-        self.ahead = self.ahead.wrapping_add(step);
+        count!(_nth in const { (S::LANES * U::FORMAT.bytes_for(256) / 8).div_ceil(LINE) } => {
+            self.s.prefetch(self.ahead.wrapping_add(self.fetched % STREAMS * self.spread + self.fetched / STREAMS * LINE));
+            self.fetched += 1;
+        });
     }
 
     #[inline(always)]
@@ -122,7 +121,8 @@ fn up_to<S: Simd, U: Unpack, const MOST: usize>(s: S, matmul: MatmulTile, mut ro
                 (Cells { start: results.as_mut_ptr(), stride: 1 }, Cells { start: totals.as_mut_ptr(), stride: 1 });
             // SAFETY: the cells are the arrays above, and the tokens' rows are as long as the weights'.
             let sums = unsafe { Sums::new(s, [tokens[0]], 0, cells.0, cells.1) };
-            let mut sink = Direct::<S, U, MOST> { s, sums, tokens: &tokens[..count.clamp(1, MOST)], ahead, spread };
+            let mut sink =
+                Direct::<S, U, MOST> { s, sums, tokens: &tokens[..count.clamp(1, MOST)], ahead, spread, fetched: 0 };
             for block in 0..matmul.row_bytes / block_bytes {
                 // SAFETY: every lane's row is among the matmul's, and the block is inside it.
                 U::unpack(unsafe { BlockRows::new(s, start.add(block * block_bytes), stride, block_bytes) }, &mut sink);

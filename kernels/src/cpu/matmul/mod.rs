@@ -7,6 +7,7 @@ mod codebooks;
 mod direct;
 mod floats;
 mod panel;
+mod remainders;
 mod staged;
 mod sums;
 mod tile;
@@ -16,7 +17,7 @@ use super::simd::Simd;
 use crate::Format;
 pub(super) use panel::PANEL_BYTES;
 pub(super) use staged::{InputForm, StagedInput};
-pub(super) use tile::{MatmulTile, TILE_ROWS, scale_and_bias, tile_count, tile_rows};
+pub(super) use tile::{MatmulTile, TILE_ROWS, Tiling, scale_and_bias};
 use unpack::Unpack;
 
 impl MatmulTile<'_> {
@@ -41,6 +42,9 @@ impl MatmulTile<'_> {
             unpack: Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 NVFP4;
             codebooks: IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S;
         );
+        if const { S::WIDE_BYTE_SUMS } && self.x.form == InputForm::Q8Refined {
+            remainders::add(s.unpaired(), self, out);
+        }
         out
     }
 }
@@ -52,6 +56,6 @@ fn multiply_quantized<S: Simd, U: Unpack>(s: S, matmul: MatmulTile, out: &mut [f
         panel::through_panel::<S, U>(s, matmul, paneled, out, panel);
     }
     if paneled < matmul.rows {
-        direct::multiply::<S, U>(s, matmul, paneled, out);
+        direct::multiply::<_, U>(s.unpaired(), matmul, paneled, out);
     }
 }

@@ -53,7 +53,11 @@ impl<S: Simd, C: CodeKind> GroupSink<S> for Packer<S, C> {
     #[inline(always)]
     fn group(&mut self, scales: [S::I; 2], codes: impl Fn(usize) -> S::I) {
         let s = self.s;
-        self.push(Self::OPERANDS, inlined!(|index| operand::<S, C>(s, &codes, index)));
+        if const { S::PAIRS_TOKENS } {
+            self.push(8, inlined!(|index: usize| s.pair_codes([codes(index & !1), codes(index | 1)])[index % 2]));
+        } else {
+            self.push(Self::OPERANDS, inlined!(|index| operand::<S, C>(s, &codes, index)));
+        }
         self.push(Self::FACTORS, inlined!(|index: usize| scales[index]));
     }
 

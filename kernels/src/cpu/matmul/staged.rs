@@ -11,6 +11,8 @@ use crate::{DeviceError, Format};
 pub(crate) enum InputForm {
     Floats,
     Q8,
+    /// The same, followed by its [`Remainders`].
+    Q8Refined,
     Q8K,
     Q12,
 }
@@ -27,6 +29,77 @@ pub(super) struct BlockQ8 {
     /// What to start a sum of products from, with codes whose zero is 128. Read as a float, the sum is then the true
     /// one plus [`SHIFTER`], which saves converting it and taking off the codes' zero.
     pub start: u32,
+}
+
+impl BlockQ8 {
+    #[inline(always)]
+    fn set(&mut self, values: &[f32; 32]) {
+        self.step = round_to_bytes(values, &mut self.steps);
+        let (half_sum, sum) = (sum(&self.steps[..16]), sum(&self.steps));
+        (self.sum, self.half_sum) = (f32::from(sum) * self.step, f32::from(half_sum) * self.step);
+        self.start = SHIFTER.to_bits().wrapping_add_signed(-128 * i32::from(sum));
+    }
+}
+
+/// Where a row has more than its [`BlockQ8`]s: a bit for each, and a place for a second block with what rounding left
+/// of it. The bits say which of those places are used.
+#[derive(Clone, Copy)]
+pub(super) struct Remainders {
+    blocks: usize,
+}
+
+impl Remainders {
+    pub const WORD_BLOCKS: usize = u32::BITS as usize;
+    /// A block has a remainder if its step is so many times the geometric mean of its row's. In SmolLM2 that is one in
+    /// twenty, with three quarters of the squared error.
+    const OUTLIER: f32 = 3.5;
+
+    pub fn of(values: usize) -> Remainders {
+        Remainders { blocks: values.div_ceil(32) }
+    }
+
+    pub fn words(self) -> usize {
+        self.blocks.div_ceil(Self::WORD_BLOCKS)
+    }
+
+    fn row_bytes(self) -> usize {
+        2 * self.blocks * size_of::<BlockQ8>() + self.words() * size_of::<u32>()
+    }
+
+    /// # Safety
+    /// `row` is a whole one, and `word` is below [`Self::words`].
+    #[inline(always)]
+    pub unsafe fn marks(self, row: *const u8, word: usize) -> u32 {
+        // SAFETY: the caller's.
+        unsafe { row.cast::<BlockQ8>().add(self.blocks).cast::<u32>().add(word).read() }
+    }
+
+    #[inline(always)]
+    pub fn block(self, row: *const u8, block: usize) -> *const BlockQ8 {
+        row.wrapping_add(self.words() * size_of::<u32>()).cast::<BlockQ8>().wrapping_add(self.blocks + block)
+    }
+
+    #[inline(always)]
+    fn write(self, blocks: &[BlockQ8], values: &[[f32; 32]], out: &mut [u8]) {
+        let (marks, remainders) = out.split_at_mut(self.words() * size_of::<u32>());
+        let (marks, remainders): (&mut [u32], &mut [BlockQ8]) =
+            (bytemuck::cast_slice_mut(marks), bytemuck::cast_slice_mut(remainders));
+        // A float's bits go as its logarithm does.
+        let logarithms = || blocks.iter().map(|block| u64::from(block.step.to_bits())).filter(|bits| *bits > 0);
+        let typical =
+            f32::from_bits(logarithms().sum::<u64>().checked_div(logarithms().count() as u64).unwrap_or(0) as u32);
+        marks.fill(0);
+        for (nth, block) in blocks.iter().enumerate() {
+            if block.step > Self::OUTLIER * typical {
+                let mut left = values[nth];
+                for (left, steps) in left.iter_mut().zip(block.steps) {
+                    *left -= f32::from(steps) * block.step;
+                }
+                remainders[nth].set(&left);
+                marks[nth / Self::WORD_BLOCKS] |= 1 << (nth % Self::WORD_BLOCKS);
+            }
+        }
+    }
 }
 
 /// 256 activations as bytes, for K-quants and the formats with codebooks.
@@ -51,12 +124,14 @@ pub(super) struct BlockQ12 {
 }
 
 impl InputForm {
-    pub const ALL: [InputForm; 4] = [InputForm::Floats, InputForm::Q8, InputForm::Q8K, InputForm::Q12];
+    pub const ALL: [InputForm; 5] =
+        [InputForm::Floats, InputForm::Q8, InputForm::Q8Refined, InputForm::Q8K, InputForm::Q12];
 
     pub fn of<S: Simd>(weights: Format) -> InputForm {
         match weights {
             Format::F32 | Format::F16 | Format::BF16 => InputForm::Floats,
             Format::Q8_0 | Format::IQ4_NL | Format::IQ4_XS if !S::WIDE_BYTE_SUMS => InputForm::Q12,
+            Format::Q8_0 => InputForm::Q8Refined,
             Format::IQ4_XS => InputForm::Q8,
             _ if weights.block_weights() == 256 => InputForm::Q8K,
             _ => InputForm::Q8,
@@ -67,6 +142,7 @@ impl InputForm {
         match self {
             InputForm::Floats => values * size_of::<f32>(),
             InputForm::Q8 => values.div_ceil(32) * size_of::<BlockQ8>(),
+            InputForm::Q8Refined => Remainders::of(values).row_bytes(),
             InputForm::Q8K => values.div_ceil(256) * size_of::<BlockQ8K>(),
             InputForm::Q12 => values.div_ceil(32) * size_of::<BlockQ12>(),
         }
@@ -99,12 +175,14 @@ impl StagedInput {
         let out = unsafe { self.bytes.part(row * stride..(row + 1) * stride) };
         match self.form {
             InputForm::Floats => out.copy_from_slice(bytemuck::cast_slice(values)),
-            InputForm::Q8 => {
-                for (out, values) in bytemuck::cast_slice_mut::<_, BlockQ8>(out).iter_mut().zip(values.as_chunks().0) {
-                    out.step = round_to_bytes(values, &mut out.steps);
-                    let (half_sum, sum) = (sum(&out.steps[..16]), sum(&out.steps));
-                    (out.sum, out.half_sum) = (f32::from(sum) * out.step, f32::from(half_sum) * out.step);
-                    out.start = SHIFTER.to_bits().wrapping_add_signed(-128 * i32::from(sum));
+            InputForm::Q8 | InputForm::Q8Refined => {
+                let (blocks, rest) = out.split_at_mut(InputForm::Q8.bytes_for(self.cols));
+                let (blocks, values) = (bytemuck::cast_slice_mut::<_, BlockQ8>(blocks), values.as_chunks().0);
+                for (block, values) in blocks.iter_mut().zip(values) {
+                    block.set(values);
+                }
+                if self.form == InputForm::Q8Refined {
+                    Remainders::of(self.cols).write(blocks, values, rest);
                 }
             }
             InputForm::Q8K => {

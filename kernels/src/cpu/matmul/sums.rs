@@ -9,7 +9,7 @@ use std::mem::offset_of;
 
 use super::staged::{BlockQ8, BlockQ8K, BlockQ12};
 use super::unpack::{CodeKind, FP4_CENTRE};
-use crate::cpu::simd::Simd;
+use crate::cpu::simd::{SHIFTER, Simd};
 
 /// A value for each token and vector of rows.
 #[derive(Clone, Copy)]
@@ -74,6 +74,8 @@ impl<S: Simd, C: CodeKind, const R: usize, const T: usize> Sums<S, C, R, T> {
     /// A large tile on AVX2 needs every register. Its memory accesses are volatile, or the compiler would move them
     /// earlier and then spill the sums.
     const IN_ORDER: bool = R > 1 && S::LANES == 8;
+    /// Whether the operands have been through [`Simd::pair_codes`], as a panel's are on some tiers.
+    const PAIRED: bool = R > 1 && S::PAIRS_TOKENS;
 
     /// Continues `results` from column `first_col`.
     ///
@@ -124,11 +126,17 @@ impl<S: Simd, C: CodeKind, const R: usize, const T: usize> Sums<S, C, R, T> {
         unsafe { if const { Self::IN_ORDER } { at.write_volatile(value) } else { at.write(value) } }
     }
 
-    /// Four bytes of a token's current block, in every lane.
+    /// Four bytes of a token's current block.
+    #[inline(always)]
+    fn word(&self, t: usize, at: usize) -> u32 {
+        // SAFETY: `new`'s caller vouches for the block, and `at` is always one of its fields.
+        unsafe { Self::read(self.tokens[t].add(self.offset + at).cast()) }
+    }
+
+    /// The same in every lane.
     #[inline(always)]
     fn four(&self, t: usize, at: usize) -> S::I {
-        // SAFETY: `new`'s caller vouches for the block, and `at` is always one of its fields.
-        self.s.splat_int(unsafe { Self::read(self.tokens[t].add(self.offset + at).cast()) })
+        self.s.splat_int(self.word(t, at))
     }
 
     #[inline(always)]
@@ -139,12 +147,15 @@ impl<S: Simd, C: CodeKind, const R: usize, const T: usize> Sums<S, C, R, T> {
     /// Multiplies one vector of operands of each vector of rows with every token.
     #[inline(always)]
     fn step(&self, sums: &mut [[S::I; R]; T], operands: &impl Fn(usize, usize) -> S::I, index: usize, first: bool) {
+        if const { Self::PAIRED } {
+            return self.step_in_pairs(sums, operands, index, first);
+        }
         let (s, mut weights) = (self.s, [self.s.splat_int(0); R]);
         count!(r in R => {
             weights[r] = operands(r, index);
         });
         count!(t in T => {
-            let four = self.four(t, 32 * self.groups_done + 4 * index);
+            let four = s.four_bytes(self.word(t, 32 * self.groups_done + 4 * index));
             count!(r in R => {
                 let so_far = if first { None } else { Some(sums[t][r]) };
                 sums[t][r] = if const { as_words::<S, C>() } {
@@ -153,6 +164,47 @@ impl<S: Simd, C: CodeKind, const R: usize, const T: usize> Sums<S, C, R, T> {
                     s.dot_bytes(so_far, weights[r], four)
                 };
             });
+        });
+    }
+
+    /// An even step does the next one's work too. Two tokens' sums are mixed until the chain's last step parts them.
+    #[inline(always)]
+    fn step_in_pairs(
+        &self,
+        sums: &mut [[S::I; R]; T],
+        operands: &impl Fn(usize, usize) -> S::I,
+        index: usize,
+        first: bool,
+    ) {
+        let (s, at) = (self.s, 32 * self.groups_done + 4 * index);
+        if (index + 1).is_multiple_of(Self::CHAIN) {
+            count!(pair in T / 2 => {
+                count!(r in R => {
+                    [sums[2 * pair][r], sums[2 * pair + 1][r]] = s.unpair_sums([sums[2 * pair][r], sums[2 * pair + 1][r]]);
+                });
+            });
+        }
+        if index % 2 == 1 {
+            return;
+        }
+        let mut eights = [0; T];
+        count!(t in T => {
+            // SAFETY: as in `word`.
+            eights[t] = unsafe { self.tokens[t].add(self.offset + at).cast::<u64>().read_unaligned() };
+        });
+        count!(r in R => {
+            count!(half in 2 => {
+                let codes = operands(r, index + half);
+                count!(pair in T / 2 => {
+                    let so_far = if first { None } else { Some(sums[2 * pair + half][r]) };
+                    sums[2 * pair + half][r] = s.dot_pairs(so_far, codes, [eights[2 * pair], eights[2 * pair + 1]]);
+                });
+            });
+            if const { T % 2 == 1 } {
+                let [low, high] = s.unpair_codes([operands(r, index), operands(r, index + 1)]);
+                let sum = s.dot_bytes(if first { None } else { Some(sums[T - 1][r]) }, low, s.four_bytes(self.word(T - 1, at)));
+                sums[T - 1][r] = s.dot_bytes(Some(sum), high, s.four_bytes(self.word(T - 1, at + 4)));
+            }
         });
     }
 
@@ -186,7 +238,8 @@ impl<S: Simd, C: CodeKind, const R: usize, const T: usize> Sums<S, C, R, T> {
         let (s, mut sums) = (self.s, [[self.s.splat_int(0); R]; T]);
         if const { Self::SHIFTED } {
             count!(t in T => {
-                sums[t] = [self.four(t, offset_of!(BlockQ8, start)); R];
+                let start = if S::SIGNED_CODES { SHIFTER.to_bits() } else { self.word(t, offset_of!(BlockQ8, start)) };
+                sums[t] = [s.splat_int(start); R];
             });
         }
         unrolled!(STEP in [0, 1, 2, 3, 4, 5, 6, 7] {

@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
+use super::direct::DIRECT_TOKENS;
 use super::staged::StagedInput;
 use crate::cpu::rowwise::{add_scaled, scale};
 use crate::weights::CONTIGUOUS_ROWS;
 use crate::{Format, Linear, Matrix};
 
-/// The rows of weights in one task, and so the width of a token's results.
+/// The most rows of weights in one task, and so the width of a token's results.
 pub(crate) const TILE_ROWS: usize = CONTIGUOUS_ROWS;
 
 #[derive(Clone, Copy)]
@@ -22,19 +23,42 @@ pub(crate) struct MatmulTile<'a> {
     pub(super) tokens: &'a [u32],
 }
 
-/// The rows of tile number `tile`.
-pub(crate) fn tile_rows(matrix: &Matrix, tile: usize) -> Range<usize> {
-    tile * TILE_ROWS..matrix.rows().min((tile + 1) * TILE_ROWS)
-}
+/// How the rows of an operation's matrices are cut into tiles. A token's result does not depend on it.
+#[derive(Clone, Copy)]
+pub(crate) struct Tiling(usize);
 
-pub(crate) fn tile_count(matrix: &Matrix) -> usize {
-    matrix.rows().div_ceil(TILE_ROWS)
+impl Tiling {
+    pub const TALLEST: Tiling = Tiling(TILE_ROWS);
+    /// One vector of the widest tier, and the two that a panel needs.
+    const LOWEST: [usize; 2] = [16, 32];
+    /// For threads to finish together, each must have a few.
+    const TILES_PER_THREAD: usize = 2;
+
+    /// The tallest tiles of which so many `rows`, over all the matrices, give every thread its share.
+    pub fn new(rows: usize, tokens: usize, threads: usize) -> Tiling {
+        let height = (rows / (Tiling::TILES_PER_THREAD * threads))
+            .clamp(Tiling::LOWEST[usize::from(tokens > DIRECT_TOKENS)], TILE_ROWS);
+        Tiling(1 << height.ilog2())
+    }
+
+    pub fn count(self, matrix: &Matrix) -> usize {
+        matrix.rows().div_ceil(self.0)
+    }
+
+    pub fn rows(self, matrix: &Matrix, tile: usize) -> Range<usize> {
+        tile * self.0..matrix.rows().min((tile + 1) * self.0)
+    }
 }
 
 impl<'a> MatmulTile<'a> {
-    pub fn new(matrix: &'a Matrix, part: usize, tile: usize, x: &'a StagedInput, tokens: &'a [u32]) -> MatmulTile<'a> {
-        assert_eq!(matrix.cols(), x.cols);
-        let rows = tile_rows(matrix, tile);
+    pub fn new(
+        matrix: &'a Matrix,
+        part: usize,
+        rows: &Range<usize>,
+        x: &'a StagedInput,
+        tokens: &'a [u32],
+    ) -> MatmulTile<'a> {
+        assert!(matrix.cols() == x.cols && rows.len() <= TILE_ROWS);
         let weights = matrix.bytes_of(part, rows.clone());
         MatmulTile { weights, format: matrix.format(), rows: rows.len(), row_bytes: matrix.row_bytes(), x, tokens }
     }
@@ -46,11 +70,11 @@ impl<'a> MatmulTile<'a> {
 
 /// Applies a linear layer's scale and bias to one token's results for a tile.
 #[inline(always)]
-pub(crate) fn scale_and_bias(results: &mut [f32], linear: &Linear, part: usize, tile: usize) {
+pub(crate) fn scale_and_bias(results: &mut [f32], linear: &Linear, part: usize, rows: &Range<usize>) {
     if let Some(scales) = &linear.scale {
         scale(results, scales[part]);
     }
     if let Some(bias) = &linear.bias {
-        add_scaled(results, 1.0, &bias[part * linear.weight.rows()..][tile_rows(&linear.weight, tile)]);
+        add_scaled(results, 1.0, &bias[part * linear.weight.rows()..][rows.clone()]);
     }
 }

@@ -161,13 +161,14 @@ impl<S: Simd> BlockRows<S> {
     }
 
     /// Gives the sink a group whose codes have their zero at `centre`. Tiers with wide byte sums get every such format
-    /// alike: codes stretched to have their zero at 128, and in place of a min what takes [`SHIFTER`] out of a sum.
+    /// alike: codes stretched to have their zero at 128 (or to be signed), and in place of a min what takes [`SHIFTER`] out of a sum.
     #[inline(always)]
     fn centred(self, sink: &mut impl GroupSink<S>, scale: S::F, centre: u8, codes: impl Fn(usize) -> S::I) {
         let s = self.s;
         if const { S::WIDE_BYTE_SUMS } {
-            let scale = s.mul(scale, s.splat(f32::from(centre) / 128.0));
-            sink.short(self.units(scale, -SHIFTER), inlined!(|j| s.shl(codes(j), centre.leading_zeros() as usize)));
+            let (scale, stretch) = (s.mul(scale, s.splat(f32::from(centre) / 128.0)), centre.leading_zeros() as usize);
+            let signs = s.splat_int(if S::SIGNED_CODES { 0x8080_8080 } else { 0 });
+            sink.short(self.units(scale, -SHIFTER), inlined!(|j| s.xor(s.shl(codes(j), stretch), signs)));
         } else {
             sink.short(self.units(scale, centre.into()), codes);
         }

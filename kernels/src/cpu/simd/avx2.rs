@@ -61,6 +61,11 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type F = __m256;
     type I = __m256i;
     type Floats = Avx2<false>;
+    type Unpaired = Self;
+
+    fn unpaired(self) -> Self {
+        self
+    }
 
     fn floats(self) -> Avx2<false> {
         Avx2(())

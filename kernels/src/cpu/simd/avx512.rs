@@ -32,6 +32,11 @@ impl Simd for Avx512 {
     type F = __m512;
     type I = __m512i;
     type Floats = Self;
+    type Unpaired = Self;
+
+    fn unpaired(self) -> Self {
+        self
+    }
 
     fn floats(self) -> Self {
         self

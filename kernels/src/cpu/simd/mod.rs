@@ -8,6 +8,8 @@
 pub(super) mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub(super) mod avx512;
+#[cfg(target_arch = "aarch64")]
+pub(super) mod neon;
 pub(super) mod portable;
 
 /// The bytes in a cache line.
@@ -22,6 +24,10 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
     const LANES: usize;
     /// Whether [`Simd::dot_bytes`] sums into whole lanes, and so cannot overflow.
     const WIDE_BYTE_SUMS: bool;
+    /// Whether [`Simd::dot_bytes`] takes codes as signed, so that those of a whole byte have their zero at 0.
+    const SIGNED_CODES: bool = false;
+    /// Whether a panel's tokens are multiplied two at a time, by [`Simd::dot_pairs`].
+    const PAIRS_TOKENS: bool = false;
     /// The most tokens that a matmul's tile takes at once.
     const TILE_TOKENS: usize = 6;
     /// Whether a tile's sums fit in registers, which makes it pay to compile a kernel for each size of tile.
@@ -31,8 +37,11 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
     type I: Copy + Sync;
     /// The tier whose code serves where no bytes are multiplied, so that such code is not compiled twice.
     type Floats: Simd;
+    /// The same for matmuls that go through no panel.
+    type Unpaired: Simd;
 
     fn floats(self) -> Self::Floats;
+    fn unpaired(self) -> Self::Unpaired;
 
     /// Runs `kernel` as a function of its own, compiled for these instructions.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
@@ -79,13 +88,38 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
     fn bits_to_float(self, a: Self::I) -> Self::F;
     fn float_to_bits(self, a: Self::F) -> Self::I;
 
-    /// Adds the four products of each lane's `unsigned` and `signed` bytes to `sums`. Without `WIDE_BYTE_SUMS`, a
+    /// A token's four signed bytes, as [`Simd::dot_bytes`] takes them.
+    #[inline(always)]
+    fn four_bytes(self, bytes: u32) -> Self::I {
+        self.splat_int(bytes)
+    }
+    /// Adds the four products of each lane's unsigned `codes` and those bytes to `sums`. Without `WIDE_BYTE_SUMS`, a
     /// lane holds two 16-bit sums, which the caller must keep from overflowing.
-    fn dot_bytes(self, sums: Option<Self::I>, unsigned: Self::I, signed: Self::I) -> Self::I;
+    fn dot_bytes(self, sums: Option<Self::I>, codes: Self::I, four: Self::I) -> Self::I;
     /// Turns what `dot_bytes` gave into one 32-bit sum a lane.
     fn widen(self, sums: Self::I) -> Self::I;
     /// Adds the two products of each lane's signed 16-bit words to `sums`.
     fn dot_words(self, sums: Option<Self::I>, a: Self::I, b: Self::I) -> Self::I;
+
+    /// With `PAIRS_TOKENS`: regroups two vectors of four codes a row, so that each has all eight of half the rows.
+    #[inline(always)]
+    fn pair_codes(self, codes: [Self::I; 2]) -> [Self::I; 2] {
+        codes
+    }
+    #[inline(always)]
+    fn unpair_codes(self, codes: [Self::I; 2]) -> [Self::I; 2] {
+        codes
+    }
+    /// Adds the products of one such vector with eight bytes of each of two tokens.
+    #[inline(always)]
+    fn dot_pairs(self, _sums: Option<Self::I>, _codes: Self::I, _eights: [u64; 2]) -> Self::I {
+        unreachable!("the tier does not pair tokens")
+    }
+    /// Turns the sums of both such vectors into each token's.
+    #[inline(always)]
+    fn unpair_sums(self, sums: [Self::I; 2]) -> [Self::I; 2] {
+        sums
+    }
 
     /// A hint to bring a line as far as the second-level cache, which keeps more fetches in flight than the first.
     /// `at` may point anywhere.
@@ -142,7 +176,7 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
 }
 
 /// Defines methods of [`Simd`] whose bodies are intrinsics.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident($($argument:ident: $kind:ty),*) $(-> $result:ty)? $body:block)*
      $(unsafe fn $access:ident($($operand:ident: $sort:ty),*) $(-> $loaded:ty)? $code:block)*) => {
@@ -158,7 +192,7 @@ macro_rules! intrinsics {
         })*
     };
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;
 
 /// Runs `$body` with the constant `$name` equal to `$value`, which is one of the listed numbers.

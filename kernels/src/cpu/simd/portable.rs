@@ -38,6 +38,11 @@ impl Simd for Portable {
     type F = F;
     type I = I;
     type Floats = Self;
+    type Unpaired = Self;
+
+    fn unpaired(self) -> Self {
+        self
+    }
 
     fn floats(self) -> Self {
         self

@@ -7,6 +7,7 @@ use crate::cuda::gpu::Gpu;
 use crate::cuda::host_experts::{HostExperts, host_experts_layout};
 use crate::cuda::weights::GpuWeights;
 use crate::error::Result;
+use crate::reference::distance;
 use crate::{
     Allocation, Backend, BackendNeeds, Buffer, Chunk, KvType, Limits, Mlp, PageId, Recorder, Reference, RmsNorm,
     SynthRng,
@@ -75,14 +76,6 @@ impl CheckCase {
         }
         Ok(CheckOutcome { name: self.name, error, tolerance: self.tolerance })
     }
-}
-
-/// The greatest difference, over the root mean square of what is expected.
-fn distance(found: &[f32], expected: &[f32]) -> f32 {
-    let typical = (expected.iter().map(|value| value * value).sum::<f32>() / expected.len() as f32).sqrt();
-    let errors = found.iter().zip(expected).map(|(found, expected)| (found - expected).abs() / typical);
-    let start = if found.len() == expected.len() { 0.0 } else { f32::INFINITY };
-    errors.map(|error| if error.is_nan() { f32::INFINITY } else { error }).fold(start, f32::max)
 }
 
 /// How far one case's results are from the reference's.

@@ -3,7 +3,6 @@
 //! Any change to them makes every user convert every model again.
 
 use std::hash::Hasher;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path};
 
 use siphasher::sip::SipHasher13;
@@ -20,7 +19,7 @@ pub(super) struct FileStamp<'a> {
 pub(super) fn of_path(path: &Path) -> String {
     let (mut hasher, mut lengths) = (SipHasher13::new(), 0u64);
     for part in path.components().filter(|part| *part != Component::RootDir) {
-        hasher.write(part.as_os_str().as_bytes());
+        hasher.write(part.as_os_str().as_encoded_bytes());
         lengths = lengths.wrapping_add(part.as_os_str().len() as u64).rotate_right(2);
     }
     hasher.write(&lengths.to_le_bytes());

@@ -9,9 +9,9 @@ mod vocabulary;
 
 use std::fs::{self, File};
 use std::io::BufWriter;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use filetime::FileTime;
 use tempfile::TempPath;
 
 use super::cache;
@@ -35,7 +35,8 @@ pub(super) fn cached(folder: &Path, files: &[String], name: &str, origin: &Path)
     for name in files {
         let path = folder.join(name);
         let found = fs::metadata(&path).map_err(at(&path))?;
-        stamps.push(FileStamp { name, size: found.len(), modified: (found.mtime(), found.mtime_nsec() as u32) });
+        let time = FileTime::from_last_modification_time(&found);
+        stamps.push(FileStamp { name, size: found.len(), modified: (time.unix_seconds(), time.nanoseconds()) });
     }
     let home = cache::assets()?.join("converted").join(format!(
         "{}-{}",
