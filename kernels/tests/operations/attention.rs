@@ -202,9 +202,7 @@ fn a_tokens_result_depends_neither_on_its_batch_nor_on_the_threads() {
     ];
     for (attention, cache, positions) in layers {
         let (layout, (start, end)) = (layout(std::slice::from_ref(&cache)), (positions.start, positions.end));
-        for (name, kv) in
-            Tier::available().flat_map(|name| [(name, KvType::F16), (name, KvType::Q8_0), (name, KvType::Q4_0)])
-        {
+        for (name, kv) in tiers().flat_map(|name| [(name, KvType::F16), (name, KvType::Q8_0), (name, KvType::Q4_0)]) {
             let run = |threads, cuts: &[usize], others| {
                 results_between(tier(name, threads, &layout, kv).as_mut(), (&attention, &cache), cuts, others)
             };

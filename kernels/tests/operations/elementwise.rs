@@ -2,7 +2,7 @@
 
 use candor_kernels::{Factor, Format, GateActivation, Input, KvType, Linear, Output, SynthRng, Tier};
 
-use crate::{OUT, X, Y, Z, begin, compare, layout, norm, read, tier};
+use crate::{OUT, X, Y, Z, begin, compare, layout, norm, read, tier, tiers};
 
 #[test]
 fn gates_scalars_and_norms_of_runs() {
@@ -29,7 +29,7 @@ fn gates_scalars_and_norms_of_runs() {
 fn a_cap_does_not_hide_logits_that_are_not_finite() {
     let bias = Some(vec![1e9, -1e9, f32::INFINITY, f32::NAN].into());
     let head = Linear { bias, ..SynthRng(1).matrix(Format::F32, [1, 4, 32]).into() };
-    for name in Tier::available() {
+    for name in tiers() {
         let mut backend = tier(name, 1, &layout(&[]), KvType::F16);
         begin(backend.as_mut(), 32, &[0.0; 32]);
         let logits = backend.logits(Input(X, None), 0..1, &head, Some(30.0)).unwrap();

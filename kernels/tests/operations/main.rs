@@ -39,6 +39,11 @@ fn allocation(layout: &BackendLayout, kv: KvType) -> Allocation<'_> {
     Allocation { layout, limits: LIMITS, kv, pages: &[PAGES; 2] }
 }
 
+/// On ARM these tests run under an emulator, where the portable tier would take minutes.
+fn tiers() -> impl Iterator<Item = Tier> {
+    Tier::available().filter(|tier| *tier != Tier::Portable || *tier == Tier::best() || !cfg!(target_arch = "aarch64"))
+}
+
 fn tier(tier: Tier, threads: usize, layout: &BackendLayout, kv: KvType) -> Box<dyn Backend> {
     cpu::backend(tier, &ThreadPool::new(threads).unwrap(), allocation(layout, kv)).unwrap()
 }
@@ -61,7 +66,7 @@ fn compare(
     let expected = operation(&mut Reference::new(allocation(layout, kv)).unwrap());
     let typical = (expected.iter().map(|value| value * value).sum::<f32>() / expected.len() as f32).sqrt();
     assert!(typical > 1e-3, "{what}: the results are too small to compare");
-    for (name, threads) in Tier::available().flat_map(|name| [(name, 1), (name, 5)]) {
+    for (name, threads) in tiers().flat_map(|name| [(name, 1), (name, 5)]) {
         let found = operation(tier(name, threads, layout, kv).as_mut());
         assert_eq!(found.len(), expected.len());
         for (index, (found, expected)) in found.iter().zip(&expected).enumerate() {

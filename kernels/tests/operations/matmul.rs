@@ -85,7 +85,7 @@ fn the_largest_codes_do_not_overflow() {
 #[test]
 fn a_tokens_result_does_not_depend_on_its_batch() {
     let mut rng = SynthRng(3);
-    for (name, &format) in Tier::available().flat_map(|name| Format::ALL.iter().map(move |format| (name, format))) {
+    for (name, &format) in tiers().flat_map(|name| Format::ALL.iter().map(move |format| (name, format))) {
         let (linear, x) = (linear(&mut rng, format, [1, 70, 1280]), rng.values(9 * 1280));
         let mut backend = tier(name, 2, &layout(&[]), KvType::F16);
         let alone: Vec<f32> = x.chunks(1280).flat_map(|row| project(backend.as_mut(), &linear, row)).collect();
@@ -237,7 +237,7 @@ fn an_outlier_does_not_coarsen_its_block_for_eight_bit_weights() {
         read(backend, OUT)
     };
     compare("outliers", &layout(&[]), KvType::F16, 0.03, |backend| run(backend, 30));
-    for name in Tier::available() {
+    for name in tiers() {
         let [few, many] = [(3, 1), (30, 9)]
             .map(|(tokens, threads)| run(&mut *tier(name, threads, &layout(&[]), KvType::F16), tokens));
         assert_eq!(few, many[..few.len()], "{name}");

@@ -38,18 +38,21 @@ struct Direct<'a, S: Simd, U: Unpack, const MOST: usize> {
     ahead: *const u8,
     /// From one stream to the next.
     spread: usize,
-    /// The lines so far.
-    fetched: usize,
+    /// How many bytes each stream is behind.
+    due: isize,
 }
 
 impl<S: Simd, U: Unpack, const MOST: usize> Direct<'_, S, U, MOST> {
-    /// Called for each 32 columns: many fetches at once would queue up and stall the arithmetic. The streams take turns.
+    /// Called for each 32 columns: many fetches at once would queue up and stall the arithmetic.
     #[inline(always)]
     fn fetch(&mut self) {
-        count!(_nth in const { (S::LANES * U::FORMAT.bytes_for(256) / 8).div_ceil(LINE) } => {
-            self.s.prefetch(self.ahead.wrapping_add(self.fetched % STREAMS * self.spread + self.fetched / STREAMS * LINE));
-            self.fetched += 1;
-        });
+        self.due += (S::LANES * U::FORMAT.bytes_for(256) / 8 / STREAMS) as isize;
+        while self.due > 0 {
+            count!(stream in STREAMS => {
+                self.s.prefetch(self.ahead.wrapping_add(stream * self.spread));
+            });
+            (self.ahead, self.due) = (self.ahead.wrapping_add(LINE), self.due - LINE as isize);
+        }
     }
 
     #[inline(always)]
@@ -122,7 +125,7 @@ fn up_to<S: Simd, U: Unpack, const MOST: usize>(s: S, matmul: MatmulTile, mut ro
             // SAFETY: the cells are the arrays above, and the tokens' rows are as long as the weights'.
             let sums = unsafe { Sums::new(s, [tokens[0]], 0, cells.0, cells.1) };
             let mut sink =
-                Direct::<S, U, MOST> { s, sums, tokens: &tokens[..count.clamp(1, MOST)], ahead, spread, fetched: 0 };
+                Direct::<S, U, MOST> { s, sums, tokens: &tokens[..count.clamp(1, MOST)], ahead, spread, due: 0 };
             for block in 0..matmul.row_bytes / block_bytes {
                 // SAFETY: every lane's row is among the matmul's, and the block is inside it.
                 U::unpack(unsafe { BlockRows::new(s, start.add(block * block_bytes), stride, block_bytes) }, &mut sink);

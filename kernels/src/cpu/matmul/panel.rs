@@ -141,9 +141,9 @@ fn multiply_tiles<S: Simd, C: CodeKind>(
         if const { S::TILE_TOKENS == 1 } {
             multiply_panel::<S, C, 1>(s, panel, matmul.activations(), out, ahead);
         } else {
-            // A panel has more than 20 tokens, which never come to tiles of fewer than five.
-            const { assert!(S::TILE_TOKENS == 1 || (S::TILE_TOKENS == 6 && DIRECT_TOKENS >= 20)) };
-            with_const!(T = end - first, in [5, 6] up to S::TILE_TOKENS => {
+            // A panel has so many tokens that no tile is more than one short.
+            const { assert!(DIRECT_TOKENS >= S::TILE_TOKENS.saturating_sub(1) * S::TILE_TOKENS.saturating_sub(2)) };
+            with_const!(T = end - first, in [3, 4, 5, 6] up to S::TILE_TOKENS => if const { T + 1 >= S::TILE_TOKENS } {
                 multiply_panel::<S, C, T>(s, panel, matmul.activations(), out, ahead)
             });
         }

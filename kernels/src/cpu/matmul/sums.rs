@@ -73,7 +73,7 @@ impl<S: Simd, C: CodeKind, const R: usize, const T: usize> Sums<S, C, R, T> {
     const SHIFTED: bool = C::CENTRED && S::WIDE_BYTE_SUMS;
     /// A large tile on AVX2 needs every register. Its memory accesses are volatile, or the compiler would move them
     /// earlier and then spill the sums.
-    const IN_ORDER: bool = R > 1 && S::LANES == 8;
+    const IN_ORDER: bool = R > 1 && S::LANES == 8 && cfg!(target_arch = "x86_64");
     /// Whether the operands have been through [`Simd::pair_codes`], as a panel's are on some tiers.
     const PAIRED: bool = R > 1 && S::PAIRS_TOKENS;
 

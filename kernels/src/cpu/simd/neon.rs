@@ -36,7 +36,7 @@ macro_rules! accumulating {
         #[target_feature(enable = $feature)]
         fn $name(mut sums: uint32x4_t, a: uint32x4_t, b: uint32x4_t) -> uint32x4_t {
             // SAFETY: the instruction touches only the named registers.
-            unsafe { asm!($instruction, inout(vreg) sums, in(vreg) a, in(vreg) b, options(nomem, nostack, preserves_flags)) };
+            unsafe { asm!($instruction, inout(vreg) sums, in(vreg) a, in(vreg) b, options(pure, nomem, nostack, preserves_flags)) };
             sums
         }
     };
@@ -91,6 +91,7 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
     const WIDE_BYTE_SUMS: bool = true;
     const SIGNED_CODES: bool = true;
     const PAIRS_TOKENS: bool = I8MM;
+    const TILE_TOKENS: usize = 4;
 
     type F = F;
     type I = I;
