@@ -2,7 +2,7 @@
 """Builds candor for this machine's platform as a wheel, which pipx or uvx installs, and as a plain archive.
 
     pip install --requirement deploy/requirements.txt
-    deploy/package.py [--out dist] [--debug]
+    deploy/package.py [--out dist]
 
 On Linux, zig links it against glibc 2.28, and maturin checks that it needs nothing newer.
 """
@@ -18,12 +18,9 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 
 
-def build_wheel(folder: Path, debug: bool) -> Path:
-    if debug:
-        flags = ["--compatibility", "linux", "--auditwheel", "skip"]
-    else:
-        flags = ["--release", *(["--zig", "--compatibility", "manylinux_2_28"] if sys.platform == "linux" else [])]
-    subprocess.run([sys.executable, "-m", "maturin", "build", "--locked", "--out", str(folder), *flags], cwd=ROOT, check=True)
+def build_wheel(folder: Path) -> Path:
+    flags = ["--zig", "--compatibility", "manylinux_2_28"] if sys.platform == "linux" else []
+    subprocess.run([sys.executable, "-m", "maturin", "build", "--release", "--locked", "--out", str(folder), *flags], cwd=ROOT, check=True)
     (wheel,) = folder.glob("*.whl")
     return wheel
 
@@ -45,11 +42,10 @@ def build_archive(wheel: Path, out: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--out", type=Path, default=ROOT / "dist")
-    parser.add_argument("--debug", action="store_true", help="pack the slow build that the tests use, for this machine alone")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        wheel = build_wheel(Path(scratch), args.debug)
+        wheel = build_wheel(Path(scratch))
         print(shutil.copy(wheel, args.out), build_archive(wheel, args.out.resolve()), sep="\n")
 
 

@@ -23,7 +23,7 @@ from typing import Any
 CASES = Path(__file__).resolve().parents[1] / "reference" / "cases"
 # An emulator is slow. These are enough for a panel, and for more than two pages.
 SCORED_TOKENS = 70
-PATIENCE_SECONDS = 600
+PATIENCE_SECONDS = 1800
 
 
 @contextmanager

@@ -7,7 +7,6 @@ mod activity;
 mod seats;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::Router;
 use axum::body::{Body, Bytes};
@@ -120,7 +119,7 @@ fn tune(stream: &TcpStream) {
     {
         let socket = socket2::SockRef::from(stream);
         // A client that has stopped reading must not keep its place and its memory for ever.
-        _ = socket.set_tcp_user_timeout(Some(Duration::from_secs(60)));
+        _ = socket.set_tcp_user_timeout(Some(std::time::Duration::from_secs(60)));
         // The kernel would take megabytes that such a client has yet to read, and charge them to the cgroup.
         _ = socket.set_tcp_notsent_lowat(BUFFER_BYTES as u32);
     }
