@@ -35,7 +35,8 @@ struct LineQueue {
 
 impl LogSink {
     pub(crate) fn new(file: File, may_drop: bool) -> io::Result<Arc<LogSink>> {
-        let queue = (may_drop && !file.metadata()?.is_file()).then(Mutex::default);
+        // On Windows, a console has no metadata.
+        let queue = (may_drop && !file.metadata().is_ok_and(|found| found.is_file())).then(Mutex::default);
         let sink = Arc::new(LogSink { file, queue, changed: Condvar::new() });
         if sink.queue.is_some() {
             let sink = Arc::clone(&sink);

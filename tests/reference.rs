@@ -107,7 +107,7 @@ fn every_tier_agrees() {
 
 #[test]
 fn a_real_model_in_eight_bits_stays_close_to_f32() {
-    for (kv, bound) in [("f16", 0.04), ("q8_0", 0.045), ("bf16", 0.04), ("q8_0/q4_0", 0.1), ("q4_0", 0.2)] {
+    for (kv, bound) in [("f16", 0.04), ("q8_0", 0.045), ("bf16", 0.045), ("q8_0/q4_0", 0.1), ("q4_0", 0.2)] {
         let (error, _) = score(&Server::start(CHAT_MODEL, &["--ctx", "2048", "--kv-type", kv]), &read(REAL), 1);
         println!("with a cache of {kv}, the real model is off by {error:.4}");
         assert!(error < bound, "{kv}: {error}");

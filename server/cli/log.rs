@@ -3,7 +3,6 @@
 use std::error::Error;
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
-use std::os::fd::AsFd;
 use std::panic;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -44,7 +43,11 @@ pub(super) struct Log {
 impl LogArgs {
     /// Only a server that has its port writes to the file, and prefers dropping a line to waiting.
     pub fn start(&self, is_serving: bool) -> Result<Log, String> {
-        let stderr = io::stderr().as_fd().try_clone_to_owned().and_then(|copy| LogSink::new(copy.into(), is_serving));
+        #[cfg(unix)]
+        let copy = std::os::fd::AsFd::as_fd(&io::stderr()).try_clone_to_owned();
+        #[cfg(windows)]
+        let copy = std::os::windows::io::AsHandle::as_handle(&io::stderr()).try_clone_to_owned();
+        let stderr = copy.and_then(|copy| LogSink::new(copy.into(), is_serving));
         let stderr = stderr.map_err(|cause| format!("standard error: {cause}"))?;
         let open = |path: &PathBuf| {
             let file = File::options().append(true).create(true).open(path).and_then(|file| LogSink::new(file, true));

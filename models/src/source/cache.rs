@@ -23,8 +23,11 @@ pub(super) fn assets() -> Result<PathBuf, SourceError> {
 /// Waits until no other process holds the lock at `path`, and holds it until the file is dropped.
 pub(super) fn lock(path: &Path) -> Result<File, SourceError> {
     let file = make_parent(path).and_then(|_| File::create(path)).map_err(at(path))?;
-    if let Err(TryLockError::WouldBlock) = file.try_lock() {
-        tracing::info!("waiting for another process that is preparing the same model");
+    match file.try_lock() {
+        // On Windows, a second lock would wait for the first.
+        Ok(()) => return Ok(file),
+        Err(TryLockError::WouldBlock) => tracing::info!("waiting for another process that is preparing the same model"),
+        Err(TryLockError::Error(_)) => {}
     }
     file.lock().map_err(at(path))?;
     Ok(file)

@@ -1,7 +1,7 @@
 //! Completes one partial file from the hub, and checks it. What comes out is the hub's file, or an error.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
@@ -37,7 +37,8 @@ impl Download<'_> {
     fn complete(&self) -> io::Result<Result<(), String>> {
         tracing::info!("downloading {} ({})", self.name, HumanBytes(self.remote.size));
         let checksum = Checksum::from_etag(&self.remote.etag);
-        let mut out = File::options().append(true).create(true).open(self.partial)?;
+        // Windows does not let a file that is open for appending be cut.
+        let mut out = File::options().write(true).create(true).truncate(false).open(self.partial)?;
         if checksum.is_none() {
             self.discard_unless_as_left(&out)?;
         }
@@ -88,6 +89,7 @@ impl Download<'_> {
         let (size, have) = (self.remote.size, out.metadata()?.len());
         let have = if have <= size { have } else { 0 };
         out.set_len(have)?;
+        out.seek(SeekFrom::Start(have))?;
         let style = ProgressStyle::with_template("{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left");
         let bar = ProgressBar::new(size).with_style(style.expect("the template is valid")).with_position(have);
         let (mut body, mut buffer) = (RemoteReader::new(self.hub, self.remote, have, LONGEST_RANGE), vec![0; 1 << 16]);

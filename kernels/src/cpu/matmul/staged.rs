@@ -50,8 +50,8 @@ pub(super) struct Remainders {
 
 impl Remainders {
     pub const WORD_BLOCKS: usize = u32::BITS as usize;
-    /// A block has a remainder if its step is so many times the geometric mean of its row's. In SmolLM2 that is one in
-    /// twenty, with three quarters of the squared error.
+    /// A block has a remainder if its step is so many times the geometric mean of its row's. In SmolLM2 that is
+    /// about one in twenty, and they cause most of the error.
     const OUTLIER: f32 = 3.5;
 
     pub fn of(values: usize) -> Remainders {
