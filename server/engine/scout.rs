@@ -22,11 +22,12 @@ impl Scout {
         Scout { matcher: matcher.deep_clone(), forced: Vec::new() }
     }
 
-    /// Moves past the reply's next token. False if it cannot, because the reply has left its grammar or it has no fuel.
+    /// Moves past the reply's next token. False if the reply has left its grammar. One that has failed stays, and finds
+    /// nothing more, as another would only fail again.
     pub fn follows(&mut self, token: Token) -> bool {
-        let Ok(vocabulary) = self.matcher.tok_env() else { return false };
+        let Ok(vocabulary) = self.matcher.tok_env() else { return true };
         self.forced = self.forced.strip_prefix(vocabulary.tok_trie().token(token)).unwrap_or_default().to_vec();
-        matches!(self.matcher.try_consume_tokens(&[token]), Ok(1))
+        matches!(self.matcher.try_consume_tokens(&[token]), Ok(1) | Err(_))
     }
 
     /// Up to `most` tokens, each the longest that fits.

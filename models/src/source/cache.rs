@@ -9,7 +9,6 @@ use std::iter;
 use std::path::{Path, PathBuf};
 
 use filetime::FileTime;
-use tempfile::NamedTempFile;
 
 use super::checksum::Checksum;
 use super::error::{SourceError, at};
@@ -37,8 +36,7 @@ pub(super) fn write_atomically(path: &Path, contents: &[u8]) -> Result<(), Sourc
     let write = || {
         let mut file = tempfile::Builder::new().make_in(make_parent(path)?, |path| File::create_new(path))?;
         file.write_all(contents)?;
-        NamedTempFile::persist(file, path)?;
-        Ok(())
+        fs::rename(file.path(), path)
     };
     write().map_err(at(path))
 }
@@ -105,10 +103,16 @@ impl RepositoryCache {
     /// Whether a snapshot has `file`, undamaged as far as can be told.
     pub(super) fn has(&self, commit: &str, file: &str) -> bool {
         let link = self.snapshot(commit).join(file);
-        match fs::read_link(&link) {
-            Ok(target) => self.is_intact(&link, &target.file_name().unwrap_or_default().to_string_lossy()),
+        let linked = fs::read_link(&link).map(|target| target.file_name().unwrap_or_default().display().to_string());
+        match linked.or_else(|_| fs::read_to_string(self.etag_path(commit, file))) {
+            Ok(etag) => self.is_intact(&link, &etag),
             Err(_) => link.exists(),
         }
+    }
+
+    /// Names the blob of a snapshot's file that is not a symbolic link to it.
+    fn etag_path(&self, commit: &str, file: &str) -> PathBuf {
+        self.folder.join(".etags").join(commit).join(file)
     }
 
     /// Whether the blob at `path` is there and has the SHA-256 that is its name. Small files, which are named otherwise,
@@ -170,14 +174,18 @@ impl RepositoryCache {
         if fs::read_link(&link).is_ok_and(|current| current == target) {
             return Ok(());
         }
+        if cfg!(windows) {
+            write_atomically(&self.etag_path(commit, file), etag.as_bytes())?;
+        }
         #[cfg(unix)]
         let make = |path: &Path| std::os::unix::fs::symlink(&target, path);
         // Few users of Windows may make symbolic links. huggingface_hub then leaves plain files in a snapshot too.
         #[cfg(windows)]
-        let make = |path: &Path| fs::hard_link(&blob, path).or_else(|_| fs::rename(&blob, path));
+        let make = |path: &Path| fs::hard_link(&blob, path).or_else(|_| fs::copy(&blob, path).map(drop));
         let replace = || -> io::Result<()> {
             let new = tempfile::Builder::new().make_in(make_parent(&link)?, make)?;
-            Ok(new.into_temp_path().persist(&link)?)
+            // Unlike tempfile's own, this takes Windows' long paths.
+            fs::rename(new.path(), &link)
         };
         replace().map_err(at(&link))
     }

@@ -63,15 +63,24 @@ pub(super) struct Guess {
     pub evidence: Evidence,
 }
 
-/// For each class, the guesses that were right, and all of them.
 #[derive(Default)]
-pub(super) struct Acceptance(HashMap<Evidence, (f32, f32)>);
+pub(super) struct Acceptance {
+    /// For each class, the guesses that were right, and all of them.
+    classes: HashMap<Evidence, (f32, f32)>,
+    /// Of all lookups, those that were right, and those that should have been at the first rates.
+    lookups: (f32, f32),
+}
 
 impl Acceptance {
     /// The chance that a guess is right, if those before it are.
     pub fn rate(&self, evidence: Evidence) -> f32 {
-        let (class, prior) = evidence.class();
-        let (right, all) = self.0.get(&class).copied().unwrap_or_default();
+        let (class, mut prior) = evidence.class();
+        if matches!(class, Evidence::Lookup { .. }) {
+            // Where matches have been accidents, so are likely to be those of a class that has yet to come up.
+            let trust = ((self.lookups.0 + 1.0) / (self.lookups.1 + 1.0)).min(1.0).powi(2);
+            prior = trust * prior / (trust * prior + 1.0 - prior);
+        }
+        let (right, all) = self.classes.get(&class).copied().unwrap_or_default();
         (right + PRIOR_GUESSES * prior) / (all + PRIOR_GUESSES)
     }
 
@@ -89,8 +98,11 @@ impl Acceptance {
         for (&Guess { token, evidence }, &came) in guesses.iter().zip(tokens) {
             let of_model = matches!(evidence, Evidence::Model { .. }).then_some(Evidence::ANY_MODEL);
             for class in of_model.into_iter().chain([evidence.class().0]) {
-                let (right, all) = self.0.entry(class).or_default();
+                let (right, all) = self.classes.entry(class).or_default();
                 (*right, *all) = (MEMORY * *right + f32::from(token == came), MEMORY * *all + 1.0);
+            }
+            if let (Evidence::Lookup { .. }, prior) = evidence.class() {
+                self.lookups = (MEMORY * self.lookups.0 + f32::from(token == came), MEMORY * self.lookups.1 + prior);
             }
             if token != came {
                 break;

@@ -58,7 +58,7 @@ pub(super) fn cached(folder: &Path, files: &[String], name: &str, origin: &Path)
         let partial = TempPath::try_from_path(home.join("incomplete")).map_err(at(&home))?;
         convert(folder, files, name, &partial)
             .map_err(|why| SourceError::Convert { name: name.to_owned(), why: why.to_string() })?;
-        partial.persist(&target).map_err(|failure| at(&target)(failure.error))?;
+        fs::rename(&partial, &target).map_err(at(&target))?;
     }
     Ok(target)
 }
