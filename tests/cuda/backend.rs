@@ -81,7 +81,7 @@ fn a_weight_that_was_not_planned_is_an_error_and_no_upload() {
             let expected = Err(format!("cuda0: {what} is not among the planned weights"));
             let trace = traced(|| assert_eq!(apply(backend.as_mut(), linear), expected));
             // The batch's table and its row.
-            assert_eq!(trace, ["uploaded 28", "uploaded 256", "stage"]);
+            assert_eq!(trace, ["uploaded 32", "uploaded 256", "stage"]);
         }
     });
 }

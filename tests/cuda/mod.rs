@@ -38,8 +38,12 @@ fn on_double(settings: &str, args: &[&str]) -> Command {
     with_double(settings, command(args))
 }
 
+/// It decodes plainly unless `flags` say otherwise, so that its launches do not depend on how long its steps take.
 fn serve(settings: &str, model: &str, flags: &[&str]) -> Server {
-    Server::spawn(on_double(settings, &[&["serve", "--model", model, "--threads", "1"], flags].concat()))
+    Server::spawn(on_double(
+        settings,
+        &[&["serve", "--model", model, "--threads", "1", "--spec-type", "none"], flags].concat(),
+    ))
 }
 
 /// The file in which the double lists what it is asked to do.
