@@ -2,6 +2,8 @@
 //!
 //!     cargo bench --bench race -- model.gguf --peer /path/to/llama-server [--best] [--only prefill,decode]
 //!
+//! `--only embed` is for an embedding model. `onnx_server.py` is a second peer for that.
+//!
 //! Times are taken at the client. A ratio is the median of the rounds' ratios; above 1, candor leads.
 
 use std::error::Error;
@@ -25,6 +27,12 @@ const STREAMS: usize = 4;
 const PATIENCE: Duration = Duration::from_secs(1800);
 /// Each of these is the peer's fastest at something.
 const PEER_SETTINGS: [&str; 3] = ["", "--no-repack", "--flash-attn off"];
+const PEER_EMBEDDING_SETTINGS: [&str; 3] =
+    ["--ubatch-size 512", "--ubatch-size 512 --flash-attn off", "--ubatch-size 2048"];
+const TEXTS: usize = 256;
+const PROSE: &str = "Tides follow the moon, and harbour pilots plan their day around them. When the water is high, a loaded \
+    ship (drawing 11.5 metres) can cross the bar; six hours later it would run aground. The Admiralty publishes tables \
+    for every standard port, but wind and pressure shift the real height unpredictably.";
 
 #[derive(Parser)]
 struct Args {
@@ -66,6 +74,8 @@ enum Workload {
     Deep,
     /// The longest wait between a stream's tokens while a long prompt is read
     Gap,
+    /// Texts of mixed lengths in one request, and no other workload
+    Embed,
 }
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
@@ -106,6 +116,10 @@ fn main() -> ExitCode {
 
 fn race(args: &Args, model: &str, peer: &Path) -> Result<()> {
     let (threads, window) = (args.threads, 2 * LONG_PROMPT);
+    let (own_flags, peer_flags, peer_settings) = match args.only.contains(&Workload::Embed) {
+        true => (String::new(), "--embeddings --ctx-size 16384 --parallel 32".to_owned(), PEER_EMBEDDING_SETTINGS),
+        false => (format!("--ctx {window} --spec-type none"), format!("--ctx-size {window}"), PEER_SETTINGS),
+    };
     let run = |program: &Path, flags: String| {
         let mut command = Command::new(program);
         command.args(flags.split_whitespace()).args(["--model", model, "--threads", &threads.to_string()]);
@@ -113,13 +127,10 @@ fn race(args: &Args, model: &str, peer: &Path) -> Result<()> {
     };
     let mut rounds = Vec::new();
     for _ in 0..args.rounds {
-        let ours = run(
-            env!("CARGO_BIN_EXE_candor").as_ref(),
-            format!("serve --ctx {window} --spec-type none {}", args.candor_flags),
-        )?;
-        let run_peer = |settings| run(peer, format!("--ctx-size {window} {settings} {}", args.peer_flags));
-        let mut theirs = run_peer(PEER_SETTINGS[0])?;
-        for settings in PEER_SETTINGS[1..].iter().filter(|_| args.best) {
+        let ours = run(env!("CARGO_BIN_EXE_candor").as_ref(), format!("serve {own_flags} {}", args.candor_flags))?;
+        let run_peer = |settings| run(peer, format!("{peer_flags} {settings} {}", args.peer_flags));
+        let mut theirs = run_peer(peer_settings[0])?;
+        for settings in peer_settings[1..].iter().filter(|_| args.best) {
             for (best, figure) in theirs.iter_mut().zip(run_peer(settings)?) {
                 if figure.lead_over(best) > 1.0 {
                     *best = figure;
@@ -146,6 +157,12 @@ fn measure(command: Command, workloads: &[Workload]) -> Result<Vec<Figure>> {
     let client = Client::builder().no_proxy().pool_max_idle_per_host(0).timeout(PATIENCE).build()?;
     let launch = Instant::now();
     let server = Server::start(command, client)?;
+    if workloads.contains(&Workload::Embed) {
+        server.embed(&mixed_texts()[..TEXTS / 8])?;
+        let (tokens, time) = server.embed(&mixed_texts())?;
+        let resident = Figure::cost("resident, MiB", server.resident_bytes()? as f64 / f64::from(1 << 20));
+        return Ok(vec![Figure::speed(format!("embed {TEXTS} texts"), tokens, time), resident]);
+    }
     server.complete(&unseen_prompt(1), 1)?;
     let mut figures = vec![Figure::cost("first token after launch, s", launch.elapsed().as_secs_f64())];
     server.complete(&unseen_prompt(32), 8)?;
@@ -181,6 +198,13 @@ fn measure(command: Command, workloads: &[Workload]) -> Result<Vec<Figure>> {
 /// Random tokens, which no prefix cache holds.
 fn unseen_prompt(length: usize) -> Vec<u32> {
     (0..length).map(|_| rand::random_range(1000..32000)).collect()
+}
+
+/// From 4 to 200 words, most of them short.
+fn mixed_texts() -> Vec<String> {
+    let text =
+        |n: usize| PROSE.split_whitespace().cycle().skip(n).take(4 + (n * 97 % TEXTS).pow(2) / 331).collect::<Vec<_>>();
+    (0..TEXTS).map(|n| text(n).join(" ")).collect()
 }
 
 /// A server on a free loopback port, killed when dropped.
@@ -224,6 +248,16 @@ impl Server {
             return Err(format!("asked for {} + {tokens} tokens, but the usage is {usage}", prompt.len()).into());
         }
         Ok(start.elapsed())
+    }
+
+    /// The tokens of one request, and its time.
+    fn embed(&self, texts: &[String]) -> Result<(usize, Duration)> {
+        let (start, body) = (Instant::now(), json!({"input": texts, "encoding_format": "base64"}));
+        let reply: Value = self.client.post(format!("{}/v1/embeddings", self.url)).json(&body).send()?.json()?;
+        match (reply["data"].as_array().map(Vec::len), reply["usage"]["prompt_tokens"].as_u64()) {
+            (Some(count), Some(tokens)) if count == texts.len() => Ok((tokens as usize, start.elapsed())),
+            _ => Err(format!("asked for {} vectors, and got {}", texts.len(), reply["error"]).into()),
+        }
     }
 
     fn worst_gap(&self) -> Result<Duration> {

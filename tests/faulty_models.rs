@@ -48,7 +48,7 @@ fn an_impossible_key_is_named() {
         ("embedding_length", (-64).into(), "embedding_length"),
         ("attention.head_count", 0.into(), "head_count is missing or zero"),
         ("attention.head_count", vec![4].into(), "head_count has no entry for layer 1"),
-        ("attention.causal", false.into(), "embedding model"),
+        ("attention.causal", false.into(), "--pooling mean"),
         ("expert_used_count", 9.into(), "expert_used_count is 9"),
         ("expert_group_count", 3.into(), "of 3 groups"),
         ("expert_gating_func", 3.into(), "expert_gating_func is 3"),

@@ -13,6 +13,7 @@ mod cuda;
 mod decoder;
 mod defaults;
 mod dialects;
+mod embeddings;
 mod engine;
 mod experts;
 mod families;

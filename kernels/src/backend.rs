@@ -7,8 +7,8 @@ use std::ops::Range;
 
 use crate::error::Result;
 use crate::{
-    Attention, CacheId, CausalConv, Chunk, CompressedKv, ExpertPick, GateActivation, HcWeights, KvCache, Linear,
-    Matrix, Mlp, PageId, RmsNorm, Router, Scan, StateSlot, Vector,
+    Attention, CacheId, CausalConv, Chunk, CompressedKv, ExpertPick, GateActivation, HcWeights, KvCache, LayerNorm,
+    Linear, Matrix, Mlp, PageId, RmsNorm, Router, Scan, StateSlot, Vector,
 };
 
 /// One row of activations for each token of the batch. Its width is set by whatever wrote it last.
@@ -54,6 +54,9 @@ pub trait Backend: Send {
 
     /// Normalizes each run of as many values as the norm has weights. `x` and `out` differ.
     fn rms_norm(&mut self, x: Buffer, norm: &RmsNorm, out: Output);
+
+    /// Normalizes `x` in place.
+    fn layer_norm(&mut self, x: Buffer, norm: &LayerNorm);
 
     /// `x[columns] · factor`, value by value. `out` is not the gate, and is `x` only if those are all its columns.
     fn multiply(&mut self, x: Buffer, columns: Range<usize>, factor: Factor, out: Output);
@@ -131,8 +134,8 @@ pub trait Backend: Send {
     /// `cap · tanh(logit / cap)`.
     fn logits(&mut self, x: Input, rows: Range<usize>, head: &Linear, cap: Option<f32>) -> Result<&mut [f32]>;
 
-    /// `norm(x)`, for as many rows.
-    fn hidden_states(&mut self, x: Buffer, norm: &RmsNorm, rows: Range<usize>) -> Result<&mut [f32]>;
+    /// `x` itself, for as many rows.
+    fn hidden_states(&mut self, x: Input, rows: Range<usize>) -> Result<&mut [f32]>;
 
     /// Copies a page in every cache of tokens in a group. Models with compressed caches never need it.
     fn copy_page(&mut self, group: usize, from: PageId, to: PageId);

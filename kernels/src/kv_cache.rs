@@ -26,8 +26,10 @@ pub struct KvCache {
     pub value_dim: usize,
     /// The values are the leading `value_dim` entries of the keys, and are cached only once, as in MLA.
     pub latent: bool,
-    /// The sliding window: key `j` is visible to query `p` if `p - j` is less than this.
+    /// The sliding window: key `j` is visible to query `p` if `|p - j|` is less than this.
     pub window: Option<usize>,
+    /// Whether a query sees the later tokens of its chunk too, as in an encoder.
+    pub bidirectional: bool,
     pub key_norm: Option<RmsNorm>,
     pub value_norm: Option<RmsNorm>,
     /// Rotates the keys, and the queries that read them.
@@ -84,6 +86,7 @@ impl KvCache {
             value_dim: dim,
             latent: false,
             window: None,
+            bidirectional: false,
             key_norm: None,
             value_norm: None,
             rope,
@@ -155,6 +158,16 @@ impl KvCache {
         self.window.map_or(0, |window| (position + 1).saturating_sub(window))
     }
 
+    /// How many tokens after its own a query may see.
+    pub(crate) fn lookahead(&self) -> usize {
+        if self.bidirectional { self.window.map_or(usize::MAX, |window| window - 1) } else { 0 }
+    }
+
+    /// Where what a query sees ends, in a chunk that ends at `chunk_end`.
+    pub(crate) fn visible_end(&self, position: usize, chunk_end: usize) -> usize {
+        chunk_end.min((position + 1).saturating_add(self.lookahead()))
+    }
+
     /// The shapes that kernels rely on to keep their threads apart.
     pub(crate) fn check(&self) -> Result<()> {
         let ratio = self.ratio();
@@ -163,6 +176,7 @@ impl KvCache {
         if !aligned
             || (self.compressor.is_some() && !compressible)
             || (self.latent && self.value_dim > self.key_dim)
+            || (self.bidirectional && self.compressor.is_some())
             || self.window == Some(0)
         {
             fail!("cache {} has a shape that the kernels do not take", self.id.0);

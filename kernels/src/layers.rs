@@ -34,6 +34,14 @@ pub struct RmsNorm {
     pub epsilon: f32,
 }
 
+/// `weight · (x - mean(x)) / √(variance(x) + epsilon) + bias`, over a whole row.
+#[derive(Clone)]
+pub struct LayerNorm {
+    pub weight: Vector,
+    pub bias: Vector,
+    pub epsilon: f32,
+}
+
 /// Which two values of a head are rotated together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RopeStyle {
@@ -72,7 +80,7 @@ pub struct Temperature {
     pub length: usize,
 }
 
-/// The queries' side of causal attention. The [`crate::KvCache`] that they read gives their width and their RoPE.
+/// The queries' side of attention. The [`crate::KvCache`] that they read gives their width, their RoPE and their mask.
 #[derive(Clone)]
 pub struct Attention {
     pub heads: usize,
@@ -121,6 +129,14 @@ pub enum Activation {
     BoundedSilu(f32),
     /// `max(u, 0)²`, for an MLP that has no gate.
     SquaredRelu,
+    /// `u · Φ(u)`, which is GELU itself, for an MLP that has no gate.
+    ErfGelu,
+}
+
+impl Activation {
+    pub fn has_gate(self) -> bool {
+        !matches!(self, Activation::SquaredRelu | Activation::ErfGelu)
+    }
 }
 
 /// `down(activation(gate(x), up(x)))`: one MLP, or a stack with one for each expert.

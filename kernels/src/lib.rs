@@ -35,7 +35,9 @@ pub use format::Format;
 pub use hyper_connection::{HcWeights, MAX_HC_MULT};
 pub use kv_cache::{CacheId, CompressedKv, Compressor, Indexer, KvCache};
 pub use kv_type::{KvFormat, KvType};
-pub use layers::{Activation, Attention, GateActivation, Linear, Mlp, RmsNorm, Rope, RopeStyle, Temperature};
+pub use layers::{
+    Activation, Attention, GateActivation, LayerNorm, Linear, Mlp, RmsNorm, Rope, RopeStyle, Temperature,
+};
 pub use layout::{Allocation, BackendLayout};
 pub use recorder::{BackendNeeds, Recorder};
 pub use recurrent::{CausalConv, MAX_CONV_KERNEL, RecurrentState, Scan, ScanRule, StateSlot};

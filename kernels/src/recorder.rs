@@ -8,8 +8,8 @@ use std::ops::Range;
 use crate::error::Result;
 use crate::{
     Activation, Attention, Backend, BackendLayout, Buffer, CacheId, CausalConv, Chunk, CompressedKv, DraftInput,
-    ExpertPick, Factor, Format, GateActivation, HcWeights, Input, KvCache, Linear, Matrix, Mlp, Output, PageId,
-    RmsNorm, Router, Routing, Scan, StateSlot, Vector, WeightSet,
+    ExpertPick, Factor, Format, GateActivation, HcWeights, Input, KvCache, LayerNorm, Linear, Matrix, Mlp, Output,
+    PageId, RmsNorm, Router, Routing, Scan, StateSlot, Vector, WeightSet,
 };
 
 /// What some operations need of the back end that runs them.
@@ -25,6 +25,7 @@ pub struct BackendNeeds {
 #[derive(Clone)]
 pub(crate) enum KernelUse {
     Embed(Format),
+    LayerNorm,
     Attend(Attention, KvCache),
     /// The entries' width, and their ratio with whether an indexer picks among them.
     AttendCompressed(usize, Option<(usize, bool)>),
@@ -127,6 +128,11 @@ impl Backend for Recorder {
     fn rms_norm(&mut self, x: Buffer, norm: &RmsNorm, out: Output) {
         let width = self.input(Input(x, Some(norm)));
         self.output(out.buffer(), width);
+    }
+
+    fn layer_norm(&mut self, _: Buffer, norm: &LayerNorm) {
+        self.vectors.extend([norm.weight.clone(), norm.bias.clone()]);
+        self.kernels.push(KernelUse::LayerNorm);
     }
 
     fn multiply(&mut self, _: Buffer, columns: Range<usize>, factor: Factor, out: Output) {
@@ -259,8 +265,8 @@ impl Backend for Recorder {
         Ok(&mut [])
     }
 
-    fn hidden_states(&mut self, x: Buffer, norm: &RmsNorm, _: Range<usize>) -> Result<&mut [f32]> {
-        let width = self.input(Input(x, Some(norm)));
+    fn hidden_states(&mut self, x: Input, _: Range<usize>) -> Result<&mut [f32]> {
+        let width = self.input(x);
         raise(&mut self.layout.output_width, width);
         Ok(&mut [])
     }

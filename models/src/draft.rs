@@ -55,6 +55,9 @@ impl Spec {
     /// `own` is the header of this spec's file.
     pub fn add_draft_model(&mut self, own: &Metadata, file: &Gguf, rope: &RopeOverrides) -> Result<()> {
         let draft = Spec::read_unnamed(file, rope, self.cache_count).map_err(blame(file))?;
+        if draft.embedder.is_some() {
+            refuse!("{} is an embedding model, which cannot draft; leave it out", file.path().display());
+        }
         check_vocabulary(own, file.metadata()).map_err(blame(file))?;
         self.add_draft(draft);
         Ok(())
@@ -89,9 +92,9 @@ impl Spec {
                 self.architecture
             );
         }
-        if !architecture.predicts {
+        let (true, Some(own_norm)) = (architecture.predicts, &self.output_norm) else {
             refuse!("candor does not run the prediction layers of {}", architecture.name);
-        }
+        };
         let (mut tensors, mut cache_count) = (Tensors::new(file.tensors()), self.cache_count);
         let mut positions = Positions::read(keys, architecture.rope, flags)?;
         positions.read_divisors(&mut tensors)?;
@@ -100,7 +103,7 @@ impl Spec {
             layers: index,
             width,
             vocab: self.vocab(),
-            epsilon: self.output_norm.epsilon,
+            epsilon: own_norm.epsilon,
             sliding_window: None,
             keys,
             tensors: &mut tensors,
@@ -114,7 +117,7 @@ impl Spec {
         let (embedding, output) = (table("nextn.embed_tokens")?, table("nextn.shared_head_head")?);
         let output_norm = match block.has("nextn.shared_head_norm") {
             true => block.norm("nextn.shared_head_norm", width)?,
-            false => self.output_norm.clone(),
+            false => own_norm.clone(),
         };
         let prefix = block.name("");
         tensors.skip(|name| !name.starts_with(&prefix));
@@ -127,13 +130,15 @@ impl Spec {
             groups: Vec::new(),
             shares_embedding: embedding.is_none(),
             embedding: embedding.map_or_else(|| self.embedding.clone(), |table| table.weight),
+            bert_embeddings: None,
             per_layer_embeddings: None,
             prediction_input: Some(input),
             layers: vec![layer],
             cache_count,
             output_hc: None,
-            output_norm,
-            output: output.unwrap_or_else(|| self.output.clone()),
+            output_norm: Some(output_norm),
+            output: output.or_else(|| self.output.clone()),
+            head: Vec::new(),
             draft: None,
             layer_needs: OnceLock::new(),
             ..*self

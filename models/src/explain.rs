@@ -6,11 +6,11 @@ use std::cmp::Ordering;
 
 use candor_kernels::RopeStyle;
 
-use crate::arch;
+use crate::arch::{self, Structure};
 use crate::error::Result;
 use crate::gguf::Metadata;
 use crate::keys::Keys;
-use crate::rope::{Positions, RopeOverrides, RopeScaling, Rules, Scaling};
+use crate::rope::{Nope, Positions, RopeOverrides, RopeScaling, Rules, Scaling};
 
 /// Far above any model's depth, this bounds the work that a damaged `block_count` can ask for.
 const MOST_LAYERS: usize = 1024;
@@ -32,7 +32,13 @@ fn explain(metadata: &Metadata, sentences: &mut Vec<String>) -> Result<()> {
     }
     let rules = rules(keys);
     let mut positions = Positions::read(keys, rules, &RopeOverrides::default())?;
-    explain_scaling(positions.scaling(), declared, positions.scaled_context(), sentences);
+    let is_learned = rules.nope == Nope::Learned;
+    match is_learned {
+        true => {
+            sentences.push("Each position has a learned embedding, so no scaling can extend that window.".to_owned())
+        }
+        false => explain_scaling(positions.scaling(), declared, positions.scaled_context(), sentences),
+    }
 
     let layers = layers(keys)?;
     let usual = arch::find(keys.architecture).ok().and_then(|architecture| architecture.window);
@@ -45,14 +51,16 @@ fn explain(metadata: &Metadata, sentences: &mut Vec<String>) -> Result<()> {
             );
         }
         let unscaled = if rules.scale_sliding_layers { "" } else { ", and their positions are not scaled" };
-        sentences.push(format!("Sliding layers see only the last {window} tokens{unscaled}."));
+        let encodes = arch::find(keys.architecture).is_ok_and(|known| known.structure != Structure::Decoder);
+        let which = if encodes || keys.flag("attention.causal")? == Some(false) { "nearest" } else { "last" };
+        sentences.push(format!("Sliding layers see only the {which} {window} tokens{unscaled}."));
     }
     sentences.extend(positions.warnings().iter().map(|warning| format!("Warning: {warning}.")));
     let (all, mut unrotated) = (layers.len(), 0);
     for (index, sliding, head_dim) in layers {
         unrotated += usize::from(positions.describe(index, sliding, head_dim)?.dims == 0);
     }
-    if unrotated > 0 {
+    if unrotated > 0 && !is_learned {
         sentences.push(format!("Of {all} layers with attention, {unrotated} have no position embedding."));
     }
     positions.into_reports().map(drop)

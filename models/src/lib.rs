@@ -1,4 +1,4 @@
-//! From a model's name to its logits.
+//! From a model's name to its logits or its embeddings.
 //!
 //! [`source`] turns a name into a file, which [`gguf`] maps. From that file come a [`tokenizer::Tokenizer`] and a
 //! [`Spec`], which describes every layer and what it costs without touching a weight. A [`PipelineStage`] is what
@@ -27,7 +27,7 @@ pub use error::ModelError;
 pub use explain::explain_rope;
 pub use model::{DraftModel, LoadedStage, Model};
 pub use rope::{RopeOverrides, RopeReport, RopeScaling, mscale};
-pub use spec::{CacheGroup, PagePolicy, Spec};
+pub use spec::{CacheGroup, Embedder, PagePolicy, Pooling, Spec};
 pub use stage::PipelineStage;
 
 pub type Token = u32;

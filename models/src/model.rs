@@ -9,7 +9,7 @@ use candor_kernels::{
 
 use crate::decoder;
 use crate::error::{Result, refuse};
-use crate::spec::{Layer, Spec};
+use crate::spec::{Embedder, Layer, Spec};
 use crate::stage::PipelineStage;
 
 /// Some layers with the back end that runs them. It is the only way in which a model's weights reach one, so they are
@@ -51,7 +51,7 @@ impl LoadedStage {
         let pool = LoadedStage::warmup_pages(limits, decodes);
         let from = |first: usize| vec![(first..pool).map(|page| PageId(page as u32)).collect(); spec.groups.len()];
         let (tables, tokens) = ((0..decodes.max(1)).map(from).collect::<Vec<_>>(), vec![0; limits.batch_tokens]);
-        let width = if self.layers.start > 0 { decoder::carried(spec).1 } else { 0 };
+        let width = if self.layers.start > 0 || spec.bert_embeddings.is_some() { decoder::carried(spec).1 } else { 0 };
         let earlier = vec![0.0; limits.batch_tokens * width];
         let decodes = (1..=decodes.min(limits.sequences).min(limits.batch_tokens)).map(|sequences| (sequences, 1));
         for (sequences, count) in decodes.chain([(1, limits.batch_tokens)]) {
@@ -67,7 +67,8 @@ impl LoadedStage {
             let chunks: Vec<_> = (0..sequences).map(chunk).collect();
             self.forward(spec, &chunks, &earlier[..sequences * count * width])?;
             if self.layers.end == spec.layers.len() {
-                decoder::logits(self.backend.as_mut(), spec, 0..sequences.min(limits.logit_rows))?;
+                let read = if spec.embedder.is_some() { decoder::hidden_states } else { decoder::logits };
+                read(self.backend.as_mut(), spec, 0..sequences.min(limits.logit_rows))?;
             }
         }
         Ok(())
@@ -100,7 +101,7 @@ pub struct Model {
     spec: Spec,
     /// At least one.
     stages: Vec<LoadedStage>,
-    /// The input of a prediction layer.
+    /// The input of a prediction layer, or of BERT's first layer.
     joined: Vec<f32>,
 }
 
@@ -124,6 +125,10 @@ impl Model {
     pub fn forward(&mut self, chunks: &[Chunk]) -> Result<()> {
         check_tokens(&self.spec, chunks)?;
         let mut carried: &[f32] = &[];
+        if let Some(embeddings) = &self.spec.bert_embeddings {
+            embeddings.add_up(&self.spec.embedding, chunks, &mut self.joined)?;
+            carried = &self.joined;
+        }
         for stage in &mut self.stages {
             carried = stage.forward(&self.spec, chunks, carried)?;
         }
@@ -141,6 +146,18 @@ impl Model {
     pub fn hidden_states(&mut self, outputs: Range<usize>) -> Result<&mut [f32]> {
         let last = self.stages.len() - 1;
         Ok(decoder::hidden_states(self.stages[last].backend.as_mut(), &self.spec, outputs)?)
+    }
+
+    /// Turns pooled hidden states, side by side, into an embedder's vectors or a reranker's scores. They are no more than
+    /// the last batch has outputs, or than [`Limits::logit_rows`].
+    pub fn apply_head(&mut self, vectors: &mut Vec<f32>) -> Result<()> {
+        let (last, count) = (self.stages.len() - 1, vectors.len() / self.spec.hidden_size());
+        decoder::head(self.stages[last].backend.as_mut(), &self.spec, count, vectors)?;
+        if self.spec.embedder.is_some_and(Embedder::ranks) && vectors.len() == 2 * count {
+            // The logit of "yes" against "no".
+            *vectors = vectors.chunks(2).map(|both| both[0] - both[1]).collect();
+        }
+        Ok(())
     }
 
     /// Makes some of the last batch's drafts part of their sequences. Each chunk has the first few of one's. The

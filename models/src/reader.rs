@@ -5,13 +5,17 @@ use std::sync::OnceLock;
 
 use candor_kernels::RmsNorm;
 
-use crate::arch;
+use crate::arch::{self, Structure};
 use crate::draft::is_only_prediction_layer;
 use crate::error::{ModelError, Result, refuse};
 use crate::gguf::Gguf;
 use crate::keys::Keys;
-use crate::rope::{Positions, RopeOverrides};
-use crate::spec::{ANY, Block, HyperConnection, PerLayerEmbeddings, Spec, Tensors, assign_groups};
+use crate::rope::{Nope, Positions, RopeOverrides};
+use crate::spec::{
+    ANY, BertEmbeddings, Block, Embedder, HyperConnection, PerLayerEmbeddings, Pooling, Spec, Tensors, assign_groups,
+    make_bidirectional,
+};
+use crate::tokenizer::segment_separator;
 
 impl Spec {
     pub fn read(file: &Gguf, rope: &RopeOverrides) -> Result<Spec> {
@@ -29,14 +33,18 @@ impl Spec {
             );
         }
         let keys = Keys::new(file.metadata())?;
-        let architecture = arch::find(keys.architecture)?;
-        if keys.flag("attention.causal")? == Some(false) {
+        let mut tensors = Tensors::new(file.tensors());
+        let architecture = arch::of_file(keys, &tensors)?;
+        let bidirectional =
+            architecture.structure != Structure::Decoder || keys.flag("attention.causal")? == Some(false);
+        let pooling = Pooling::read(keys, &tensors)?;
+        if bidirectional && pooling.is_none() {
             refuse!(
-                "{} is false: this is an embedding model, and candor only generates text",
-                keys.key("attention.causal")
+                "this is an encoder, and {} does not say how it pools; pass the one that its model card names, as \
+                 --pooling mean, cls or last",
+                keys.key("pooling_type")
             );
         }
-        let mut tensors = Tensors::new(file.tensors());
         let mut positions = Positions::read(keys, architecture.rope, flags)?;
         positions.read_divisors(&mut tensors)?;
 
@@ -59,7 +67,9 @@ impl Spec {
         let embedding = tensors.matrix("token_embd.weight", [1, ANY, width])?;
         let mut layers = Vec::new();
         for index in 0..count {
-            let sliding_window = architecture.sliding_window(keys, index)?;
+            // An encoder's window is as wide, and has the query in its middle.
+            let reach = |window: usize| if bidirectional { window / 2 + 1 } else { window };
+            let sliding_window = architecture.sliding_window(keys, index)?.map(reach);
             let (tensors, positions, cache_count) = (&mut tensors, &mut positions, &mut cache_count);
             let vocab = embedding.rows();
             let mut block = Block {
@@ -78,21 +88,36 @@ impl Spec {
             let layer = (architecture.layer)(&mut block)?;
             layers.push(layer);
         }
+        if bidirectional {
+            make_bidirectional(&mut layers)?;
+        }
+        let (is_bert, window) = (architecture.structure == Structure::Bert, positions.scaled_context());
+        let learned = (architecture.rope.nope == Nope::Learned).then_some(window);
+        let mut bert_embeddings =
+            is_bert.then(|| BertEmbeddings::read(&mut tensors, width, epsilon, learned)).transpose()?;
+        if let Some(embeddings) = bert_embeddings.as_mut().filter(|_| pooling == Some(Pooling::Rank)) {
+            embeddings.separator = segment_separator(keys.metadata);
+        }
         let per_layer_embeddings = PerLayerEmbeddings::read(&mut tensors, &layers, &embedding, epsilon)?;
         let read_hc = || HyperConnection::read(keys, &mut tensors, "output_hc", width, epsilon, true);
         let output_hc = architecture.hyper_connections.then(read_hc).transpose()?;
-        let output_norm = RmsNorm { weight: tensors.vector("output_norm.weight", 1, width)?, epsilon };
-        let mut output = match tensors.has("output.weight") {
-            true => tensors.linear("output", [1, embedding.rows(), width])?,
-            false => embedding.clone().into(),
+        let output_norm = (!is_bert).then(|| tensors.vector("output_norm.weight", 1, width)).transpose()?;
+        let output_norm = output_norm.map(|weight| RmsNorm { weight, epsilon });
+        let read_embedder = |pooling| Embedder::read(keys, &mut tensors, &embedding, (pooling, bidirectional));
+        let (embedder, head) = pooling.map(read_embedder).transpose()?.unzip();
+        let mut output = match (embedder, tensors.has("output.weight")) {
+            (Some(_), _) => None,
+            (None, true) => Some(tensors.linear("output", [1, embedding.rows(), width])?),
+            (None, false) => Some(embedding.clone().into()),
         };
 
         let scales = (architecture.scales)(keys, count)?;
-        output.rescale(scales.logits as f32);
+        output.iter_mut().for_each(|output| output.rescale(scales.logits as f32));
         let (trained_context, scaled_context) = (positions.trained_context(), positions.scaled_context());
         let (rope, mut warnings) = positions.into_reports()?;
         let groups = assign_groups(&mut layers);
-        let slides = groups.iter().any(|group| group.window.is_some());
+        let slides =
+            layers.iter().filter_map(|layer| layer.self_attn()).any(|self_attn| self_attn.cache.window.is_some());
         let listed = keys.has("attention.sliding_window_pattern");
         if keys.count("attention.sliding_window")?.is_some_and(|window| window < scaled_context) && !slides && !listed {
             let key = keys.key("attention.sliding_window");
@@ -113,6 +138,7 @@ impl Spec {
             embedding,
             shares_embedding: false,
             embedding_scale: scales.embedding as f32,
+            bert_embeddings,
             per_layer_embeddings,
             prediction_input: None,
             layers,
@@ -120,6 +146,8 @@ impl Spec {
             output_hc,
             output_norm,
             output,
+            embedder,
+            head: head.unwrap_or_default(),
             logit_cap: scales.logit_cap.map(|cap| cap as f32),
             draft: None,
             layer_needs: OnceLock::new(),

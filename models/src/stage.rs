@@ -56,7 +56,10 @@ impl Spec {
             if layers.end < self.layers.len() {
                 break;
             }
-            decoder::logits(&mut recorder, self, 0..outputs)?;
+            if self.embedder.is_none() {
+                decoder::logits(&mut recorder, self, 0..outputs)?;
+            }
+            decoder::head(&mut recorder, self, outputs, &mut Vec::new())?;
             decoder::hidden_states(&mut recorder, self, 0..outputs)?;
         }
         Ok(recorder.finish())

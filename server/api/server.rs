@@ -25,7 +25,7 @@ use super::dialects;
 use super::error::{ApiError, write_errors};
 use super::served::{LoadedModel, ServedArgs, ServedModel};
 use super::service::{Service, ServiceArgs};
-use crate::chat::TemplateError;
+use crate::plan::Plan;
 use crate::signals::StopSignals;
 
 /// Connections that the kernel keeps until they are accepted.
@@ -68,9 +68,14 @@ impl ApiArgs {
             .map_err(|cause| format!("cannot listen on {host}:{port}: {cause}. Choose another --port or --host"))
     }
 
-    /// Refuses what serving would refuse of the model's chat templates, or of the file that replaces them.
-    pub(crate) fn check_templates(&self, metadata: &Metadata, tokenizer: Tokenizer) -> Result<(), TemplateError> {
-        self.served.templates(metadata, &Arc::new(tokenizer)).map(drop)
+    /// Refuses what serving would refuse of the model's templates, or of the file that replaces them.
+    pub(crate) fn check_formats(
+        &self,
+        plan: &Plan,
+        metadata: &Metadata,
+        tokenizer: Tokenizer,
+    ) -> Result<(), Box<dyn Error>> {
+        self.served.formats(plan, metadata, &Arc::new(tokenizer)).map(drop)
     }
 }
 

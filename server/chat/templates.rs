@@ -62,6 +62,11 @@ impl Templates {
         })
     }
 
+    /// For a model that has no chats.
+    pub(crate) fn none() -> Templates {
+        Templates { default: Err("this is an embedding model".into()), tool_use: None, source: None, guard: None }
+    }
+
     /// Chooses the template, as transformers does, and converts the conversation once for any number of renderings.
     pub(crate) fn renderer(&self, conversation: Conversation) -> Result<Renderer<'_>, TemplateError> {
         let template = self.tool_use.as_ref().filter(|_| !conversation.tools.is_empty()).unwrap_or(&self.default);

@@ -107,7 +107,9 @@ impl<'a> Hardware<'a> {
             expert_layers: (0..spec.layer_count()).filter(|&layer| spec.experts(layer).is_some()).collect(),
             trained: spec.trained_context(),
             scaled: spec.scaled_context(),
-            logits: spec.vocab(),
+            logits: if spec.embedder().is_some() { 0 } else { spec.vocab() },
+            embedder: spec.embedder(),
+            hidden_bytes: (spec.hidden_size() * size_of::<f32>()) as u64,
             vocabulary_bytes: Tokenizer::resident_bytes(gguf.metadata()),
             bytes_in_memory: gguf.bytes_in_memory() + draft.as_ref().map_or(0, Gguf::bytes_in_memory),
             rope: spec.rope().to_vec(),
@@ -115,7 +117,6 @@ impl<'a> Hardware<'a> {
                 file: draft.as_ref().unwrap_or(gguf).path().file_name().unwrap_or_default().display().to_string(),
                 is_prediction_layer: own.is_prediction_layer(),
                 weights_bytes: own.weights_bytes(),
-                hidden_bytes: u64::from(own.is_prediction_layer()) * (own.hidden_size() * size_of::<f32>()) as u64,
             }),
         };
         let backends =

@@ -4,6 +4,7 @@
 mod audit;
 mod bench;
 mod check_gpu;
+mod embedding;
 mod experts;
 mod hardware;
 mod inspect;

@@ -11,6 +11,7 @@ use candor_models::{RopeOverrides, RopeScaling, Spec};
 use clap::builder::RangedU64ValueParser;
 use tracing::subscriber::NoSubscriber;
 
+use super::embedding::EmbeddingArgs;
 use super::experts::{ExpertArgs, ExpertRules};
 use super::hardware::Hardware;
 use super::key_override::KeyOverride;
@@ -111,6 +112,9 @@ pub(super) struct ModelArgs {
     /// Warn about RoPE keys that are not understood, instead of refusing the file
     #[arg(long, help_heading = "RoPE")]
     allow_unknown_rope_keys: bool,
+
+    #[command(flatten)]
+    embedding: EmbeddingArgs,
 }
 
 #[derive(Clone)]
@@ -148,7 +152,13 @@ impl ModelArgs {
 
     /// For the commands that measure the model alone.
     pub fn open(&self) -> Result<ModelFile, Box<dyn Error>> {
-        self.open_with(None)
+        let file = self.open_with(None)?;
+        if file.spec.embedder().is_some() {
+            return Err(
+                format!("{} is an embedding model, and this command is for those that write text", self.model).into()
+            );
+        }
+        Ok(file)
     }
 
     /// A model on the hub is downloaded only once its header has shown that it would run.
@@ -175,7 +185,7 @@ impl ModelArgs {
     ) -> Result<ModelFile, Box<dyn Error>> {
         let reading =
             DraftReading { open, offline: self.offline, model: &self.model, rope: self.rope(file.flags.context) };
-        let Some(speculation) = speculation else { return Ok(file) };
+        let Some(speculation) = speculation.filter(|_| file.spec.embedder().is_none()) else { return Ok(file) };
         speculation.apply(&mut file, &reading)?;
         // A window that was asked for comes before a prediction layer that was not.
         let fails =
@@ -198,16 +208,25 @@ impl ModelArgs {
                 .into());
         }
         let source = source::resolve(&self.model, self.offline)?;
-        let flag = self.ctx.or(self.ctx_size).map(|context| Asked { context, is_total: self.ctx.is_none() });
+        let flag = self.ctx.or(self.ctx_size).map(|context| Asked {
+            context,
+            is_total: self.ctx.is_none(),
+            is_ollamas: false,
+        });
         let asked = window::requested(flag, source.stored.as_ref())?;
         Ok((source, asked))
     }
 
     fn read(&self, mut gguf: Gguf, source: Resolved, asked: Asked) -> Result<ModelFile, Box<dyn Error>> {
         self.override_kv.iter().for_each(|key| key.apply(gguf.metadata_mut()));
+        self.embedding.apply(gguf.metadata_mut());
         let (mut context, mut spec) = (asked.context, Spec::read(&gguf, &self.rope(asked.context))?);
         if let Some(share) = self.parallel.and_then(|slots| asked.share(slots, spec.scaled_context())) {
             (context, spec) = (share, Spec::read(&gguf, &self.rope(share))?);
+        }
+        self.embedding.check(&spec)?;
+        if spec.embedder().is_some() {
+            context = asked.within(spec.scaled_context()).unwrap_or(context);
         }
         let expert_rules = self.experts.resolve(gguf.tensors().iter().map(|tensor| tensor.name.as_str()))?;
         let flags = PlanFlags {

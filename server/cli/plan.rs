@@ -21,8 +21,10 @@ pub(super) struct PlanArgs {
 pub(super) fn run(PlanArgs { json, serve }: PlanArgs) -> Result<(), Box<dyn Error>> {
     let model = serve.model.preview(&serve.speculation)?;
     let (plan, metadata) = (Hardware::estimate(&serve.model, &model)?, model.gguf.metadata());
-    serve.sampling.resolve(metadata, &model.source.stored.unwrap_or_default())?;
-    serve.api.check_templates(metadata, Tokenizer::new(metadata)?)?;
+    if plan.embedder.is_none() {
+        serve.sampling.resolve(metadata, &model.source.stored.unwrap_or_default())?;
+    }
+    serve.api.check_formats(&plan, metadata, Tokenizer::new(metadata)?)?;
     let text = if json { serde_json::to_string_pretty(&plan)? } else { plan.to_string() };
     Ok(writeln!(io::stdout(), "{text}")?)
 }

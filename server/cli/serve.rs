@@ -14,7 +14,7 @@ use super::model::{ModelArgs, ModelFile};
 use super::sampling::SamplingArgs;
 use super::speculation::SpeculationArgs;
 use crate::api::{self, ApiArgs, LoadedModel, WeightsSummary};
-use crate::engine::Engine;
+use crate::engine::{Engine, Sampling};
 use crate::plan::{LimitedBy, Plan};
 
 #[derive(clap::Args)]
@@ -49,20 +49,12 @@ fn load(
     let ModelFile { source: Resolved { name, stored, .. }, gguf, spec, flags, .. } = file;
     let path = gguf.path().to_owned();
     let (metadata, weights, stored) = (gguf.metadata().clone(), WeightsSummary::of(&gguf), stored.unwrap_or_default());
-    let sampling = sampling.resolve(&metadata, &stored)?;
+    let sampling = if plan.embedder.is_some() { Sampling::default() } else { sampling.resolve(&metadata, &stored)? };
 
     let embeddings = spec.vocab();
     let (tokenizer, model) = (Arc::new(Tokenizer::new(&metadata)?), Model::new(spec, stages)?);
     files.check()?;
-    let engine = Engine::start(
-        model,
-        files.clone(),
-        tokenizer.clone(),
-        &plan.pool_sizes,
-        plan.limits,
-        plan.prefill_beside_decodes,
-        flags.speculation,
-    )?;
+    let engine = Engine::start(model, files.clone(), tokenizer.clone(), &plan, flags.speculation)?;
     let vocabulary = tokenizer.len().min(embeddings);
     Ok(LoadedModel { name, path, files, plan, engine, tokenizer, vocabulary, metadata, weights, sampling, stored })
 }

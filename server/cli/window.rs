@@ -15,12 +15,23 @@ pub(super) struct Asked {
     pub context: Context,
     /// Whether it is in llama-server's words, in which it is the sum of all slots' windows.
     pub is_total: bool,
+    /// Whether it comes from Ollama's store or its variable, where it may be more than a model has.
+    pub is_ollamas: bool,
 }
 
 impl Asked {
+    /// The model's own window, if Ollama would give that for what was asked: nomic-embed-text is stored with four times its own.
+    pub fn within(self, longest: usize) -> Option<Context> {
+        let Asked { context: Context::Exactly(tokens), is_ollamas: true, .. } = self else { return None };
+        (tokens > longest).then(|| {
+            tracing::warn!("Ollama's setting asks for {tokens} tokens, and gets the {longest} that the model has, as it would there");
+            Context::Exactly(longest)
+        })
+    }
+
     /// A slot's share of a total that is over the `longest` window of the model, if that share is not.
     pub fn share(self, slots: usize, longest: usize) -> Option<Context> {
-        let Asked { context: Context::Exactly(total), is_total: true } = self else { return None };
+        let Asked { context: Context::Exactly(total), is_total: true, .. } = self else { return None };
         let share = total / slots;
         (total > longest && (2..=longest).contains(&share)).then(|| {
             tracing::info!(
@@ -51,11 +62,11 @@ pub(super) fn requested(flag: Option<Asked>, stored: Option<&Stored>) -> Result<
         (OLLAMA_VARIABLE, stored.and(from_ollama).map(|text| if text == "0" { "auto".into() } else { text })),
     ];
     let Some((place, text)) = places.into_iter().find_map(|(place, text)| Some((place, text?))) else {
-        return Ok(Asked { context: Context::Auto, is_total: false });
+        return Ok(Asked { context: Context::Auto, is_total: false, is_ollamas: false });
     };
     let context = context(&text).map_err(|why| format!("{place} is {text:?}: {why}. Change it, or pass --ctx"))?;
     tracing::info!("the window is asked for by {place}, which is taken as --ctx {text}");
-    Ok(Asked { context, is_total: place == LLAMA_VARIABLE })
+    Ok(Asked { context, is_total: place == LLAMA_VARIABLE, is_ollamas: place != LLAMA_VARIABLE })
 }
 
 pub(super) fn tokens(text: &str) -> Result<usize, &'static str> {

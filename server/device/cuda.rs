@@ -157,10 +157,7 @@ impl Device for CudaDevice<'_> {
             overhead_is_estimate: self.estimated,
             overhead_purpose: "the context, kernels and graphs",
             table_bytes_per_page: (groups.len() * cuda::table_bytes_per_page(limits)) as u64,
-            host_bytes: HOST_BYTES
-                + (limits.logit_rows
-                    * self.spec.vocab().max(self.spec.draft().map_or(0, Spec::vocab))
-                    * size_of::<f32>()) as u64,
+            host_bytes: HOST_BYTES + (limits.logit_rows * stage.needs.layout.output_width * size_of::<f32>()) as u64,
             groups,
         }
     }

@@ -5,7 +5,7 @@
 //! with the [`PoolSizes`] of the plan, and a `prefix` tree over them. On that hang `snapshots` of recurrent state,
 //! taken at a sequence's `stops`. Each job's `generation` turns logits into tokens, with the `sampler` and the
 //! `constraint`, and those into events for its `outbox`. `speculation` adds drafts to a step. The model is behind the
-//! trait in `forward`.
+//! trait in `forward`. For an embedder, the `pooler` takes the worker's place on the `thread`.
 
 mod cache;
 mod constraint;
@@ -18,6 +18,7 @@ pub(crate) mod logits;
 mod outbox;
 mod pool;
 mod pool_sizes;
+mod pooler;
 mod prefix;
 mod sampler;
 mod sampling;
@@ -32,16 +33,15 @@ mod step;
 mod stops;
 #[cfg(test)]
 mod tests;
+mod thread;
 mod worker;
 
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
-use std::{io, thread};
+use std::io;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use candor_kernels::Limits;
-use candor_models::Model;
 use candor_models::gguf::FileWatch;
 use candor_models::tokenizer::Tokenizer;
-use tokio::sync::watch;
+use candor_models::{Embedder, Model, Token};
 
 pub(crate) use constraint::{Constraint, GrammarCompiler};
 use forward::Forward;
@@ -50,36 +50,54 @@ use generation::{Generation, TokenTable};
 pub(crate) use job::{Branch, CacheScope, Event, FinishReason, Job, JobStats, Logprobs, ReasoningBudget};
 pub(crate) use outbox::{Events, reply_limit};
 pub(crate) use pool_sizes::PoolSizes;
+pub(crate) use pooler::PendingVectors;
+use pooler::{PooledInput, Pooler};
 pub(crate) use prefix::common_prefix;
 pub(crate) use sampling::{SamplerKind, Sampling};
+use scheduler::Scheduler;
 pub(crate) use speculation::{LONGEST_DRAFT, Speculation};
 pub(crate) use stats::EngineStats;
-use worker::{Submission, Worker};
+use thread::{FaultWatch, Inbox};
+use worker::Worker;
 
 use crate::allowance::Holding;
-use crate::output::GRAMMAR_STACK_BYTES;
+use crate::plan::Plan;
+
+#[derive(Clone)]
+enum Inboxes {
+    Jobs(Inbox<Generation>),
+    Inputs(Inbox<PooledInput>, Embedder),
+}
 
 /// A handle to the engine thread, which ends when the last handle is dropped.
 #[derive(Clone)]
 pub(crate) struct Engine {
-    inbox: mpsc::Sender<Submission>,
-    /// What stopped the engine, once a model error or a panic has.
-    fault: watch::Receiver<Option<String>>,
+    inbox: Inboxes,
+    fault: FaultWatch,
     stats: Arc<Mutex<EngineStats>>,
 }
 
 impl Engine {
-    /// `model` must have been loaded from `files`, with the same pool sizes and limits.
+    /// `model` must have been loaded from `files`, as the plan says.
     pub(crate) fn start(
         model: Model,
         files: FileWatch,
         tokenizer: Arc<Tokenizer>,
-        pool_sizes: &PoolSizes,
-        limits: Limits,
-        prefill_beside_decodes: usize,
+        plan: &Plan,
         speculation: Speculation,
     ) -> io::Result<Self> {
-        Self::spawn(Worker::new((model, files), tokenizer, pool_sizes, limits, prefill_beside_decodes, speculation))
+        let &Plan { ref pool_sizes, limits, prefill_beside_decodes: beside, packed_tokens, .. } = plan;
+        let Some(embedder) = model.spec().embedder() else {
+            return Self::spawn(Worker::new((model, files), tokenizer, pool_sizes, limits, beside, speculation));
+        };
+        let (scheduler, stats) = (
+            Scheduler::new(pool_sizes, limits, beside).packing_whole_prompts(packed_tokens),
+            Arc::<Mutex<_>>::default(),
+        );
+        EngineStats::publish(&stats, &scheduler, &[]);
+        let (inbox, fault) =
+            thread::spawn(Pooler { model: (model, files), embedder, limits, scheduler, stats: Arc::clone(&stats) })?;
+        Ok(Self { inbox: Inboxes::Inputs(inbox, embedder), fault, stats })
     }
 
     fn spawn<M, V>(worker: Worker<M, V>) -> io::Result<Self>
@@ -87,19 +105,26 @@ impl Engine {
         M: Forward + Send + 'static,
         V: TokenTable + Send + Sync + 'static,
     {
-        let ((inbox, jobs), (report, fault)) = (mpsc::channel(), watch::channel(None));
-        let engine = Self { inbox, fault, stats: worker.stats.clone() };
-        let thread = thread::Builder::new().name("engine".into()).stack_size(GRAMMAR_STACK_BYTES);
-        thread.spawn(move || worker.run(&jobs, &report))?;
-        Ok(engine)
+        let stats = Arc::clone(&worker.stats);
+        thread::spawn(worker).map(|(inbox, fault)| Self { inbox: Inboxes::Jobs(inbox), fault, stats })
     }
 
     /// Queues a request's jobs. `holding` has what they take to begin with, and grows with their replies.
     pub(crate) fn submit(&self, jobs: Vec<Job>, holding: Holding) -> Events {
         let (sequences, events) = Generation::sequences(jobs, holding);
         // The thread keeps answering, even after a fault, for as long as a handle exists.
-        _ = self.inbox.send(sequences);
+        if let Inboxes::Jobs(inbox) = &self.inbox {
+            _ = inbox.send(sequences);
+        }
         events
+    }
+
+    /// Queues an embedder's inputs. None is empty or longer than the window. None for a model that generates text.
+    pub(crate) fn embed(&self, inputs: Vec<Vec<Token>>, scope: Option<CacheScope>) -> Option<PendingVectors> {
+        let Inboxes::Inputs(inbox, embedder) = &self.inbox else { return None };
+        let (sequences, vectors) = PooledInput::sequences(inputs, *embedder, scope);
+        _ = inbox.send(sequences);
+        Some(vectors)
     }
 
     pub(crate) fn stats(&self) -> EngineStats {

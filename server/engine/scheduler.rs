@@ -8,7 +8,7 @@
 //! A request with several sequences has one in the queue at a time, and keeps no more slots than its share from one
 //! that waits. A sequence that is paused keeps its slot and its pages only until another needs them.
 //!
-//! With recurrent state, a chunk also ends wherever a snapshot is to be taken.
+//! With recurrent state, a chunk also ends wherever a snapshot is to be taken. An encoder's prompts are never cut.
 
 use std::collections::VecDeque;
 
@@ -109,6 +109,8 @@ pub(super) struct Scheduler<R> {
     limits: Limits,
     /// The most prefill tokens in a step that others are waiting on for their next token.
     prefill_beside_decodes: usize,
+    /// For an encoder: the tokens to which a step is filled with whole prompts. A longer one has a step to itself.
+    packed_tokens: Option<usize>,
     cache: KvCacheManager,
     /// Both are in order of arrival.
     waiting: VecDeque<Waiting<R>>,
@@ -121,11 +123,16 @@ impl<R> Scheduler<R> {
         Self {
             limits,
             prefill_beside_decodes,
+            packed_tokens: None,
             cache: KvCacheManager::new(pool_sizes, limits),
             waiting: VecDeque::new(),
             running: Vec::new(),
             arrivals: 0,
         }
+    }
+
+    pub fn packing_whole_prompts(self, packed_tokens: Option<usize>) -> Self {
+        Self { packed_tokens, ..self }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -174,6 +181,9 @@ impl<R> Scheduler<R> {
         }
         self.admit();
         self.secure_next_tokens();
+        if let Some(tokens) = self.packed_tokens {
+            return Step { copies: Vec::new(), chunks: self.pack(tokens) };
+        }
         let active = (0..self.running.len()).filter(|&slot| !self.running[slot].sequence.is_paused);
         let (decodes, mut prefills): (Vec<usize>, Vec<usize>) =
             active.partition(|&slot| self.running[slot].phase == Phase::Decode);
@@ -199,6 +209,19 @@ impl<R> Scheduler<R> {
             }
         }
         Step { copies: self.cache.take_copies(), chunks }
+    }
+
+    /// The oldest prompt, and each later one that still fits.
+    fn pack(&mut self, mut room: usize) -> Vec<ScheduledChunk> {
+        let mut chunks = Vec::new();
+        for slot in 0..self.running.len() {
+            let tokens = self.running[slot].pending();
+            if slot == 0 || tokens <= room {
+                chunks.push(self.assign(slot, tokens));
+                room = room.saturating_sub(tokens);
+            }
+        }
+        chunks
     }
 
     fn admit(&mut self) {

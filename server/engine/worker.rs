@@ -1,12 +1,8 @@
-//! The engine thread: it takes jobs in, and runs steps. A step is schedule, draft, compute, sample and commit.
+//! The steps that generate text. A step is schedule, draft, compute, sample and commit.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Duration;
 
 use candor_kernels::{Chunk, Limits};
-use tokio::sync::watch;
 
 use super::forward::{Fault, Forward, ModelRole};
 use super::generation::{Generation, TokenTable};
@@ -15,13 +11,8 @@ use super::pool_sizes::PoolSizes;
 use super::scheduler::{Scheduler, Sequence};
 use super::speculation::{Speculation, Speculator};
 use super::stats::EngineStats;
-use super::step::{Phase, ScheduledChunk, Step};
-
-/// How often the engine looks again while every job is paused.
-const PAUSE: Duration = Duration::from_millis(2);
-
-/// The jobs of one request.
-pub(super) type Submission = Vec<Sequence<Generation>>;
+use super::step::{ScheduledChunk, Step};
+use super::thread::Stepper;
 
 pub(super) struct Worker<M, V> {
     pub model: M,
@@ -30,6 +21,22 @@ pub(super) struct Worker<M, V> {
     speculator: Speculator,
     vocabulary: Arc<V>,
     logit_rows: usize,
+}
+
+impl<M: Forward + Send + 'static, V: TokenTable + Send + Sync + 'static> Stepper for Worker<M, V> {
+    type Work = Generation;
+
+    fn scheduler(&mut self) -> &mut Scheduler<Generation> {
+        &mut self.scheduler
+    }
+
+    fn advance(&mut self) -> Result<bool, Fault> {
+        self.step()
+    }
+
+    fn fail(generation: &mut Generation, message: String) {
+        generation.fail(message);
+    }
 }
 
 impl<M: Forward, V: TokenTable> Worker<M, V> {
@@ -47,35 +54,6 @@ impl<M: Forward, V: TokenTable> Worker<M, V> {
             Self { model, scheduler, stats: Arc::default(), speculator, vocabulary, logit_rows: limits.logit_rows };
         worker.publish(&[]);
         worker
-    }
-
-    /// Serves until every sender is gone. After a fault it fails every job, present and future, so that none hangs.
-    pub fn run(mut self, inbox: &Receiver<Submission>, fault: &watch::Sender<Option<String>>) {
-        let cause = match catch_unwind(AssertUnwindSafe(|| self.serve(inbox))) {
-            Ok(Ok(())) => return,
-            Ok(Err(fault)) => fault.to_string(),
-            Err(_) => "an internal error, which the log describes".to_owned(),
-        };
-        let message = format!("the engine has stopped: {cause}");
-        fault.send_replace(Some(message.clone()));
-        self.scheduler.sequences().for_each(|sequence| sequence.generation.fail(message.clone()));
-        drop(self);
-        inbox.iter().flatten().for_each(|mut sequence| sequence.generation.fail(message.clone()));
-    }
-
-    fn serve(&mut self, inbox: &Receiver<Submission>) -> Result<(), Fault> {
-        while let Ok(first) = inbox.recv() {
-            self.scheduler.add(first);
-            while !self.scheduler.is_idle() {
-                inbox.try_iter().for_each(|submission| self.scheduler.add(submission));
-                if !self.step()?
-                    && let Ok(submission) = inbox.recv_timeout(PAUSE)
-                {
-                    self.scheduler.add(submission);
-                }
-            }
-        }
-        Ok(())
     }
 
     /// Drops the jobs that are over, and runs one forward pass if any other can go on. Says whether it did.
@@ -118,18 +96,8 @@ impl<M: Forward, V: TokenTable> Worker<M, V> {
         Ok(chunks.iter().scan(0, next).collect())
     }
 
-    /// Shows the present state, and counts the work that is about to run.
     fn publish(&self, work: &[ScheduledChunk]) {
-        let mut stats = self.stats.lock().unwrap_or_else(PoisonError::into_inner);
-        self.scheduler.describe(&mut stats);
-        stats.steps += u64::from(!work.is_empty());
-        stats.jobs_stepped += work.len() as u64;
-        for work in work {
-            match work.phase {
-                Phase::Prefill => stats.prefilled += work.positions.len() as u64,
-                Phase::Decode => stats.decoded += work.positions.len() as u64,
-            }
-        }
+        EngineStats::publish(&self.stats, &self.scheduler, work);
     }
 
     /// Adds the tokens that are drawn to their sequences, and gives how many of each chunk's positions are kept.

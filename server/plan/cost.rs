@@ -112,7 +112,7 @@ impl Planner<'_> {
         layers: Range<usize>,
         pool_pages: usize,
     ) -> DevicePlan {
-        let (card, limits) = (self.cards[card], self.limits(true));
+        let (card, limits) = (self.cards[card], self.limits_with(true, pool_pages));
         let footprint = self.footprint(card, layers.clone(), limits);
         let spared = self.expert_bytes(card.device, placement.host_experts(&layers));
         let (Memory { bytes, measured_by }, tables) =
@@ -137,8 +137,10 @@ impl Planner<'_> {
 
     fn host_cost(&self, placement: &Placement, window: usize, pool_pages: usize) -> DevicePlan {
         let layers = 0..placement.runs.first().map_or(self.model.layers, |(_, layers)| layers.start);
-        let (limits, experts) =
-            (self.limits(!placement.runs.is_empty()), placement.host_experts(&(layers.end..self.model.layers)));
+        let (limits, experts) = (
+            self.limits_with(!placement.runs.is_empty(), pool_pages),
+            placement.host_experts(&(layers.end..self.model.layers)),
+        );
         let footprint = self.footprint(self.host, layers.clone(), limits);
         let weights_bytes = sum([footprint.weights_bytes, self.expert_bytes(self.host.device, experts)]);
         let scratch_bytes =
@@ -204,11 +206,14 @@ impl Planner<'_> {
     }
 
     /// For a prediction layer: a batch's hidden states as they are read, gathered and joined to embeddings, and those
-    /// that each sequence may have waiting.
+    /// that each sequence may have waiting. For an embedder: a batch's embeddings, and each input's sum and result.
     fn hidden_state_bytes(&self, limits: Limits) -> u64 {
-        let draft = self.model.draft.as_ref().filter(|_| limits.draft_tokens > 0);
+        if self.model.embedder.is_some() {
+            return times(limits.batch_tokens + 3 * limits.sequences, self.model.hidden_bytes);
+        }
+        let draft = self.model.draft.as_ref().filter(|draft| draft.is_prediction_layer && limits.draft_tokens > 0);
         let rows = 4 * limits.batch_tokens + limits.sequences * (PAGE_TOKENS + LONGEST_DRAFT + 2);
-        draft.map_or(0, |draft| times(rows, draft.hidden_bytes))
+        draft.map_or(0, |_| times(rows, self.model.hidden_bytes))
     }
 
     fn reserved_for_requests(&self, window: usize) -> u64 {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use bytesize::ByteSize;
 use candor_kernels::{Limits, PAGE_TOKENS};
-use candor_models::RopeReport;
+use candor_models::{Embedder, RopeReport};
 use serde::Serialize;
 
 use super::cost::DevicePlan;
@@ -27,6 +27,8 @@ pub(crate) struct Plan {
     pub devices: Vec<DevicePlan>,
     pub(super) rope: Vec<RopeReport>,
     pub(super) draft: Option<DraftFacts>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub embedder: Option<Embedder>,
     pub(super) remedies: Vec<String>,
     #[serde(skip)]
     pub(super) layer_kinds: LayerKinds,
@@ -44,6 +46,9 @@ pub(crate) struct Plan {
     /// The most tokens of prompts in a step that running replies wait for.
     #[serde(skip)]
     pub prefill_beside_decodes: usize,
+    /// The tokens to which an encoder's pass is filled with whole inputs.
+    #[serde(skip)]
+    pub packed_tokens: Option<usize>,
     /// What the bodies of requests and their replies may take together.
     #[serde(skip)]
     pub request_bytes: u64,
@@ -112,8 +117,9 @@ impl Planner<'_> {
     }
 
     fn plan(&self, Solution { window, split }: Solution, remedies: Vec<String>) -> Plan {
-        let (placement, limits) = (self.place(split, window), self.limits(split.offloaded > 0));
+        let (placement, offloaded) = (self.place(split, window), split.offloaded > 0);
         let pool_pages = largest(self.most_pages(window), |pages| self.fits(&placement, window, pages));
+        let limits = self.limits_with(offloaded, pool_pages);
         let (offloads, mut devices) = (placement.offloads(), self.cost(&placement, window, pool_pages));
         let host_experts = self.host_experts_plan(&offloads);
         for &layer in &self.model.expert_layers {
@@ -139,6 +145,7 @@ impl Planner<'_> {
             },
             rope: self.model.rope.clone(),
             draft: self.model.draft.clone(),
+            embedder: self.model.embedder,
             remedies,
             layer_kinds: self.model.layer_kinds,
             moved_layers: self.fixed_split().map_or(self.model.layers - split.offloaded, |_| 0),
@@ -146,6 +153,7 @@ impl Planner<'_> {
             pool_sizes: PoolSizes::new(pool_pages, self.groups().iter().map(|group| group.policy), limits),
             limits,
             prefill_beside_decodes: self.prefill_beside_decodes(split),
+            packed_tokens: self.is_encoder().then(|| self.limits(offloaded).batch_tokens),
             request_bytes: self.request_bytes(&devices[offloads.len()], window),
             devices,
             offloads,

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::rc::Rc;
 
-use candor_kernels::{KvType, Limits};
-use candor_models::RopeReport;
+use candor_kernels::{KvType, Limits, PAGE_TOKENS};
+use candor_models::{Embedder, RopeReport};
 use serde::Serialize;
 
 use crate::device::{Device, Footprint, MeasuredBy, Memory};
@@ -14,6 +14,11 @@ use crate::engine::Speculation;
 
 /// The most rows of logits that exist at once.
 const LOGIT_ROWS: usize = 32;
+
+/// The inputs that an embedder takes in one pass, unless each needs a recurrent state, and the hidden states that it reads
+/// at once.
+pub(super) const PACKED_INPUTS: usize = 64;
+const HIDDEN_ROWS: usize = 256;
 
 /// The snapshots of recurrent state that come before the window, beside one for each running request: a conversation's
 /// opening, its last question, and the end of its last reply.
@@ -80,6 +85,9 @@ pub(crate) struct ModelFacts {
     pub bytes_in_memory: u64,
     pub rope: Vec<RopeReport>,
     pub draft: Option<DraftFacts>,
+    pub embedder: Option<Embedder>,
+    /// Of a hidden state.
+    pub hidden_bytes: u64,
 }
 
 /// A draft model or a prediction layer. The device with the last layer holds it, and counts it with that layer.
@@ -89,9 +97,6 @@ pub(crate) struct DraftFacts {
     pub file: String,
     pub is_prediction_layer: bool,
     pub weights_bytes: u64,
-    /// One of the hidden states that it reads, which pass through the host.
-    #[serde(skip)]
-    pub hidden_bytes: u64,
 }
 
 /// How many layers have no cache of their own.
@@ -143,18 +148,29 @@ impl<'a> Planner<'a> {
     /// The batches of a model that has layers on a card, or none.
     pub(super) fn limits(&self, offloaded: bool) -> Limits {
         let fastest = self.cards.first().filter(|_| offloaded).unwrap_or(&self.host);
-        let (batch_tokens, sequences) = (fastest.device.batch_tokens(), self.flags.parallel);
+        let (embeds, has_state) = (self.model.embedder.is_some(), self.model.layer_kinds.recurrent > 0);
+        let sequences = self.flags.parallel.max(if embeds && !has_state { PACKED_INPUTS } else { 1 });
         let snapshots = match self.model.layer_kinds.recurrent {
             0 => 0,
             _ => sequences + SECURED_SNAPSHOTS + self.spare_snapshots,
         };
         Limits {
-            batch_tokens,
-            logit_rows: LOGIT_ROWS,
+            batch_tokens: fastest.device.batch_tokens(),
+            logit_rows: if embeds { HIDDEN_ROWS.max(sequences) } else { LOGIT_ROWS },
             sequences,
             snapshots,
             draft_tokens: self.flags.speculation.draft_tokens(sequences),
         }
+    }
+
+    pub(super) fn is_encoder(&self) -> bool {
+        self.model.embedder.is_some_and(|embedder| embedder.bidirectional)
+    }
+
+    /// The same beside a pool. An encoder's batch must hold the longest input that the pool does.
+    pub(super) fn limits_with(&self, offloaded: bool, pool_pages: usize) -> Limits {
+        let (limits, longest) = (self.limits(offloaded), self.wanted().min(pool_pages.saturating_mul(PAGE_TOKENS)));
+        Limits { batch_tokens: limits.batch_tokens.max(if self.is_encoder() { longest } else { 0 }), ..limits }
     }
 
     pub(super) fn footprint(&self, on: MeasuredDevice<'a>, layers: Range<usize>, limits: Limits) -> Rc<Footprint> {

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use candor_kernels::PAGE_TOKENS;
 
-use super::inputs::Planner;
+use super::inputs::{PACKED_INPUTS, Planner};
 use super::split::Split;
 use crate::device::Assignment;
 
@@ -86,9 +86,13 @@ impl Planner<'_> {
         placement
     }
 
-    /// The pool is never more than a window for each running request.
+    /// The pool is never more than a window for each running request. An embedder's inputs take turns, and need only a
+    /// page each beyond one window.
     pub(super) fn most_pages(&self, window: usize) -> usize {
-        pages(window).saturating_mul(self.flags.parallel)
+        match self.model.embedder {
+            Some(_) => pages(window) + PACKED_INPUTS,
+            None => pages(window).saturating_mul(self.flags.parallel),
+        }
     }
 
     /// From the last layer back, each of the first `cards` takes as many of a split's layers as it holds beside a pool.

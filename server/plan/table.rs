@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use candor_models::Embedder;
+
 use super::decision::{LimitedBy, Plan, size};
 use super::inputs::{DraftFacts, LayerKinds};
 use crate::device::MeasuredBy;
@@ -39,6 +41,20 @@ impl fmt::Display for Plan {
             "pool",
             format_args!("{} tokens for all requests, {} bytes each ({})", kv.pool_tokens, kv.bytes_per_token, kv.kind),
         )?;
+        if let Some(embedder @ Embedder { pooling, dimensions, normalizes, .. }) = self.embedder {
+            let length = if normalizes { "of length 1" } else { "not normalized" };
+            match embedder.ranks() {
+                true => row("gives", format_args!("a score for each document, and no text")),
+                false => row(
+                    "gives",
+                    format_args!("vectors of {dimensions} values, by {pooling} pooling, {length}, and no text"),
+                ),
+            }?;
+        }
+        if self.packed_tokens.is_some() {
+            let tokens = self.limits.batch_tokens;
+            row("encoder", format_args!("a pass has room for {tokens} tokens, and its layers take turns in the pool"))?;
+        }
         if let LayerKinds { recurrent: layers @ 1.., .. } = self.layer_kinds {
             let (each, requests, snapshots) = (size(kv.state_bytes), self.limits.sequences, kv.snapshots);
             let holders = format!("{requests} running requests and {snapshots} snapshots");

@@ -4,6 +4,7 @@
 
 mod backend;
 mod double;
+mod embeddings;
 mod launches;
 mod placement;
 mod planted;

@@ -19,8 +19,8 @@ use crate::flat_batch::FlatBatch;
 use crate::kv_cache::ByCacheId;
 use crate::{
     Allocation, Attention, Backend, BackendLayout, Buffer, CacheId, CausalConv, Chunk, CompressedKv, ExpertPick,
-    Factor, GateActivation, HcWeights, Input, KvCache, Limits, Linear, Matrix, Mlp, Output, PageId, RmsNorm, Router,
-    Scan, StateSlot,
+    Factor, GateActivation, HcWeights, Input, KvCache, LayerNorm, Limits, Linear, Matrix, Mlp, Output, PageId, RmsNorm,
+    Router, Scan, StateSlot,
 };
 
 /// Any number of back ends may share a pool. Their operations then take turns.
@@ -93,6 +93,10 @@ impl<S: Simd> Backend for CpuBackend<S> {
 
     fn rms_norm(&mut self, x: Buffer, norm: &RmsNorm, out: Output) {
         self.state.rms_norm(self.s.floats(), x, 0..self.state.batch.rows(), (norm, 1), out);
+    }
+
+    fn layer_norm(&mut self, x: Buffer, norm: &LayerNorm) {
+        self.state.layer_norm(self.s.floats(), x, norm);
     }
 
     fn multiply(&mut self, x: Buffer, columns: Range<usize>, factor: Factor, out: Output) {
@@ -206,8 +210,12 @@ impl<S: Simd> Backend for CpuBackend<S> {
         Ok(self.state.buffers[out.0].first_rows(rows.len()))
     }
 
-    fn hidden_states(&mut self, x: Buffer, norm: &RmsNorm, rows: Range<usize>) -> Result<&mut [f32]> {
+    fn hidden_states(&mut self, Input(x, norm): Input, rows: Range<usize>) -> Result<&mut [f32]> {
         self.state.batch.check_readable(&rows)?;
+        let Some(norm) = norm else {
+            let x = &mut self.state.buffers[x.0];
+            return Ok(&mut x.values[rows.start * x.width..rows.end * x.width]);
+        };
         let out = self.state.read_back;
         self.state.rms_norm(self.s.floats(), x, rows.clone(), (norm, 1), Output::Set(out));
         Ok(self.state.buffers[out.0].first_rows(rows.len()))

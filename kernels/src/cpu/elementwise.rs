@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::rowwise::{self, put};
 use super::simd::Simd;
 use super::state::{CpuState, ROWS_PER_TASK, task_rows};
-use crate::{Buffer, Factor, Matrix, Output, RmsNorm};
+use crate::{Buffer, Factor, LayerNorm, Matrix, Output, RmsNorm};
 
 /// The logits in one task of soft-capping.
 const TASK_LOGITS: usize = 4096;
@@ -47,6 +47,18 @@ impl CpuState {
                     }
                     // SAFETY: each row belongs to one task.
                     put(out, unsafe { sums.part(row, 0..x.width) }, values);
+                }
+            })
+        });
+    }
+
+    pub(super) fn layer_norm<S: Simd>(&mut self, s: S, x: Buffer, norm: &LayerNorm) {
+        let (rows, x) = (self.batch.rows(), &self.buffers[x.0]);
+        self.workers.run(rows.div_ceil(ROWS_PER_TASK), &|task, _| {
+            vectorized!(s, {
+                for row in task_rows(rows, task) {
+                    // SAFETY: each row belongs to one task.
+                    rowwise::layer_normalize(s, unsafe { x.part(row, 0..x.width) }, norm);
                 }
             })
         });

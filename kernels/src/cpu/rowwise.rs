@@ -4,7 +4,7 @@ use std::f32::consts::LOG2_E;
 
 use super::simd::{SHIFTER, Simd};
 use crate::routing::softplus;
-use crate::{Activation, GateActivation, Output, RmsNorm, Rope, RopeStyle};
+use crate::{Activation, GateActivation, LayerNorm, Output, RmsNorm, Rope, RopeStyle};
 
 #[inline(always)]
 pub(super) fn squares<S: Simd>(s: S, row: &[f32]) -> f32 {
@@ -30,6 +30,20 @@ pub(super) fn normalize_by<S: Simd>(s: S, row: &mut [f32], weight: &[f32], epsil
     for (value, weight) in row.iter_mut().zip(weight) {
         *value *= scale * weight;
     }
+}
+
+#[inline(always)]
+pub(super) fn layer_normalize<S: Simd>(s: S, row: &mut [f32], LayerNorm { weight, bias, epsilon }: &LayerNorm) {
+    let (mut sums, mut vectors) = (s.splat(0.0), row.chunks_exact(S::LANES));
+    for values in &mut vectors {
+        sums = s.add(sums, s.get(values));
+    }
+    let mean = (s.sum(sums) + vectors.remainder().iter().sum::<f32>()) / row.len() as f32;
+    for value in &mut *row {
+        *value -= mean;
+    }
+    normalize_by(s, row, weight, *epsilon);
+    add_scaled(row, 1.0, bias);
 }
 
 /// `sum += weight · row`.
@@ -91,6 +105,16 @@ fn gelu_slope<S: Simd>(s: S, x: S::F) -> S::F {
     s.mul_add(s.mul(x, x), s.splat(1.595_769 * 0.044_715), s.splat(1.595_769))
 }
 
+/// `Φ(x) = sigmoid(slope · x)`. The polynomial is a minimax fit, with which `x · Φ(x)` is off by at most 3e-6.
+#[inline(always)]
+fn erf_gelu_slope<S: Simd>(s: S, x: S::F) -> S::F {
+    let (square, mut slope) = (s.min(s.splat(36.0), s.mul(x, x)), s.splat(2.238_164e-6));
+    for coefficient in [-6.116_201e-5, -2.497_233e-4, 7.293_758_5e-2, 1.595_656_3] {
+        slope = s.mul_add(slope, square, s.splat(coefficient));
+    }
+    slope
+}
+
 /// Replaces each value with a function of it and its partner. They need not be whole vectors.
 #[inline(always)]
 pub(super) fn map_pairs<S: Simd>(s: S, values: &mut [f32], others: &[f32], map: impl Fn(S::F, S::F) -> S::F) {
@@ -137,6 +161,10 @@ pub(super) fn activate<S: Simd>(s: S, activation: Activation, gates: &mut [f32],
             Activation::SquaredRelu => {
                 s.set(gates, s.mul(up, s.max(s.splat(0.0), up)));
                 continue;
+            }
+            Activation::ErfGelu => {
+                (gate, up) = (up, s.splat(1.0));
+                erf_gelu_slope(s, gate)
             }
             Activation::Silu => s.splat(1.0),
             Activation::Gelu => gelu_slope(s, gate),

@@ -54,7 +54,7 @@ parameters! {
         key_dim: i32,
         window: i32,
         cap: f32,
-        unused: f32,
+        lookahead: i32,
     }
 }
 
@@ -149,7 +149,7 @@ impl CudaState {
             key_dim: int(spec.key_dim),
             window: int(spec.window.unwrap_or(usize::MAX)),
             cap: attention.logit_cap.unwrap_or(0.0) * LOG2_E,
-            unused: 0.0,
+            lookahead: int(spec.lookahead()),
         };
 
         // One block must be the only reader of each new token, and no result may land on a token that is yet to be stored.

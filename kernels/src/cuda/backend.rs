@@ -15,7 +15,8 @@ use super::weights::GpuWeights;
 use crate::error::{DeviceError, Result};
 use crate::{
     Allocation, Attention, Backend, Buffer, CacheId, CausalConv, Chunk, CompressedKv, ExpertPick, Factor,
-    GateActivation, HcWeights, Input, KvCache, Linear, Matrix, Mlp, Output, PageId, RmsNorm, Router, Scan, StateSlot,
+    GateActivation, HcWeights, Input, KvCache, LayerNorm, Linear, Matrix, Mlp, Output, PageId, RmsNorm, Router, Scan,
+    StateSlot,
 };
 
 /// A back end that has these weights, those experts on the host, and no others.
@@ -124,6 +125,10 @@ impl Backend for CudaBackend {
         });
     }
 
+    fn layer_norm(&mut self, x: Buffer, norm: &LayerNorm) {
+        self.attempt(|cuda, _| cuda.layer_norm(x, norm));
+    }
+
     fn multiply(&mut self, x: Buffer, columns: Range<usize>, factor: Factor, out: Output) {
         self.attempt(|cuda, _| cuda.multiply_values(x, columns, factor, out));
     }
@@ -221,13 +226,20 @@ impl Backend for CudaBackend {
         })
     }
 
-    fn hidden_states(&mut self, x: Buffer, norm: &RmsNorm, rows: Range<usize>) -> Result<&mut [f32]> {
+    fn hidden_states(&mut self, Input(x, norm): Input, rows: Range<usize>) -> Result<&mut [f32]> {
         self.health().and(self.state.batch.check_readable(&rows))?;
         let stride = self.state.source(x).1;
         self.read_back(rows.len() * stride, |cuda, start| {
             // No warm-up reads hidden states, so this way to end a step has no graph.
             cuda.queue.start_step(None);
-            cuda.rms_norm(x, rows, (norm, 1), Destination { start, stride, add: false })
+            match norm {
+                Some(norm) => cuda.rms_norm(x, rows, (norm, 1), Destination { start, stride, add: false }),
+                None => cuda.queue.copy::<f32>(
+                    cuda.source(x).0.after::<f32>(rows.start * stride),
+                    start,
+                    rows.len() * stride,
+                ),
+            }
         })
     }
 

@@ -8,7 +8,7 @@ use super::queue::{arguments, int};
 use super::state::{CudaState, Destination};
 use super::weights::Planes;
 use crate::error::Result;
-use crate::{Buffer, Factor, Matrix, Output, RmsNorm};
+use crate::{Buffer, Factor, LayerNorm, Matrix, Output, RmsNorm};
 
 impl CudaState {
     /// The table stays on the host, where it costs the cache no room. Only these tokens' rows go to the device.
@@ -38,6 +38,13 @@ impl CudaState {
         norm.len = int(len);
         let config = LaunchConfig::whole_rows(rows.len() * width / len, len);
         self.queue.launch(Module::Rows, "rms_norm", config, arguments![x, norm, int(groups), out.start, add])
+    }
+
+    pub(super) fn layer_norm(&mut self, x: Buffer, LayerNorm { weight, bias, epsilon }: &LayerNorm) -> Result<()> {
+        let (weight, bias) = (self.weights.vector(Some(weight))?, self.weights.vector(Some(bias))?);
+        let ((x, width), epsilon) = (self.source(x), *epsilon);
+        let config = LaunchConfig::whole_rows(self.batch.rows(), width);
+        self.queue.launch(Module::Rows, "layer_norm", config, arguments![x, weight, bias, int(width), epsilon])
     }
 
     pub(super) fn multiply_values(&mut self, x: Buffer, columns: Range<usize>, by: Factor, out: Output) -> Result<()> {

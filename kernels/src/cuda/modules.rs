@@ -48,7 +48,16 @@ impl Module {
 
     pub fn kernels(self) -> &'static [&'static str] {
         match self {
-            Module::Rows => &["split_blocks", "stage", "rms_norm", "multiply", "soft_cap", "copy_columns", "move_rows"],
+            Module::Rows => &[
+                "split_blocks",
+                "stage",
+                "rms_norm",
+                "layer_norm",
+                "multiply",
+                "soft_cap",
+                "copy_columns",
+                "move_rows",
+            ],
             Module::Experts => &["route", "sort_slots", "combine"],
             Module::Heads => &["store_kv", "prepare_queries"],
             Module::Compressed => &["compress", "score_entries", "merge_top_k", "attend_compressed"],

@@ -56,6 +56,7 @@ impl From<Activation> for Gating {
             Activation::ClampedSilu => (3, 0.0),
             Activation::BoundedSilu(limit) => (4, limit),
             Activation::SquaredRelu => (5, 0.0),
+            Activation::ErfGelu => (6, 0.0),
         };
         Gating { activation, limit }
     }

@@ -2,10 +2,19 @@
 
 use super::{CachedHeads, PlainRows};
 use crate::recurrent::L2_EPSILON;
-use crate::{Activation, Attention, CausalConv, GateActivation, KvCache, Linear, Mlp, RmsNorm, Rope, RopeStyle, Scan};
+use crate::{
+    Activation, Attention, CausalConv, GateActivation, KvCache, LayerNorm, Linear, Mlp, RmsNorm, Rope, RopeStyle, Scan,
+};
 
 fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + (-x).exp())
+}
+
+/// The normal distribution's `Φ(x) = ½ + φ(x) · (x + x³/3 + x⁵/15 + …)`.
+fn normal_cdf(x: f32) -> f32 {
+    let x = f64::from(x).clamp(-8.0, 8.0);
+    let terms = (1..200).scan(x, |term, n| Some(std::mem::replace(term, *term * x * x / f64::from(2 * n + 1))));
+    (0.5 + terms.sum::<f64>() * (-x * x / 2.0).exp() / std::f64::consts::TAU.sqrt()) as f32
 }
 
 pub(super) fn gate(activation: GateActivation, g: f32) -> f32 {
@@ -37,6 +46,14 @@ pub(super) fn normalized(row: &[f32], norm: Option<&RmsNorm>) -> Vec<f32> {
         let rms = (dot(part, part) / part.len() as f32 + epsilon).sqrt();
         part.iter_mut().zip(weight.iter()).for_each(|(value, weight)| *value *= weight / rms);
     }
+    row
+}
+
+pub(super) fn layer_normalized(row: &[f32], LayerNorm { weight, bias, epsilon }: &LayerNorm) -> Vec<f32> {
+    let mean = dot(row, &vec![1.0; row.len()]) / row.len() as f32;
+    let centred: Vec<_> = row.iter().map(|value| value - mean).collect();
+    let mut row = normalized(&centred, Some(&RmsNorm { weight: weight.clone(), epsilon: *epsilon }));
+    add(&mut row, 1.0, bias);
     row
 }
 
@@ -104,6 +121,7 @@ pub(super) fn apply_mlp(mlp: &Mlp, part: usize, inputs: &[Vec<f32>]) -> PlainRow
         Activation::ClampedSilu => (u.clamp(-7.0, 7.0) + 1.0) * g.min(7.0) * sigmoid(1.702 * g.min(7.0)),
         Activation::BoundedSilu(limit) => u.clamp(-limit, limit) * g.min(limit) * sigmoid(g.min(limit)),
         Activation::SquaredRelu => u * u.max(0.0),
+        Activation::ErfGelu => u * normal_cdf(u),
     };
     let (gates, ups) = (apply(mlp.gate.as_ref().unwrap_or(&mlp.up), part, inputs), apply(&mlp.up, part, inputs));
     let hidden: PlainRows =
@@ -155,4 +173,12 @@ pub(super) fn scan_step(scan: &Scan, state: &mut [f32], [qkv, z, beta, alpha]: [
         normalized(values, Some(&RmsNorm { weight: weight.to_vec().into(), epsilon: scan.norm.epsilon }))
     };
     output.chunks(len).zip(scan.norm.weight.chunks(len)).flat_map(group).collect()
+}
+
+/// The greatest difference, over the root mean square of what is expected.
+pub(crate) fn distance(found: &[f32], expected: &[f32]) -> f32 {
+    let typical = (expected.iter().map(|value| value * value).sum::<f32>() / expected.len() as f32).sqrt();
+    let errors = found.iter().zip(expected).map(|(found, expected)| (found - expected).abs() / typical);
+    let start = if found.len() == expected.len() { 0.0 } else { f32::INFINITY };
+    errors.map(|error| if error.is_nan() { f32::INFINITY } else { error }).fold(start, f32::max)
 }

@@ -10,11 +10,13 @@ use crate::error::Result;
 use crate::flat_batch::FlatBatch;
 use crate::{
     Allocation, Attention, Backend, Buffer, CacheId, CausalConv, Chunk, CompressedKv, ExpertPick, Factor,
-    GateActivation, HcWeights, Input, KvCache, Linear, Matrix, Mlp, Output, PAGE_TOKENS, PageId, RecurrentState,
-    RmsNorm, Router, Scan, StateSlot,
+    GateActivation, HcWeights, Input, KvCache, LayerNorm, Linear, Matrix, Mlp, Output, PAGE_TOKENS, PageId,
+    RecurrentState, RmsNorm, Router, Scan, StateSlot,
 };
+pub(crate) use arithmetic::distance;
 use arithmetic::{
-    add, apply, apply_mlp, apply_rope, attended, capped, convolved, dot, gated, normalized, rotated, scan_step, softmax,
+    add, apply, apply_mlp, apply_rope, attended, capped, convolved, dot, gated, layer_normalized, normalized, rotated,
+    scan_step, softmax,
 };
 
 type PlainRows = Vec<Vec<f32>>;
@@ -71,7 +73,8 @@ impl Reference {
     /// The tokens, or the compressed entries, that a row sees in a cache.
     fn visible(&self, cache: &KvCache, row: usize) -> Vec<&CachedHeads> {
         let (tables, position) = self.place(row);
-        let entries = cache.first_visible(position)..cache.finished(position);
+        let last = cache.visible_end(position, self.batch.place(row).0.positions().end) - 1;
+        let entries = cache.first_visible(position)..cache.finished(last);
         entries.map(|entry| &self.cached[&(cache.id, cache.cell(tables, entry))]).collect()
     }
 
@@ -92,8 +95,12 @@ impl Reference {
         self.draft_states.entry(key).or_insert_with(|| state.clone())
     }
 
-    fn input(&self, Input(buffer, norm): Input) -> PlainRows {
-        self.buffers[buffer.0][..self.batch.rows()].iter().map(|row| normalized(row, norm)).collect()
+    fn input(&self, x: Input) -> PlainRows {
+        self.rows_of(x, 0..self.batch.rows())
+    }
+
+    fn rows_of(&self, Input(buffer, norm): Input, rows: Range<usize>) -> PlainRows {
+        self.buffers[buffer.0][rows].iter().map(|row| normalized(row, norm)).collect()
     }
 
     fn output(&mut self, out: Output, rows: PlainRows) {
@@ -125,6 +132,10 @@ impl Backend for Reference {
         let each_run =
             |row: &Vec<f32>| row.chunks(norm.weight.len()).flat_map(|run| normalized(run, Some(norm))).collect();
         self.output(out, self.input(Input(x, None)).iter().map(each_run).collect());
+    }
+
+    fn layer_norm(&mut self, x: Buffer, norm: &LayerNorm) {
+        self.buffers[x.0] = self.input(Input(x, None)).iter().map(|row| layer_normalized(row, norm)).collect();
     }
 
     fn multiply(&mut self, x: Buffer, columns: Range<usize>, factor: Factor, out: Output) {
@@ -342,14 +353,14 @@ impl Backend for Reference {
 
     fn logits(&mut self, x: Input, rows: Range<usize>, head: &Linear, cap: Option<f32>) -> Result<&mut [f32]> {
         self.batch.check_readable(&rows)?;
-        self.read_back = apply(head, 0, &self.input(x)[rows]).concat();
+        self.read_back = apply(head, 0, &self.rows_of(x, rows)).concat();
         self.read_back.iter_mut().for_each(|logit| *logit = capped(*logit, cap));
         Ok(&mut self.read_back)
     }
 
-    fn hidden_states(&mut self, x: Buffer, norm: &RmsNorm, rows: Range<usize>) -> Result<&mut [f32]> {
+    fn hidden_states(&mut self, x: Input, rows: Range<usize>) -> Result<&mut [f32]> {
         self.batch.check_readable(&rows)?;
-        self.read_back = self.input(Input(x, Some(norm)))[rows].concat();
+        self.read_back = self.rows_of(x, rows).concat();
         Ok(&mut self.read_back)
     }
 
@@ -388,12 +399,4 @@ impl Backend for Reference {
         self.picks = picks.to_vec();
         Ok(())
     }
-}
-
-/// The greatest difference, over the root mean square of what is expected.
-pub(crate) fn distance(found: &[f32], expected: &[f32]) -> f32 {
-    let typical = (expected.iter().map(|value| value * value).sum::<f32>() / expected.len() as f32).sqrt();
-    let errors = found.iter().zip(expected).map(|(found, expected)| (found - expected).abs() / typical);
-    let start = if found.len() == expected.len() { 0.0 } else { f32::INFINITY };
-    errors.map(|error| if error.is_nan() { f32::INFINITY } else { error }).fold(start, f32::max)
 }

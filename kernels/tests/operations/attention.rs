@@ -99,6 +99,14 @@ fn windows_and_sinks() {
 }
 
 #[test]
+fn both_directions() {
+    for window in [None, Some(1), Some(17), Some(33)] {
+        let cache = KvCache { window, bidirectional: true, ..cache(2, 32) };
+        check(&format!("both directions, window {window:?}"), Attention::plain(2, 32), cache, 0);
+    }
+}
+
+#[test]
 fn capped_logits() {
     check("capped logits", Attention { logit_cap: Some(0.5), ..Attention::plain(4, 32) }, cache(2, 32), 0);
 }

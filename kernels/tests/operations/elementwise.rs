@@ -1,6 +1,6 @@
 //! Products with gates and scalars, norms over runs of a row, and soft-capping.
 
-use candor_kernels::{Factor, Format, GateActivation, Input, KvType, Linear, Output, SynthRng, Tier};
+use candor_kernels::{Factor, Format, GateActivation, Input, KvType, LayerNorm, Linear, Output, SynthRng, Tier};
 
 use crate::{OUT, X, Y, Z, begin, compare, layout, norm, read, tier, tiers};
 
@@ -23,6 +23,18 @@ fn gates_scalars_and_norms_of_runs() {
             [read(backend, OUT), read(backend, Y)].concat()
         });
     }
+}
+
+#[test]
+fn layer_norms_of_rows_far_from_zero() {
+    let (mut rng, width) = (SynthRng(4), 75);
+    let x: Vec<f32> = rng.values(9 * width).iter().map(|value| value + 20.0).collect();
+    let norm = LayerNorm { weight: norm(&mut rng, width).weight, bias: rng.values(width).into(), epsilon: 1e-12 };
+    compare("layer norm", &layout(&[]), KvType::F16, 1e-4, |backend| {
+        begin(backend, width, &x);
+        backend.layer_norm(X, &norm);
+        [read(backend, X), backend.hidden_states(Input(X, None), 2..5).unwrap().to_vec()].concat()
+    });
 }
 
 #[test]

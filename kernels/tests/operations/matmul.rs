@@ -122,7 +122,7 @@ fn each_head_has_its_own_projection() {
 
 fn mlp(rng: &mut SynthRng, formats: [Format; 3], [parts, hidden]: [usize; 2], activation: Activation) -> Mlp {
     let [gate, up] = [formats[0], formats[1]].map(|format| linear(rng, format, [parts, hidden, 256]));
-    let gate = (activation != Activation::SquaredRelu).then_some(gate);
+    let gate = activation.has_gate().then_some(gate);
     Mlp { gate, up, down: linear(rng, formats[2], [parts, 256, hidden]), activation }
 }
 
@@ -130,7 +130,7 @@ fn mlp(rng: &mut SynthRng, formats: [Format; 3], [parts, hidden]: [usize; 2], ac
 fn every_activation_over_a_wide_range() {
     let mut rng = SynthRng(6);
     use Activation::*;
-    for activation in [Silu, Gelu, ClampedSilu, BoundedSilu(0.5), SquaredRelu] {
+    for activation in [Silu, Gelu, ClampedSilu, BoundedSilu(0.5), SquaredRelu, ErfGelu] {
         for size in [1.0, 6.0, 300.0] {
             let dense = mlp(&mut rng, [Format::F32; 3], [1, 172], activation);
             let x: Vec<f32> = rng.values(3 * 256).iter().map(|value| size * value).collect();
@@ -215,8 +215,10 @@ fn from_tokens_to_the_logits_and_hidden_states_of_those_that_are_kept() {
         backend.keep_outputs(&chunks, &[X, Y]);
         let logits = [(X, 0..2, None), (Y, 2..5, Some(2.0))]
             .map(|(x, rows, cap)| backend.logits(Input(x, Some(&norm)), rows, &head, cap).unwrap().to_vec());
-        assert!(backend.hidden_states(X, &norm, 4..6).unwrap_err().to_string().contains("the batch has 5"));
-        [&logits.concat()[..], backend.hidden_states(X, &norm, 1..5).unwrap()].concat()
+        assert!(
+            backend.hidden_states(Input(X, Some(&norm)), 4..6).unwrap_err().to_string().contains("the batch has 5")
+        );
+        [&logits.concat()[..], backend.hidden_states(Input(X, Some(&norm)), 1..5).unwrap()].concat()
     });
 }
 

@@ -3,7 +3,7 @@
 
 use candor_kernels::{Activation, RopeStyle};
 
-use super::{Architecture, Scales, Sliding, gemma};
+use super::{Architecture, Scales, Sliding, Structure, gemma};
 use crate::error::Result;
 use crate::keys::Keys;
 use crate::rope::{Implied, RopeScaling, Rules};
@@ -23,6 +23,10 @@ pub(super) const GEMMA3: Architecture = Architecture {
     scales,
     ..Architecture::new("gemma3", ROPE, layer)
 };
+
+/// EmbeddingGemma has the same layers, whose tokens see in both directions.
+pub(super) const GEMMA_EMBEDDING: Architecture =
+    Architecture { name: "gemma-embedding", structure: Structure::Encoder, ..GEMMA3 };
 
 /// The depths by which the sizes are known, where no key records how they differ.
 const LAYERS_1B: usize = 26;

@@ -1,5 +1,6 @@
 //! The architectures that candor runs. Each is one short file that says how its layers are put together.
 
+mod bert;
 mod deepseek2;
 mod deepseek4;
 mod gemma;
@@ -22,12 +23,14 @@ use std::cmp::Reverse;
 use crate::error::{Result, refuse};
 use crate::keys::Keys;
 use crate::rope::Rules;
-use crate::spec::{Block, Layer};
+use crate::spec::{Block, Layer, Tensors};
 
 const ALL: &[Architecture] = &[
+    bert::BERT,
     deepseek2::DEEPSEEK2,
     deepseek4::DEEPSEEK4,
     gemma::GEMMA,
+    gemma3::GEMMA_EMBEDDING,
     gemma::GEMMA2,
     gemma3::GEMMA3,
     gemma4::GEMMA4,
@@ -45,6 +48,7 @@ const ALL: &[Architecture] = &[
     deepseek2::MISTRAL4,
     nemotron::NEMOTRON_H,
     nemotron::NEMOTRON_H_MOE,
+    bert::NOMIC_BERT,
     phi3::PHI3,
     qwen::QWEN2,
     qwen::QWEN2_VL,
@@ -74,12 +78,19 @@ pub(crate) fn find(name: &str) -> Result<&'static Architecture> {
     }
 }
 
+/// Ollama's blobs of EmbeddingGemma call it `gemma3`, and only its dense layers tell.
+pub(crate) fn of_file(keys: Keys, tensors: &Tensors) -> Result<&'static Architecture> {
+    let embeds = keys.architecture == gemma3::GEMMA3.name && tensors.has("dense_2.weight");
+    find(if embeds { gemma3::GEMMA_EMBEDDING.name } else { keys.architecture })
+}
+
 /// The architecture of the same makers, or with most of the same name.
 fn nearest(name: &str) -> Option<&'static str> {
     let name = match name {
         "mllama" => "llama",
         "gemma3n" => "gemma4",
         "chatglm" => "glm4",
+        name if name.contains("bert") && !name.starts_with("nomic") => "bert",
         name => name,
     };
     let common = |known: &&str| known.bytes().zip(name.bytes()).take_while(|(a, b)| a == b).count();
@@ -95,6 +106,16 @@ pub(crate) enum Sliding {
     AfterFirstOf(usize),
     /// All but the last of each so many layers.
     BeforeLastOf(usize),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Structure {
+    /// Causal, unless a file says otherwise.
+    Decoder,
+    /// A decoder's layers, which are always bidirectional.
+    Encoder,
+    /// An encoder with [`crate::spec::BertEmbeddings`], and no norm after its last layer.
+    Bert,
 }
 
 /// What is done to a model's embeddings and to its logits.
@@ -114,6 +135,7 @@ pub(crate) struct Architecture {
     pub name: &'static str,
     /// The name in Ollama's blobs, where it differs.
     pub other_name: Option<&'static str>,
+    pub structure: Structure,
     pub rope: Rules,
     pub sliding: Sliding,
     /// The sliding window, if files may leave it out.
@@ -134,6 +156,7 @@ impl Architecture {
         Architecture {
             name,
             other_name: None,
+            structure: Structure::Decoder,
             rope,
             sliding: Sliding::NoLayer,
             window: None,

@@ -21,7 +21,7 @@ fn layer(block: &mut Block) -> Result<Layer> {
         layer.mixer = Some(block.grouped_attention(GqaLayout::Plain)?.into());
     } else {
         let feed_forward = block.experts(Activation::SquaredRelu, Scoring::Sigmoid, false)?;
-        layer.feed_forward = Some((block.norm("attn_norm", block.width)?, feed_forward));
+        layer.feed_forward = Some((Some(block.norm("attn_norm", block.width)?), feed_forward));
     }
     Ok(layer)
 }

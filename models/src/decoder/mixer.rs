@@ -62,7 +62,7 @@ pub(super) fn replay(backend: &mut dyn Backend, mixer: &Mixer) {
 /// The projections of the residual that tokens' queries are made from, each with where it goes.
 pub(super) fn for_queries(kind: &AttentionKind) -> impl Iterator<Item = (&Linear, Buffer)> {
     let (first, second) = match kind {
-        AttentionKind::Gqa(Gqa { query, joint_norms: Some(_), .. }) => ((query, ATTENDED), None),
+        AttentionKind::Gqa(Gqa { query, row_norms: Some(_), .. }) => ((query, ATTENDED), None),
         AttentionKind::Gqa(Gqa { query, gate, .. }) => ((query, QUERY), gate.as_ref().map(|(gate, _)| (gate, SPARE))),
         AttentionKind::Mla { query_down: Some((down, _)), .. } => ((down, SPARE), None),
         AttentionKind::Mla { query, .. } => ((query, ATTENDED), None),
@@ -87,7 +87,7 @@ pub(super) fn for_cache(kind: &AttentionKind) -> impl Iterator<Item = (&Linear, 
 pub(super) fn store(backend: &mut dyn Backend, self_attn @ SelfAttention { kind, cache, .. }: &SelfAttention) {
     match kind {
         AttentionKind::Gqa(Gqa { key: None, .. }) => {}
-        AttentionKind::Gqa(Gqa { joint_norms: Some([_, norm]), .. }) => {
+        AttentionKind::Gqa(Gqa { row_norms: Some([_, norm]), .. }) => {
             backend.rms_norm(KEY, norm, Output::Set(SPARE));
             backend.store_kv(cache, SPARE, VALUE);
         }
@@ -104,8 +104,8 @@ pub(super) fn store(backend: &mut dyn Backend, self_attn @ SelfAttention { kind,
 pub(super) fn attend(backend: &mut dyn Backend, chunks: &[Chunk], self_attn: &SelfAttention) -> Buffer {
     let SelfAttention { kind, attention, cache, .. } = self_attn;
     match kind {
-        AttentionKind::Gqa(Gqa { gate, joint_norms, .. }) => {
-            if let Some([norm, _]) = joint_norms {
+        AttentionKind::Gqa(Gqa { gate, row_norms, .. }) => {
+            if let Some([norm, _]) = row_norms {
                 backend.rms_norm(ATTENDED, norm, Output::Set(QUERY));
             }
             let gate = gate.as_ref().map(|(_, activation)| (SPARE, *activation));

@@ -8,7 +8,9 @@ use std::ops::Range;
 
 use candor_kernels::{Backend, Buffer, Chunk, DeviceError, Factor, GateActivation, Input, Linear, Output, RmsNorm};
 
-use crate::spec::{Combination, FeedForward, HyperConnection, Layer, Mixer, PerLayerEmbeddings, PerLayerInput, Spec};
+use crate::spec::{
+    Combination, FeedForward, HeadLayer, HyperConnection, Layer, Mixer, PerLayerEmbeddings, PerLayerInput, Spec,
+};
 use mixer::{attend, for_cache, for_queries, recur, replay, store};
 
 /// The residual or, with hyper-connections, what a half of a layer reads of it.
@@ -42,7 +44,7 @@ pub(crate) fn carried(spec: &Spec) -> (Buffer, usize) {
 }
 
 /// Runs some layers on a batch. Unless they are the first, `earlier` is what the layer before them left. For a
-/// prediction layer, it is the joined rows.
+/// prediction layer, it is the joined rows, and for BERT's first layer the sums of embeddings.
 pub(crate) fn forward(
     backend: &mut dyn Backend,
     spec: &Spec,
@@ -55,6 +57,9 @@ pub(crate) fn forward(
     if let Some(input) = &spec.prediction_input {
         backend.write(SPARE, 2 * width, earlier);
         backend.matmul(Input(SPARE, None), &[(&input.projection, Output::Set(RESIDUAL))]);
+    } else if let Some(embeddings) = spec.bert_embeddings.as_ref().filter(|_| layers.start == 0) {
+        backend.write(RESIDUAL, width, earlier);
+        backend.layer_norm(RESIDUAL, &embeddings.norm);
     } else if layers.start == 0 || spec.per_layer_embeddings.is_some() {
         embed(backend, spec);
     }
@@ -77,7 +82,7 @@ pub(crate) fn forward(
         enter(backend);
         let mixed = match &layer.mixer {
             Some(Mixer::Attention(self_attn)) => {
-                let (x, kind) = (Input(RESIDUAL, Some(&self_attn.norm)), &self_attn.kind);
+                let (x, kind) = (Input(RESIDUAL, self_attn.norm.as_ref()), &self_attn.kind);
                 project(backend, x, for_queries(kind).filter(|_| !narrows).chain(for_cache(kind)));
                 store(backend, self_attn);
                 if narrows {
@@ -133,7 +138,8 @@ pub(crate) fn logits<'a>(
     spec: &Spec,
     rows: Range<usize>,
 ) -> Result<&'a mut [f32], DeviceError> {
-    backend.logits(Input(RESIDUAL, Some(&spec.output_norm)), rows, &spec.output, spec.logit_cap)
+    let output = spec.output.as_ref().ok_or_else(|| DeviceError("an embedding model has no logits".into()))?;
+    backend.logits(Input(RESIDUAL, spec.output_norm.as_ref()), rows, output, spec.logit_cap)
 }
 
 /// What the output matrix would be given for the same rows.
@@ -142,7 +148,23 @@ pub(crate) fn hidden_states<'a>(
     spec: &Spec,
     rows: Range<usize>,
 ) -> Result<&'a mut [f32], DeviceError> {
-    backend.hidden_states(RESIDUAL, &spec.output_norm, rows)
+    backend.hidden_states(Input(RESIDUAL, spec.output_norm.as_ref()), rows)
+}
+
+/// Takes so many pooled vectors through an embedder's head. They are no more than the batch has outputs.
+pub(crate) fn head(
+    backend: &mut dyn Backend,
+    spec: &Spec,
+    count: usize,
+    vectors: &mut Vec<f32>,
+) -> Result<(), DeviceError> {
+    for HeadLayer { linear, tanh } in &spec.head {
+        backend.write(SPARE, linear.weight.cols(), vectors);
+        vectors.clear();
+        // A soft cap of 1 is tanh.
+        vectors.extend(&*backend.logits(Input(SPARE, None), 0..count, linear, tanh.then_some(1.0))?);
+    }
+    Ok(())
 }
 
 fn project<'a>(backend: &mut dyn Backend, x: Input, projections: impl Iterator<Item = (&'a Linear, Buffer)>) {
@@ -164,12 +186,14 @@ fn finish(backend: &mut dyn Backend, layer: &Layer, mixed: Option<(Buffer, &Line
             backend.matmul(Input(mixed, None), &[(output, out)]);
         });
     }
+    layer.residual_norms.iter().for_each(|[norm, _]| backend.layer_norm(RESIDUAL, norm));
     if let Some((norm, half)) = &layer.feed_forward {
         hc_pre(backend, ffn_hc);
         add_to_residual(backend, layer.post_ffn_norm.as_ref(), ffn_hc, |backend, out| {
-            feed_forward(backend, half, Input(RESIDUAL, Some(norm)), out);
+            feed_forward(backend, half, Input(RESIDUAL, norm.as_ref()), out);
         });
     }
+    layer.residual_norms.iter().for_each(|[_, norm]| backend.layer_norm(RESIDUAL, norm));
     if let Some(PerLayerInput { columns, gate, projection, norm }) = &layer.per_layer_input {
         backend.matmul(Input(RESIDUAL, None), &[(gate, Output::Set(KEY))]);
         backend.multiply(

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::value::Kind;
 use super::{Array, GgufError, Value};
 
 /// The pairs, in the file's order. Cloning is cheap.
@@ -88,6 +89,13 @@ impl Metadata {
 
     pub(crate) fn floats(&self, key: &str) -> Result<Option<Vec<f64>>, GgufError> {
         self.array(key, "an array of numbers", |array| array.iter().map(|value| value.as_float()).collect())
+    }
+
+    /// An array of bytes, signed or not.
+    pub(crate) fn bytes(&self, key: &str) -> Result<Option<&[u8]>, GgufError> {
+        self.array(key, "an array of bytes", |array| {
+            matches!(array.kind, Kind::U8 | Kind::I8).then_some(&*array.encoded)
+        })
     }
 
     /// An array of strings, as bytes borrowed from the file.

@@ -60,7 +60,7 @@ impl<'a> LayerReader<'a> {
 
     pub fn read(&mut self, layer: usize, sliding: bool, head_dim: usize) -> Result<RopeReport> {
         if let Setting { value: false, source } = self.rotates(layer)? {
-            return Ok(RopeReport::unrotated(source));
+            return Ok(RopeReport { is_learned: self.rules.nope == Nope::Learned, ..RopeReport::unrotated(source) });
         }
         let (base, dims) = (self.base(sliding)?, self.dims(sliding, head_dim)?);
         self.seen[usize::from(sliding)] = Some(LayerGeometry { base, dims: dims.value, head_dim });

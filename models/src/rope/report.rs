@@ -23,6 +23,9 @@ pub struct RopeReport {
     /// Where each setting came from: `flag`, `file`, `architecture`, `derived` or `default`.
     pub sources: BTreeMap<&'static str, &'static str>,
     pub notes: Vec<String>,
+    /// Whether the model has an embedding for each position, in place of RoPE.
+    #[serde(rename = "learned_positions", skip_serializing_if = "std::ops::Not::not")]
+    pub is_learned: bool,
 }
 
 impl RopeReport {
@@ -62,6 +65,7 @@ impl RopeReport {
             source: if sources.values().any(|source| *source == "flag") { "flags" } else { "file" },
             sources,
             notes: scaling.notes.clone(),
+            is_learned: false,
         }
     }
 }
@@ -69,7 +73,9 @@ impl RopeReport {
 /// One line, in which settings are grouped by their source.
 impl fmt::Display for RopeReport {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        if self.dims == 0 {
+        if self.is_learned {
+            return f.write_str("none, as each position has a learned embedding");
+        } else if self.dims == 0 {
             return write!(f, "no position embedding ({})", self.sources["dims"]);
         }
         let number = |value: f64| ((value * 1e4).round() / 1e4).to_string();

@@ -16,6 +16,8 @@ pub(crate) enum Nope {
     /// The last of each so many layers.
     LastOf(usize),
     EveryLayer,
+    /// No layer has RoPE, because each position has an embedding of its own.
+    Learned,
     /// Every layer, if `rope.scaling.finetuned` is false.
     UnlessFinetuned,
 }

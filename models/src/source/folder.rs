@@ -3,6 +3,8 @@
 use std::path::Path;
 use std::{fs, io};
 
+use super::convert::is_module_folder;
+
 /// The files in a folder and `depth` levels below it, named as the hub names them.
 pub(super) fn files_in(folder: &Path, depth: usize) -> io::Result<Vec<String>> {
     let mut files = Vec::new();
@@ -13,6 +15,19 @@ pub(super) fn files_in(folder: &Path, depth: usize) -> io::Result<Vec<String>> {
             files.push(name);
         } else if path.is_dir() && depth > 0 {
             files.extend(files_in(&path, depth - 1)?.into_iter().map(|file| format!("{name}/{file}")));
+        }
+    }
+    Ok(files)
+}
+
+/// The files in a folder, and in those of its sentence-transformers modules.
+pub(super) fn checkpoint_files(folder: &Path) -> io::Result<Vec<String>> {
+    let mut files = files_in(folder, 0)?;
+    for entry in fs::read_dir(folder)? {
+        let name = entry?.file_name().to_string_lossy().into_owned();
+        if is_module_folder(&name) && folder.join(&name).is_dir() {
+            let own = files_in(&folder.join(&name), 0)?.into_iter().filter(|file| !file.ends_with(".gguf"));
+            files.extend(own.map(|file| format!("{name}/{file}")));
         }
     }
     Ok(files)

@@ -128,7 +128,7 @@ pub fn resolve(model: &str, offline: bool) -> Result<Resolved, SourceError> {
     }
 
     let folder = path.canonicalize().map_err(at(path))?;
-    let selection = selection::in_folder(&files_in(&folder, 0).map_err(at(path))?)
+    let selection = selection::in_folder(&folder::checkpoint_files(&folder).map_err(at(path))?)
         .map_err(|why| SourceError::NoModel { place: format!("the folder {model}"), why })?;
     match &selection {
         FileSelection::Gguf(shards) => unstored(selection::stem(&shards[0]), ModelFiles::File(folder.join(&shards[0]))),

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use super::convert::DESCRIPTION_FILES;
+use super::convert::{DESCRIPTION_FILES, is_module_folder};
 use crate::gguf::ShardName;
 
 /// What is taken when no quantization is named: the usual four-bit files first, then ever larger ones.
@@ -193,7 +193,13 @@ fn safetensors(files: &[String]) -> Result<FileSelection, String> {
         return Err(format!("has safetensors but no {missing}, which converting them needs"));
     }
     let descriptions = DESCRIPTION_FILES.into_iter().filter(|name| has(name)).map(str::to_owned);
-    Ok(FileSelection::Safetensors(descriptions.chain(weights).collect()))
+    let of_modules = |name: &str| {
+        let is_wanted =
+            |file: &&String| file.split_once('/').is_some_and(|(folder, own)| is_module_folder(folder) && own == name);
+        std::collections::BTreeSet::from_iter(files.iter().filter(is_wanted).filter(|_| has("modules.json")).cloned())
+    };
+    let modules = of_modules("config.json").into_iter().chain(of_modules("model.safetensors"));
+    Ok(FileSelection::Safetensors(descriptions.chain(modules).chain(weights).collect()))
 }
 
 #[cfg(test)]

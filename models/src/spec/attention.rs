@@ -17,6 +17,8 @@ pub(crate) enum GqaLayout {
     GatedQueries,
     /// Without `attn_v`, the key projection gives the values too.
     KeysAsValues,
+    /// The input is not normalized, as in a post-norm layer.
+    WithoutNorm,
 }
 
 impl Block<'_, '_> {
@@ -65,8 +67,8 @@ impl Block<'_, '_> {
             query = self.interleaved(&query, query_rows, &[(0, key_dim)]);
         }
         Ok(SelfAttention {
-            norm: self.norm("attn_norm", width)?,
-            kind: AttentionKind::Gqa(Gqa { query, key: Some(key), value, gate, joint_norms: None }),
+            norm: (layout != GqaLayout::WithoutNorm).then(|| self.norm("attn_norm", width)).transpose()?,
+            kind: AttentionKind::Gqa(Gqa { query, key: Some(key), value, gate, row_norms: None }),
             output: self.linear("attn_output", width, heads * value_dim)?,
             attention: self.attention(heads, key_dim),
             cache: KvCache { value_dim, ..self.cache(kv_heads, key_dim, self.sliding_window.is_some())? },
@@ -95,7 +97,7 @@ impl Block<'_, '_> {
         let [queries, keys] =
             [self_attn.attention.heads, self_attn.cache.kv_heads].map(|heads| heads * self_attn.cache.key_dim);
         if let AttentionKind::Gqa(gqa) = &mut self_attn.kind {
-            gqa.joint_norms = Some([self.norm("attn_q_norm", queries)?, self.norm("attn_k_norm", keys)?]);
+            gqa.row_norms = Some([self.norm("attn_q_norm", queries)?, self.norm("attn_k_norm", keys)?]);
         }
         Ok(self_attn)
     }
@@ -110,8 +112,8 @@ impl Block<'_, '_> {
         unused.iter().for_each(|name| self.tensors.set_aside(name));
         let query = self.linear("attn_q", heads * key_dim, width)?;
         Ok(SelfAttention {
-            norm: self.norm("attn_norm", width)?,
-            kind: AttentionKind::Gqa(Gqa { query, key: None, value: None, gate: None, joint_norms: None }),
+            norm: Some(self.norm("attn_norm", width)?),
+            kind: AttentionKind::Gqa(Gqa { query, key: None, value: None, gate: None, row_norms: None }),
             output: self.linear("attn_output", width, heads * value_dim)?,
             attention: Attention {
                 query_norm: Some(self.norm("attn_q_norm", key_dim)?),
@@ -148,7 +150,7 @@ impl Block<'_, '_> {
         let latent = self.linear("attn_kv_a_mqa", rank + rotated, width)?;
         let (key_up, value_up) = self.latent_projections(heads, rank, head_dim - rotated, value_dim)?;
         Ok(SelfAttention {
-            norm: self.norm("attn_norm", width)?,
+            norm: Some(self.norm("attn_norm", width)?),
             kind: AttentionKind::Mla { query_down, query, latent, key_up, value_up },
             output: self.linear("attn_output", width, heads * value_dim)?,
             attention: Attention {

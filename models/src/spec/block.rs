@@ -70,7 +70,7 @@ impl Block<'_, '_> {
     pub fn layer(&mut self, mixer: impl Into<Mixer>, feed_forward: FeedForward) -> Result<Layer> {
         let stem =
             if self.has("post_attention_norm") && !self.has("ffn_norm") { "post_attention_norm" } else { "ffn_norm" };
-        let feed_forward = Some((self.norm(stem, self.width)?, feed_forward));
+        let feed_forward = Some((Some(self.norm(stem, self.width)?), feed_forward));
         Ok(Layer { mixer: Some(mixer.into()), feed_forward, ..Layer::default() })
     }
 
@@ -80,6 +80,18 @@ impl Block<'_, '_> {
             post_attn_norm: Some(self.norm("post_attention_norm", self.width)?),
             post_ffn_norm: Some(self.norm("post_ffw_norm", self.width)?),
             ..self.layer(mixer, feed_forward)?
+        })
+    }
+
+    /// BERT's layer: each half reads the residual as it is, and the sum is normalized.
+    pub fn post_norm_layer(&mut self, mixer: impl Into<Mixer>, feed_forward: FeedForward) -> Result<Layer> {
+        let mut norm = |stem| self.tensors.layer_norm(&self.name(stem), self.width, self.epsilon);
+        let residual_norms = Some([norm("attn_output_norm")?, norm("layer_output_norm")?]);
+        Ok(Layer {
+            mixer: Some(mixer.into()),
+            feed_forward: Some((None, feed_forward)),
+            residual_norms,
+            ..Layer::default()
         })
     }
 

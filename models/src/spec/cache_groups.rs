@@ -47,7 +47,9 @@ pub(crate) fn assign_groups<'a>(layers: impl IntoIterator<Item = &'a mut Layer>)
     let mut layers: Vec<_> = layers.into_iter().filter_map(Layer::self_attn_mut).collect();
     let caches: Vec<_> = layers.iter_mut().flat_map(|self_attn| self_attn.caches_mut()).collect();
     let rewinds = caches.iter().all(|cache| cache.compressor.is_none());
-    let policy = |cache: &KvCache| PagePolicy { window: cache.window, stride: cache.stride(), rewinds };
+    // An encoder has all its tokens at once, whatever its window.
+    let window = |cache: &KvCache| cache.window.filter(|_| !cache.bidirectional);
+    let policy = |cache: &KvCache| PagePolicy { window: window(cache), stride: cache.stride(), rewinds };
     let mut groups: Vec<_> = caches.iter().map(|cache| policy(cache)).collect();
     groups.sort();
     groups.dedup();

@@ -48,7 +48,7 @@ impl Block<'_, '_> {
         };
         kind.compressed = ratio.map(|ratio| self.compressed_kv(&plain, ratio, &mut kind)).transpose()?;
         Ok(SelfAttention {
-            norm: self.norm("attn_norm", width)?,
+            norm: Some(self.norm("attn_norm", width)?),
             output: self.linear("attn_output_b", width, output_down.rows())?,
             kind: AttentionKind::Compressed(Box::new(kind)),
             cache: KvCache { key_norm: Some(self.norm("attn_kv_a_norm", dim)?), ..plain },

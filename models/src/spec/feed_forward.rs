@@ -24,7 +24,7 @@ impl Block<'_, '_> {
         let mut read = |half, rows, cols| self.tensors.linear(&self.name(&stem(half)), [count, rows, cols]);
         let down = read("down", width, ANY)?;
         let hidden = down.weight.cols();
-        let (gate, up) = if activation == Activation::SquaredRelu {
+        let (gate, up) = if !activation.has_gate() {
             (None, read("up", hidden, width)?)
         } else if let Some(fused) = fused {
             let [gate, up] = parts(&read(fused, 2 * hidden, width)?, [hidden; 2]);

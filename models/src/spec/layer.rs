@@ -1,7 +1,8 @@
 //! One layer of the decoder, as data.
 
 use candor_kernels::{
-    Attention, CausalConv, CompressedKv, GateActivation, KvCache, Linear, Matrix, Mlp, RmsNorm, Router, Scan, Vector,
+    Attention, CausalConv, CompressedKv, GateActivation, KvCache, LayerNorm, Linear, Matrix, Mlp, RmsNorm, Router,
+    Scan, Vector,
 };
 
 use super::hyper_connection::HyperConnection;
@@ -13,9 +14,11 @@ pub(crate) struct Layer {
     pub mixer: Option<Mixer>,
     /// Normalizes the mixer's result before it joins the residual.
     pub post_attn_norm: Option<RmsNorm>,
-    /// With the norm of its input.
-    pub feed_forward: Option<(RmsNorm, FeedForward)>,
+    /// With the norm of its input, if it has one.
+    pub feed_forward: Option<(Option<RmsNorm>, FeedForward)>,
     pub post_ffn_norm: Option<RmsNorm>,
+    /// In a post-norm layer, each half ends by normalizing the residual itself.
+    pub residual_norms: Option<[LayerNorm; 2]>,
     /// One for each half, in place of plain residual connections.
     pub hyper_connections: Option<[HyperConnection; 2]>,
     pub per_layer_input: Option<PerLayerInput>,
@@ -64,7 +67,7 @@ pub(crate) enum Recurrence {
 }
 
 pub(crate) struct SelfAttention {
-    pub norm: RmsNorm,
+    pub norm: Option<RmsNorm>,
     pub kind: AttentionKind,
     pub attention: Attention,
     /// Where the layer keeps its tokens, and what its queries read.
@@ -97,8 +100,9 @@ pub(crate) struct Gqa {
     pub value: Option<Linear>,
     /// Multiplies the result.
     pub gate: Option<(Linear, GateActivation)>,
-    /// Norms of the queries and of the keys that take all the heads together. They come with no gate.
-    pub joint_norms: Option<[RmsNorm; 2]>,
+    /// Norms of the queries and of the keys that are operations of their own, and so may take all the heads together.
+    /// They come with no gate.
+    pub row_norms: Option<[RmsNorm; 2]>,
 }
 
 pub(crate) struct CompressedAttention {

@@ -2,9 +2,12 @@
 //! can be made from it before anything is loaded.
 
 mod attention;
+mod bert_embeddings;
+mod bidirectional;
 mod block;
 mod cache_groups;
 mod compressed;
+mod embedder;
 mod feed_forward;
 mod hyper_connection;
 mod layer;
@@ -19,9 +22,13 @@ use candor_kernels::{BackendNeeds, Linear, Matrix, Mlp, RmsNorm};
 
 use crate::rope::RopeReport;
 pub(crate) use attention::GqaLayout;
+pub(crate) use bert_embeddings::BertEmbeddings;
+pub(crate) use bidirectional::make_bidirectional;
 pub(crate) use block::Block;
 pub use cache_groups::{CacheGroup, PagePolicy};
 pub(crate) use cache_groups::{assign_groups, cache_groups};
+pub(crate) use embedder::HeadLayer;
+pub use embedder::{Embedder, Pooling};
 pub(crate) use hyper_connection::HyperConnection;
 pub(crate) use layer::{
     AttentionKind, Combination, FeedForward, Gqa, Layer, Mixer, Recurrence, RecurrentMixer, SelfAttention,
@@ -44,6 +51,7 @@ pub struct Spec {
     /// Whether that is the table of the model that this one drafts for.
     pub(crate) shares_embedding: bool,
     pub(crate) embedding_scale: f32,
+    pub(crate) bert_embeddings: Option<BertEmbeddings>,
     pub(crate) per_layer_embeddings: Option<PerLayerEmbeddings>,
     /// In the spec of a prediction layer, which is its only one.
     pub(crate) prediction_input: Option<PredictionInput>,
@@ -52,8 +60,11 @@ pub struct Spec {
     pub(crate) cache_count: usize,
     /// Makes one stream of the residual, if the layers have hyper-connections.
     pub(crate) output_hc: Option<HyperConnection>,
-    pub(crate) output_norm: RmsNorm,
-    pub(crate) output: Linear,
+    pub(crate) output_norm: Option<RmsNorm>,
+    /// A model has this matrix, or else is an embedder, whose pooled vectors go through the `head`.
+    pub(crate) output: Option<Linear>,
+    pub(crate) embedder: Option<Embedder>,
+    pub(crate) head: Vec<HeadLayer>,
     /// Logits are squashed to within this, by a hyperbolic tangent.
     pub(crate) logit_cap: Option<f32>,
     /// A draft model or a prediction layer. It runs in the back end of the last layer, with its caches in the same
@@ -66,6 +77,11 @@ pub struct Spec {
 impl Spec {
     pub fn architecture(&self) -> &str {
         self.architecture
+    }
+
+    /// None for a model that generates text.
+    pub fn embedder(&self) -> Option<Embedder> {
+        self.embedder
     }
 
     /// The logits in a row. Token ids are below this.
@@ -146,7 +162,8 @@ impl Spec {
     pub fn host_weights_bytes(&self) -> u64 {
         let per_layer = self.per_layer_embeddings.as_ref().map_or(0, |embeddings| embeddings.table.size_bytes());
         let embedding = if self.shares_embedding { 0 } else { self.embedding.size_bytes() };
-        (embedding + per_layer) as u64 + self.made_bytes
+        let bert: usize = self.bert_embeddings.iter().flat_map(BertEmbeddings::tables).map(Matrix::size_bytes).sum();
+        (embedding + per_layer + bert) as u64 + self.made_bytes
     }
 
     /// The values in a hidden state.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use candor_kernels::{Format, Linear, Matrix, Vector};
+use candor_kernels::{Format, LayerNorm, Linear, Matrix, Vector};
 
 use crate::error::{Result, refuse};
 use crate::gguf::{Tensor, type_name};
@@ -13,9 +13,12 @@ const SPELLINGS: &[(&str, &str)] = &[
     ("attn_output.weight", "attn_out.weight"),
     ("attn_output.bias", "attn_out.bias"),
     ("attn_sinks.weight", "attn_sinks"),
+    ("dense_2.weight", "dense.0.weight"),
+    ("dense_3.weight", "dense.1.weight"),
     ("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale"),
     ("ffn_latent_down.weight", "ffn_latent_in.weight"),
     ("ffn_latent_up.weight", "ffn_latent_out.weight"),
+    ("output_norm.weight", "norm.weight"),
     ("output_norm.weight", "token_embd_norm.weight"),
     ("ssm_dt.bias", "ssm_dt"),
 ];
@@ -145,6 +148,11 @@ impl<'a> Tensors<'a> {
         // This one is for rounding activations to four bits, which candor does not do.
         self.set_aside(&format!("{stem}.input_scale"));
         Ok(Linear { weight, scale, bias })
+    }
+
+    pub fn layer_norm(&mut self, stem: &str, len: usize, epsilon: f32) -> Result<LayerNorm> {
+        let mut read = |part| self.vector(&format!("{stem}.{part}"), 1, len);
+        Ok(LayerNorm { weight: read("weight")?, bias: read("bias")?, epsilon })
     }
 
     pub fn set_aside(&mut self, name: &str) {

@@ -14,16 +14,38 @@ use crate::Token;
 use crate::gguf::Metadata;
 
 pub(super) const MERGES: &str = "tokenizer.ggml.merges";
-const SCORES: &str = "tokenizer.ggml.scores";
+pub(super) const SCORES: &str = "tokenizer.ggml.scores";
 
 /// Merging takes over a hundred bytes for each byte of a word, so a longer word than this is merged a window at a time.
 const WINDOW_BYTES: usize = 16 << 10;
 /// The end of a window is merged again with what follows it. A cut disturbs only the few tokens next to it.
 const OVERLAP_BYTES: usize = 2 << 10;
-/// The BPE model's key for SentencePiece's unknown token. No text reaches it, since spaces are replaced first.
-const UNKNOWN_KEY: &str = " ";
+/// A model's key for the unknown token. No text reaches it, since spaces are replaced or dropped first.
+pub(super) const UNKNOWN_KEY: &str = " ";
 
-pub(super) struct Encoder {
+/// Turns text that holds no special token into tokens.
+pub(super) trait Encode: Send + Sync {
+    fn encode(&self, text: &str, output: &mut BoundedTokens) -> Result<(), AtLeast>;
+
+    /// Whether a character would be left out or become the unknown token, whatever is around it.
+    fn lacks(&self, _character: char) -> bool {
+        false
+    }
+
+    fn may_lack_any(&self) -> bool {
+        false
+    }
+}
+
+pub(super) fn read_scores(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<Vec<f64>, TokenizerError> {
+    let (scores, tokens) = (metadata.floats(SCORES)?.ok_or(TokenizerError::Missing(SCORES))?, vocabulary.types.len());
+    if scores.len() < tokens {
+        return Err(TokenizerError::Damaged(format!("{SCORES} has {} entries for {tokens} tokens", scores.len())));
+    }
+    Ok(scores)
+}
+
+pub(super) struct BpeEncoder {
     model: BPE,
     front: Front,
     longest_token: usize,
@@ -71,21 +93,12 @@ impl BoundedTokens {
     }
 }
 
-impl Encoder {
+impl BpeEncoder {
     /// Refuses metadata that [`Self::new`] could not use.
     pub(super) fn check(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<(), TokenizerError> {
         match vocabulary.scheme {
-            Scheme::SentencePiece { listed_merges: false, .. } => {
-                let (scores, tokens) =
-                    (metadata.floats(SCORES)?.ok_or(TokenizerError::Missing(SCORES))?, vocabulary.types.len());
-                if scores.len() < tokens {
-                    return Err(TokenizerError::Damaged(format!(
-                        "{SCORES} has {} entries for {tokens} tokens",
-                        scores.len()
-                    )));
-                }
-            }
-            Scheme::SentencePiece { .. } | Scheme::ByteLevel { .. } => {
+            Scheme::SentencePiece { listed_merges: false, .. } => _ = read_scores(metadata, vocabulary)?,
+            _ => {
                 let merges = metadata.strings(MERGES)?.ok_or(TokenizerError::Missing(MERGES))?;
                 if let Some(index) = merges.iter().position(|merge| !merge.contains(&b' ')) {
                     return Err(TokenizerError::Damaged(format!("entry {index} of {MERGES} is not a pair")));
@@ -95,12 +108,12 @@ impl Encoder {
         Ok(())
     }
 
-    pub(super) fn new(metadata: &Metadata, vocabulary: &Vocabulary) -> Encoder {
+    pub(super) fn new(metadata: &Metadata, vocabulary: &Vocabulary) -> BpeEncoder {
         const CHECKED: &str = "the metadata was checked when the tokenizer was made";
         let mut vocab = mergeable_tokens(&metadata.strings(TOKENS).ok().flatten().expect(CHECKED), vocabulary);
         let has_byte = std::array::from_fn(|byte| match vocabulary.scheme {
-            Scheme::SentencePiece { .. } => vocab.contains_key(&format!("<0x{byte:02X}>")),
             Scheme::ByteLevel { .. } => vocab.contains_key(&alphabet::letter(byte as u8).to_string()),
+            _ => vocab.contains_key(&format!("<0x{byte:02X}>")),
         });
         // The model's own cache is per thread and would outgrow the memory plan.
         let builder = BPE::builder().cache_capacity(0);
@@ -122,42 +135,14 @@ impl Encoder {
                     Front::ByteLevel { nfc, splitter: Splitter::of(pre), letters: (0..=255).map(letter).collect() };
                 (builder.ignore_merges(pre.whole_words), merges, front)
             }
+            Scheme::WordPiece { .. } | Scheme::Unigram { .. } => unreachable!("they have no merges"),
         };
         let model = builder.vocab_and_merges(vocab, merges).build().expect("merges name only tokens of the vocabulary");
-        Encoder { model, front, longest_token: vocabulary.longest(), has_byte }
-    }
-
-    pub(super) fn has_every_byte(&self) -> bool {
-        !self.has_byte.contains(&false)
-    }
-
-    /// Whether a character would be left out, or become the unknown token.
-    pub(super) fn lacks(&self, character: char) -> bool {
-        let mut bytes = [0; 4];
-        let text =
-            &*if character == ' ' && self.is_sentencepiece() { SPACE_MARK } else { character }.encode_utf8(&mut bytes);
-        text.bytes().any(|byte| !self.has_byte[usize::from(byte)])
-            && !(self.is_sentencepiece() && self.model.token_to_id(text).is_some())
+        BpeEncoder { model, front, longest_token: vocabulary.longest(), has_byte }
     }
 
     fn is_sentencepiece(&self) -> bool {
         matches!(self.front, Front::SentencePiece { .. })
-    }
-
-    /// Appends the tokens of text that holds no special token.
-    pub(super) fn encode(&self, text: &str, output: &mut BoundedTokens) -> Result<(), AtLeast> {
-        match &self.front {
-            Front::SentencePiece { space_prefix } => {
-                let letters = space_prefix.then_some(' ').into_iter().chain(text.chars());
-                self.merge(letters.map(|letter| if letter == ' ' { SPACE_MARK } else { letter }), output)
-            }
-            Front::ByteLevel { nfc, splitter, letters } => {
-                let text = if *nfc { compose(text) } else { Cow::Borrowed(text) };
-                splitter.split(&text, &mut |word| {
-                    self.merge(word.bytes().filter_map(|byte| letters[usize::from(byte)]), output)
-                })
-            }
-        }
     }
 
     fn merge(
@@ -181,6 +166,35 @@ impl Encoder {
             tokens[..=last].iter().try_for_each(|token| output.push(token.id))?;
             window.drain(..tokens[last].offsets.1);
         }
+    }
+}
+
+impl Encode for BpeEncoder {
+    fn encode(&self, text: &str, output: &mut BoundedTokens) -> Result<(), AtLeast> {
+        match &self.front {
+            Front::SentencePiece { space_prefix } => {
+                let letters = space_prefix.then_some(' ').into_iter().chain(text.chars());
+                self.merge(letters.map(|letter| if letter == ' ' { SPACE_MARK } else { letter }), output)
+            }
+            Front::ByteLevel { nfc, splitter, letters } => {
+                let text = if *nfc { compose(text) } else { Cow::Borrowed(text) };
+                splitter.split(&text, &mut |word| {
+                    self.merge(word.bytes().filter_map(|byte| letters[usize::from(byte)]), output)
+                })
+            }
+        }
+    }
+
+    fn may_lack_any(&self) -> bool {
+        self.has_byte.contains(&false)
+    }
+
+    fn lacks(&self, character: char) -> bool {
+        let mut bytes = [0; 4];
+        let text =
+            &*if character == ' ' && self.is_sentencepiece() { SPACE_MARK } else { character }.encode_utf8(&mut bytes);
+        text.bytes().any(|byte| !self.has_byte[usize::from(byte)])
+            && !(self.is_sentencepiece() && self.model.token_to_id(text).is_some())
     }
 }
 

@@ -1,12 +1,15 @@
 //! Text to tokens and back, from the vocabulary in a model's file.
 //!
 //! A [`Tokenizer`] cuts text at special tokens (`special`), cuts what is between them into words (`splitter`), and
-//! merges each word's characters (`encoder`). `vocabulary` says what every token is and what it prints.
+//! merges each word's characters (`encoder`). `vocabulary` says what every token is and what it prints. Encoders'
+//! vocabularies have `subwords` in place of merges, and `framing` gives the special tokens around their inputs.
 
 mod alphabet;
 mod encoder;
+mod framing;
 mod special;
 mod splitter;
+mod subwords;
 #[cfg(test)]
 mod tests;
 mod vocabulary;
@@ -17,9 +20,13 @@ use std::sync::OnceLock;
 
 use crate::Token;
 use crate::gguf::{GgufError, Metadata, Value};
-use encoder::{BoundedTokens, Encoder};
+use encoder::{BoundedTokens, BpeEncoder, Encode};
+pub use framing::PairFormat;
+pub(crate) use framing::segment_separator;
 use special::{Fragment, Specials};
 pub(crate) use splitter::{PreTokenizer, Stage};
+pub(crate) use subwords::CHARSMAP;
+use subwords::{UnigramEncoder, WordPieceEncoder};
 pub(crate) use vocabulary::{END_IDS, TOKENS, TokenType};
 use vocabulary::{Scheme, Vocabulary};
 
@@ -30,7 +37,8 @@ pub enum TokenizerError {
     #[error("the model has no {0}, which its tokenizer needs; convert the model again")]
     Missing(&'static str),
     #[error(
-        "tokenizer.ggml.model is {0:?}; candor has \"llama\" (SentencePiece), \"gemma4\" and \"gpt2\" (byte-level BPE)"
+        "tokenizer.ggml.model is {0:?}; candor has \"llama\" (SentencePiece), \"gemma4\", \"gpt2\" (byte-level BPE), \
+         \"bert\" (WordPiece) and \"t5\" (Unigram)"
     )]
     UnknownModel(String),
     #[error(
@@ -51,14 +59,18 @@ pub struct Tokenizer {
     vocabulary: Vocabulary,
     specials: Specials,
     /// Nine tenths of the time and memory, so it is built by the first text that needs it.
-    encoder: OnceLock<Encoder>,
+    encoder: OnceLock<Box<dyn Encode>>,
 }
 
 impl Tokenizer {
     /// Checks everything that encoding will rely on.
     pub fn new(metadata: &Metadata) -> Result<Tokenizer, TokenizerError> {
         let vocabulary = Vocabulary::read(metadata)?;
-        Encoder::check(metadata, &vocabulary)?;
+        match vocabulary.scheme {
+            Scheme::WordPiece { .. } => {}
+            Scheme::Unigram { .. } => UnigramEncoder::check(metadata, &vocabulary)?,
+            _ => BpeEncoder::check(metadata, &vocabulary)?,
+        }
         let specials = Specials::new(metadata, &vocabulary)?;
         Ok(Tokenizer { metadata: metadata.clone(), vocabulary, specials, encoder: OnceLock::new() })
     }
@@ -68,7 +80,7 @@ impl Tokenizer {
         let count =
             |key| if let Some(Value::Array(array)) = metadata.get(key) { Some(array.len() as u64) } else { None };
         let tokens = count(TOKENS).unwrap_or(0);
-        // SentencePiece's merges are derived from its tokens, about two from each.
+        // SentencePiece's merges are derived from its tokens, about two from each. Unigram's trie takes as much.
         let merges = count(encoder::MERGES).unwrap_or(2 * tokens);
         (8 << 20) + 320 * tokens + 192 * merges
     }
@@ -92,7 +104,7 @@ impl Tokenizer {
     /// publisher's tokenizer does.
     pub fn unknown_characters(&self, text: &str) -> BTreeSet<char> {
         let (encoder, mut unknown) = (self.encoder(), BTreeSet::new());
-        if !encoder.has_every_byte() {
+        if encoder.may_lack_any() {
             _ = self.specials.split(text, true, &mut |fragment| {
                 if let Fragment::Text(text) = fragment {
                     unknown.extend(text.chars().filter(|&character| encoder.lacks(character)));
@@ -120,8 +132,23 @@ impl Tokenizer {
         self.encoder();
     }
 
-    fn encoder(&self) -> &Encoder {
-        self.encoder.get_or_init(|| Encoder::new(&self.metadata, &self.vocabulary))
+    fn encoder(&self) -> &dyn Encode {
+        let Tokenizer { metadata, vocabulary, .. } = self;
+        let build = || -> Box<dyn Encode> {
+            match vocabulary.scheme {
+                Scheme::WordPiece { lowercase, strip_accents } => {
+                    Box::new(WordPieceEncoder::new(metadata, vocabulary, lowercase, strip_accents))
+                }
+                Scheme::Unigram { .. } => Box::new(UnigramEncoder::new(metadata, vocabulary)),
+                _ => Box::new(BpeEncoder::new(metadata, vocabulary)),
+            }
+        };
+        self.encoder.get_or_init(build).as_ref()
+    }
+
+    /// What stands for text that the vocabulary cannot spell. Byte-level BPE has none.
+    pub fn unknown(&self) -> Option<Token> {
+        (!matches!(self.vocabulary.scheme, Scheme::ByteLevel { .. })).then_some(self.vocabulary.unknown)
     }
 
     /// The special tokens that `text` spells. Unlike encoding, this costs nothing at start.
@@ -161,7 +188,12 @@ impl Tokenizer {
 
     /// The text of whole sequences: it drops the spaces that SentencePiece adds when it encodes.
     pub fn decode(&self, tokens: &[Token], special: bool) -> String {
-        let adds_space = matches!(self.vocabulary.scheme, Scheme::SentencePiece { space_prefix: true, .. });
+        let adds_space = matches!(
+            self.vocabulary.scheme,
+            Scheme::SentencePiece { space_prefix: true, .. }
+                | Scheme::Unigram { space_prefix: true }
+                | Scheme::WordPiece { .. }
+        );
         let (mut bytes, mut starts_fragment) = (Vec::new(), true);
         for &token in tokens {
             let piece = if special { self.spelling(token) } else { self.piece(token) };

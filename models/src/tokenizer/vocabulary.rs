@@ -7,6 +7,7 @@ use crate::Token;
 use crate::gguf::Metadata;
 
 pub(crate) const TOKENS: &str = "tokenizer.ggml.tokens";
+pub(super) const MODEL: &str = "tokenizer.ggml.model";
 const PRE: &str = "tokenizer.ggml.pre";
 const TYPES: &str = "tokenizer.ggml.token_type";
 /// A checkpoint's whole list of end tokens, which Ollama's converter and candor's write.
@@ -79,6 +80,13 @@ pub(super) enum Scheme {
         pre: &'static PreTokenizer,
         nfc: bool,
     },
+    WordPiece {
+        lowercase: bool,
+        strip_accents: bool,
+    },
+    Unigram {
+        space_prefix: bool,
+    },
 }
 
 impl Scheme {
@@ -86,7 +94,7 @@ impl Scheme {
         let required = |key| metadata.string(key)?.ok_or(TokenizerError::Missing(key));
         // Ollama's blobs leave out, or misstate, settings that hold for a whole family.
         let architecture = metadata.string("general.architecture")?.unwrap_or_default();
-        match required("tokenizer.ggml.model")? {
+        match required(MODEL)? {
             model @ ("llama" | "gemma4") => {
                 let listed_merges = model == "gemma4" || metadata.string(PRE)? == Some("gemma4");
                 let stated = metadata.boolean("tokenizer.ggml.add_space_prefix")?;
@@ -112,6 +120,16 @@ impl Scheme {
                     nfc: metadata.boolean("tokenizer.ggml.normalizer.nfc")?.unwrap_or(pre.nfc),
                 })
             }
+            "bert" => {
+                // Older files do not say. A vocabulary with capitals in it was made from text that kept them.
+                let is_cased = || texts.contains(&"▁A".as_bytes());
+                let lowercase = metadata.boolean("tokenizer.ggml.normalizer.lowercase")?.unwrap_or_else(|| !is_cased());
+                let strip_accents = metadata.boolean("tokenizer.ggml.normalizer.strip_accents")?.unwrap_or(lowercase);
+                Ok(Scheme::WordPiece { lowercase, strip_accents })
+            }
+            "t5" => Ok(Scheme::Unigram {
+                space_prefix: metadata.boolean("tokenizer.ggml.add_space_prefix")? != Some(false),
+            }),
             other => Err(TokenizerError::UnknownModel(other.to_owned())),
         }
     }
@@ -123,8 +141,8 @@ impl Scheme {
             (_, TokenType::Byte, Ok(text)) => out.extend(byte(text)),
             (_, TokenType::Normal, Ok(text)) => text.chars().for_each(|letter| {
                 let byte = match self {
-                    Scheme::SentencePiece { .. } => (letter == SPACE_MARK).then_some(b' '),
                     Scheme::ByteLevel { .. } => alphabet::byte(letter),
+                    _ => (letter == SPACE_MARK).then_some(b' '),
                 };
                 match byte {
                     Some(byte) => out.push(byte),
@@ -137,6 +155,7 @@ impl Scheme {
             {
                 out.extend(text.chars().map(|_| b' '));
             }
+            (Scheme::WordPiece { .. }, _, Ok(text)) => out.extend(text.trim_start_matches(SPACE_MARK).bytes()),
             _ => out.extend_from_slice(text),
         }
     }
@@ -163,6 +182,8 @@ pub(super) struct Vocabulary {
     pub(super) eos: Option<Token>,
     pub(super) unknown: Token,
     pub(super) adds_bos: bool,
+    /// Only an embedder's inputs get it.
+    pub(super) adds_eos: bool,
     pub(super) ends: Vec<Token>,
     /// Token `n` stands for `spellings[bounds[n]..bounds[n + 1]]`.
     spellings: Vec<u8>,
@@ -176,16 +197,23 @@ impl Vocabulary {
         let scheme = Scheme::read(metadata, &texts)?;
         let mut types = read_types(metadata, &texts)?;
         let id = |name: &str| read_id(metadata, name, texts.len());
+        let find = |spelling: &str| texts.iter().position(|text| *text == spelling.as_bytes()).map(|id| id as Token);
         let (usual_bos, usual_eos, usually_adds_bos) = match scheme {
             Scheme::SentencePiece { listed_merges: false, .. } if texts.len() > 2 => (Some(1), Some(2), true),
             Scheme::SentencePiece { .. } => (None, None, true),
             Scheme::ByteLevel { pre, .. } => (None, None, pre.adds_bos),
+            Scheme::WordPiece { .. } => (id("cls")?.or(find("[CLS]")), None, true),
+            Scheme::Unigram { .. } => (None, None, true),
         };
-        let (bos, eos) = (id("bos")?.or(usual_bos), id("eos")?.or(usual_eos));
+        let is_wordpiece = matches!(scheme, Scheme::WordPiece { .. });
+        let eos = if is_wordpiece { separator(metadata)? } else { id("eos")?.or(usual_eos) };
+        let bos = id("bos")?.or(usual_bos);
         // Gemma 4 needs it, and its first files say otherwise.
-        let needs_bos = matches!(scheme, Scheme::SentencePiece { listed_merges: true, .. });
+        let needs_bos = is_wordpiece || matches!(scheme, Scheme::SentencePiece { listed_merges: true, .. });
         let stated = metadata.boolean("tokenizer.ggml.add_bos_token")?;
         let adds_bos = bos.is_some() && (needs_bos || stated.unwrap_or(usually_adds_bos));
+        let stated = metadata.boolean("tokenizer.ggml.add_eos_token")?;
+        let adds_eos = is_wordpiece || stated.unwrap_or(matches!(scheme, Scheme::Unigram { .. }));
 
         let mut ends: Vec<Token> = [eos, id("eot")?, id("eom")?].into_iter().flatten().collect();
         for end in metadata.integers(END_IDS)?.unwrap_or_default() {
@@ -204,8 +232,8 @@ impl Vocabulary {
             scheme.spell(text, kind, &mut spellings);
             bounds.push(spellings.len() as u32);
         }
-        let unknown = id("unknown")?.unwrap_or(0);
-        Ok(Vocabulary { scheme, types, bos, eos, unknown, adds_bos, ends, spellings, bounds })
+        let unknown = id("unknown")?.or_else(|| find(if is_wordpiece { "[UNK]" } else { "<unk>" })).unwrap_or(0);
+        Ok(Vocabulary { scheme, types, bos, eos, unknown, adds_bos, adds_eos, ends, spellings, bounds })
     }
 
     pub(super) fn spelling(&self, token: Token) -> &[u8] {
@@ -219,6 +247,13 @@ impl Vocabulary {
     pub(super) fn longest(&self) -> usize {
         self.bounds.windows(2).map(|pair| (pair[1] - pair[0]) as usize).fold(1, usize::max)
     }
+}
+
+/// WordPiece's `[SEP]`. The key's spelling is llama.cpp's.
+pub(super) fn separator(metadata: &Metadata) -> Result<Option<Token>, TokenizerError> {
+    let texts = metadata.strings(TOKENS)?.unwrap_or_default();
+    let spelled = || texts.iter().position(|text| *text == b"[SEP]").map(|id| id as Token);
+    Ok(read_id(metadata, "seperator", texts.len())?.or_else(spelled).or(read_id(metadata, "eos", texts.len())?))
 }
 
 /// Whether a spelling is bracketed, as the names of special tokens are.

@@ -5,6 +5,7 @@
 
 mod formats;
 
+use std::borrow::Cow;
 use std::fmt;
 
 use axum::http::{Method, StatusCode};
@@ -46,6 +47,8 @@ pub(super) enum ApiError {
     WrongMethod(Method, String),
     #[error("{0} is not supported: {1}")]
     NotServed(String, &'static str),
+    #[error("{0}")]
+    WrongKindOfModel(&'static str),
     #[error("the API key is missing or wrong. Send it in the header `Authorization: Bearer KEY` or `X-Api-Key: KEY`")]
     Unauthorized,
     #[error("requests with this {header} header are refused. To allow them, start the server with {flag}")]
@@ -95,6 +98,7 @@ impl ApiError {
             ApiError::Body(_)
             | ApiError::Field { .. }
             | ApiError::Template(_)
+            | ApiError::WrongKindOfModel(_)
             | ApiError::Overflow(_)
             | ApiError::ReplyTooLarge { .. } => StatusCode::BAD_REQUEST,
             ApiError::Stalled => StatusCode::REQUEST_TIMEOUT,
@@ -118,7 +122,7 @@ impl ApiError {
         match self {
             ApiError::Field { field, .. } => Some(field),
             ApiError::Template(_) => Some("messages"),
-            ApiError::Overflow(overflow) => Some(overflow.field),
+            ApiError::Overflow(overflow) => Some(&overflow.field),
             _ => None,
         }
     }
@@ -128,7 +132,7 @@ impl ApiError {
 #[derive(Debug, Serialize)]
 pub(super) struct Overflow {
     #[serde(skip)]
-    pub(super) field: &'static str,
+    pub(super) field: Cow<'static, str>,
     pub(super) n_prompt_tokens: usize,
     pub(super) n_ctx: usize,
     pub(super) n_ctx_train: usize,
@@ -137,7 +141,7 @@ pub(super) struct Overflow {
     pub(super) n_prompt_tokens_is_lower_bound: bool,
     /// A last sentence for the person who reads it.
     #[serde(skip)]
-    pub(super) advice: &'static str,
+    pub(super) advice: Cow<'static, str>,
 }
 
 /// What set a request's window.

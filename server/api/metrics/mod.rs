@@ -3,6 +3,7 @@
 mod timings;
 
 use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
 use prometheus::core::Collector;
 use prometheus::{Counter, Gauge, Histogram, HistogramOpts, TextEncoder};
@@ -81,6 +82,12 @@ impl Metrics {
 }
 
 impl Totals {
+    /// For an embedder's request.
+    pub(super) fn add_inputs(&mut self, tokens: usize, time: Duration) {
+        self.replies += 1;
+        self.prompt.add(PhaseTiming { tokens, timed: tokens, time });
+    }
+
     pub(super) fn add(&mut self, timings: &Timings) {
         self.replies += 1;
         self.cached += timings.cached;
@@ -121,7 +128,7 @@ fn figures(
         ("llamacpp:kv_cache_tokens", engine.running.iter().sum::<usize>() as f64, "Tokens that running replies hold."),
         ("candor:window_tokens", plan.window as f64, "The served window."),
         ("candor:trained_window_tokens", plan.trained as f64, "The window that the model was trained for."),
-        ("candor:truncations_total", totals.truncations as f64, "Chats that had messages dropped."),
+        ("candor:truncations_total", totals.truncations as f64, "Requests that had messages or tokens dropped."),
         ("candor:overflows_total", totals.overflows as f64, "Requests refused as too long for the window."),
         ("candor:num_ctx_not_granted_total", totals.windows_not_granted as f64, "Requests for a larger window."),
         ("candor:replies_total", totals.replies as f64, "Finished replies."),

@@ -24,7 +24,7 @@ pub(in crate::api) struct Timings {
 pub(in crate::api) struct PhaseTiming {
     pub(in crate::api) tokens: usize,
     /// The tokens that `time` was spent on. A reply's first token comes of the prompt's last pass, so it is not one.
-    timed: usize,
+    pub(super) timed: usize,
     pub(in crate::api) time: Duration,
 }
 

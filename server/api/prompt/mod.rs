@@ -2,9 +2,11 @@
 
 mod branches;
 mod chat;
+mod inputs;
 mod omissions;
 mod report;
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -12,6 +14,7 @@ use candor_models::Token;
 use candor_models::tokenizer::AtLeast;
 
 pub(super) use self::chat::rendered;
+pub(super) use self::inputs::prepare_inputs;
 pub(super) use self::omissions::{Omission, Omissions};
 pub(super) use self::report::{Report, Warning};
 use super::error::{ApiError, Overflow, WindowLimit};
@@ -58,13 +61,14 @@ pub(super) fn prepare(
     options: &Options,
     naming: Naming,
 ) -> Result<(Vec<Prompt>, Report), ApiError> {
-    let plan = &model.plan;
-    let (size, limit) = match options.window {
-        Some(size) if size < plan.window => (size, WindowLimit::Request),
-        _ => (plan.window, WindowLimit::Plan(plan.limited_by)),
-    };
-    let window = Window { model, size, limit, kept_free: usize::from(options.max_tokens != Some(0)) };
-    let not_granted = window_not_granted(model, options);
+    if let Some(embedder) = model.plan.embedder {
+        return Err(ApiError::WrongKindOfModel(match embedder.ranks() {
+            true => "this model is a reranker: like an embedding model, it writes no text. Use /v1/rerank",
+            false => "this is an embedding model, which writes no text. Use /v1/embeddings or /api/embed",
+        }));
+    }
+    let window = Window::new(model, options.window, usize::from(options.max_tokens != Some(0)));
+    let not_granted = window_not_granted(model, options.window);
     let (prompts, mut report) = match input {
         RequestInput::Chat(conversation) => chat::prepare(window, conversation, options, naming),
         RequestInput::Raw(prompts) => raw(window, prompts, options),
@@ -75,8 +79,8 @@ pub(super) fn prepare(
 
 /// The window that a request asks for, if the server's is smaller. It goes into the log and the metrics too, because
 /// Ollama's Python package discards a reply's warnings.
-pub(super) fn window_not_granted(model: &ServedModel, options: &Options) -> Option<usize> {
-    let (asked, window) = (options.window?, model.plan.window);
+pub(super) fn window_not_granted(model: &ServedModel, asked: Option<usize>) -> Option<usize> {
+    let (asked, window) = (asked?, model.plan.window);
     (asked > window).then(|| {
         tracing::warn!("a request's num_ctx asks for {asked} tokens, and gets the server's window of {window}");
         model.metrics.count(|totals| totals.windows_not_granted += 1);
@@ -142,7 +146,15 @@ fn length(counted: &Counted) -> usize {
     counted.as_ref().map_or_else(|at_least| at_least.0, Vec::len)
 }
 
-impl Window<'_> {
+impl<'a> Window<'a> {
+    fn new(model: &'a ServedModel, asked: Option<usize>, kept_free: usize) -> Window<'a> {
+        let (size, limit) = match asked {
+            Some(size) if size < model.plan.window => (size, WindowLimit::Request),
+            _ => (model.plan.window, WindowLimit::Plan(model.plan.limited_by)),
+        };
+        Window { model, size, limit, kept_free }
+    }
+
     fn counting_limit(self) -> usize {
         self.size.saturating_mul(COUNTED_WINDOWS).max(COUNTED_TOKENS)
     }
@@ -158,18 +170,23 @@ impl Window<'_> {
         }
     }
 
-    fn overflow(self, counted: &Counted, field: &'static str, advice: &'static str) -> ApiError {
+    fn overflow(
+        self,
+        counted: &Counted,
+        field: impl Into<Cow<'static, str>>,
+        advice: impl Into<Cow<'static, str>>,
+    ) -> ApiError {
         let (tokens, window) = (length(counted), self.size);
         tracing::warn!("refused: request ({tokens} tokens) exceeds the available context size ({window} tokens)");
         self.model.metrics.count(|totals| totals.overflows += 1);
         ApiError::Overflow(Overflow {
-            field,
+            field: field.into(),
             n_prompt_tokens: tokens,
             n_ctx: window,
             n_ctx_train: self.model.plan.trained,
             limited_by: self.limit,
             n_prompt_tokens_is_lower_bound: counted.is_err(),
-            advice,
+            advice: advice.into(),
         })
     }
 }

@@ -12,6 +12,8 @@ use crate::output::ParseWarning;
 
 const NAMED_CHARACTERS: usize = 8;
 const DROPPED_HEADER: HeaderName = HeaderName::from_static("x-context-dropped-messages");
+const CUT_HEADER: HeaderName = HeaderName::from_static("x-context-truncated-inputs");
+const NAMED_INPUTS: usize = 16;
 
 #[derive(Debug, Serialize)]
 pub(in crate::api) struct Report {
@@ -23,7 +25,34 @@ pub(in crate::api) struct Report {
 struct ContextReport {
     window: usize,
     prompt_tokens: usize,
-    truncation: Option<Truncation>,
+    truncation: Option<Loss>,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(untagged)]
+enum Loss {
+    Messages(Truncation),
+    Ends(CutInputs),
+}
+
+/// An embedder's inputs that have lost their ends.
+#[derive(Debug, Default, Serialize)]
+pub(super) struct CutInputs {
+    pub(super) truncated_inputs: Vec<usize>,
+    pub(super) dropped_tokens: usize,
+    /// Of the longest.
+    pub(super) original_prompt_tokens: usize,
+    /// Whether counting stopped early in some input.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(super) is_lower_bound: bool,
+}
+
+/// `inputs 1, 4, 9 and 20 more`.
+fn listed(inputs: &[usize]) -> String {
+    let named = Vec::from_iter(inputs.iter().take(NAMED_INPUTS).map(usize::to_string)).join(", ");
+    let more =
+        if inputs.len() > NAMED_INPUTS { format!(" and {} more", inputs.len() - NAMED_INPUTS) } else { String::new() };
+    format!("input{} {named}{more}", if inputs.len() > 1 { "s" } else { "" })
 }
 
 #[derive(Debug, Serialize)]
@@ -59,10 +88,14 @@ pub(in crate::api) enum Warning {
     ReasoningOverBudget,
     /// The window that the request asked for, which is more than the server has.
     WindowNotGranted(usize),
+    /// The indices of an embedder's inputs in which the unknown token stands for some text.
+    UnknownTokens(Vec<usize>),
+    /// Those that are token ids without the special tokens that the model expects around a text.
+    Unframed(Vec<usize>),
 }
 
 impl Report {
-    /// The only way to record a truncation, so that none goes without its warnings.
+    /// This and [`Self::of_inputs`] are the only ways to record a truncation, so that none goes without its warnings.
     pub(in crate::api) fn new(window: usize, prompt_tokens: usize, truncation: Option<Truncation>) -> Report {
         let note = truncation.as_ref().map(|Truncation { dropped_messages, dropped_tokens, original_prompt_tokens }| {
             let message = format!(
@@ -73,7 +106,24 @@ impl Report {
             tracing::warn!("{message}");
             WireWarning { code: "context_truncated", message }
         });
+        let truncation = truncation.map(Loss::Messages);
         Report { context: ContextReport { window, prompt_tokens, truncation }, warnings: Vec::from_iter(note) }
+    }
+
+    /// For an embedder's inputs, of which the longest has `prompt_tokens`.
+    pub(super) fn of_inputs(window: usize, prompt_tokens: usize, cut: CutInputs) -> Report {
+        let mut report = Report::new(window, prompt_tokens, None);
+        if !cut.truncated_inputs.is_empty() {
+            let (least, tokens) = (if cut.is_lower_bound { "at least " } else { "" }, cut.dropped_tokens);
+            let inputs = listed(&cut.truncated_inputs);
+            let message = format!(
+                "dropped {least}{tokens} tokens from the end of {inputs} to fit the context window of {window} tokens"
+            );
+            tracing::warn!("{message}");
+            report.warnings.push(WireWarning { code: "context_truncated", message });
+            report.context.truncation = Some(Loss::Ends(cut));
+        }
+        report
     }
 
     /// Adds a warning, unless another choice of the same request already has.
@@ -129,6 +179,18 @@ impl Report {
                     format!("the vocabulary has no tokens for {named}{more}, so the model {fate}"),
                 )
             }
+            Warning::UnknownTokens(inputs) => (
+                "text_not_in_vocabulary",
+                format!("the vocabulary cannot spell some of {}, so the model sees its unknown token there", listed(&inputs)),
+            ),
+            Warning::Unframed(inputs) => (
+                "token_ids_not_framed",
+                format!(
+                    "the token ids of {} lack the special tokens that this model has around a text. If they come from \
+                     another tokenizer, the vectors mean nothing: send text instead",
+                    listed(&inputs)
+                ),
+            ),
             Warning::OutOfTurn(messages) => (
                 "turns_rearranged",
                 format!(
@@ -199,7 +261,11 @@ impl Report {
     }
 
     pub(in crate::api) fn headers(&self) -> HeaderMap {
-        self.context.truncation.iter().map(|cut| (DROPPED_HEADER, cut.dropped_messages.len().into())).collect()
+        let header = |loss: &Loss| match loss {
+            Loss::Messages(cut) => (DROPPED_HEADER, cut.dropped_messages.len().into()),
+            Loss::Ends(cut) => (CUT_HEADER, cut.truncated_inputs.len().into()),
+        };
+        self.context.truncation.iter().map(header).collect()
     }
 }
 

@@ -5,6 +5,7 @@
 pub(super) mod chat;
 pub(super) mod content;
 pub(super) mod defaults;
+pub(super) mod embedding;
 pub(super) mod fields;
 mod harmless;
 pub(super) mod mend;
@@ -91,6 +92,12 @@ pub(super) enum StreamUsage {
 pub(super) enum OnOverflow {
     Error,
     Truncate,
+}
+
+impl OnOverflow {
+    pub(super) fn truncating(truncates: bool) -> OnOverflow {
+        if truncates { OnOverflow::Truncate } else { OnOverflow::Error }
+    }
 }
 
 impl Request {

@@ -78,14 +78,15 @@ pub(in crate::api) fn read(fields: &Fields, defaults: &Options) -> Result<Option
         token_ids: fields.get("return_token_ids")?.unwrap_or(false),
         use_cache: fields.get("cache_prompt")?.unwrap_or(defaults.use_cache),
         cache_salt: fields.get("cache_salt")?,
-        on_overflow: fields.get("truncation")?.map(|truncation| match truncation {
-            WireTruncation::Auto => OnOverflow::Truncate,
-            WireTruncation::Disabled => OnOverflow::Error,
-        }),
+        on_overflow: overflow_policy(fields)?,
         stream: fields.get("stream")?.unwrap_or(false),
         stream_usage: stream_usage(&fields.object("stream_options")?)?,
         ..defaults.clone()
     })
+}
+
+pub(super) fn overflow_policy(fields: &Fields) -> Result<Option<OnOverflow>, ApiError> {
+    Ok(fields.get("truncation")?.map(|truncation| OnOverflow::truncating(matches!(truncation, WireTruncation::Auto))))
 }
 
 fn stream_usage(options: &Fields) -> Result<StreamUsage, ApiError> {

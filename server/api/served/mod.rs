@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use candor_models::gguf::{FileWatch, Metadata};
 use candor_models::source::read_text;
-use candor_models::tokenizer::Tokenizer;
+use candor_models::tokenizer::{PairFormat, Tokenizer};
 
 pub(crate) use self::loaded::{LoadedModel, WeightsSummary};
 use self::structure::Structure;
@@ -27,7 +27,7 @@ pub(super) struct ServedArgs {
     /// What to call the model in replies [default: its file's or repository's name]
     #[arg(short, long, value_name = "NAME")]
     alias: Option<String>,
-    /// Refuse a chat that is too long, or drop its oldest messages and say so. A request may choose for itself
+    /// Refuse what is too long, or drop a chat's oldest messages or an input's end and say so. A request may choose for itself
     #[arg(long, value_enum, default_value = "error", value_name = "POLICY")]
     on_overflow: OnOverflow,
     /// A built-in chat template by its name, or Jinja itself, to use in place of the model's own
@@ -44,11 +44,19 @@ pub(super) struct ServedArgs {
 }
 
 impl ServedArgs {
-    pub(super) fn templates(
+    /// The templates of a model that chats, or the format of a reranker's inputs.
+    pub(super) fn formats(
         &self,
+        plan: &Plan,
         metadata: &Metadata,
         tokenizer: &Arc<Tokenizer>,
-    ) -> Result<Templates, TemplateError> {
+    ) -> Result<(Templates, Option<PairFormat>), Box<dyn Error>> {
+        let Some(embedder) = plan.embedder else { return Ok((self.templates(metadata, tokenizer)?, None)) };
+        let pairs = embedder.ranks().then(|| tokenizer.pair_format(embedder.bidirectional)).transpose();
+        Ok((Templates::none(), pairs.map_err(|lack| format!("this model cannot rerank: {lack}"))?))
+    }
+
+    fn templates(&self, metadata: &Metadata, tokenizer: &Arc<Tokenizer>) -> Result<Templates, TemplateError> {
         let read = |path: &PathBuf| match read_text(path) {
             Ok(source) => Ok((path.display().to_string(), source)),
             Err(cause) => Err(TemplateError::Unreadable { path: path.clone(), cause }),
@@ -71,6 +79,8 @@ pub(super) struct ServedModel {
     pub(super) metadata: Metadata,
     pub(super) weights: WeightsSummary,
     pub(super) templates: Templates,
+    pub(super) pair_format: Option<PairFormat>,
+    pub(super) parses_special: bool,
     pub(super) structure: Structure,
     pub(super) defaults: Defaults,
     pub(super) on_overflow: OnOverflow,
@@ -81,7 +91,7 @@ impl ServedModel {
     pub(super) fn new(args: ServedArgs, loaded: LoadedModel) -> Result<ServedModel, Box<dyn Error>> {
         let LoadedModel { name, path, files, plan, engine, tokenizer, vocabulary, metadata, weights, sampling, stored } =
             loaded;
-        let templates = args.templates(&metadata, &tokenizer)?;
+        let (templates, pair_format) = args.formats(&plan, &metadata, &tokenizer)?;
         Ok(ServedModel {
             name: args.alias.unwrap_or(name),
             structure: Structure::new(Arc::clone(&tokenizer), vocabulary, &templates),
@@ -97,6 +107,8 @@ impl ServedModel {
             metadata,
             weights,
             templates,
+            pair_format,
+            parses_special: args.parse_special,
         })
     }
 }

@@ -1,5 +1,6 @@
 //! Takes a request from its body to its reply, within the queue's length and the memory that requests may use.
 
+mod embedding;
 mod reservation;
 mod upload;
 
@@ -9,6 +10,7 @@ use std::time::Instant;
 use axum::body::Bytes;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
+pub(super) use self::embedding::Embedded;
 use self::reservation::reservation;
 pub(super) use self::upload::Upload;
 use super::access::{Caller, discard};

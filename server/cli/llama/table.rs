@@ -61,6 +61,9 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
     (Becomes("--yarn-beta-fast"), &["--yarn-beta-fast VALUE $YARN_BETA_FAST =-1"]),
     (Becomes("--yarn-beta-slow"), &["--yarn-beta-slow VALUE $YARN_BETA_SLOW =-1"]),
     (Becomes("--override-kv"), &["--override-kv VALUE"]),
+    (Becomes("--embeddings"), &["--embedding --embeddings $EMBEDDINGS"]),
+    (Becomes("--rerank"), &["--rerank --reranking $RERANKING"]),
+    (Becomes("--pooling"), &["--pooling VALUE $POOLING"]),
     (Becomes("--host"), &["--host VALUE $HOST"]),
     (Becomes("--port"), &["--port VALUE $PORT"]),
     (Becomes("--api-key"), &["--api-key VALUE $LLAMA_API_KEY"]),
@@ -224,7 +227,12 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
     ),
     (
         Refused("Only a request can ask for this"),
-        &["-l --logit-bias VALUE", "-j --json-schema VALUE", "-jf --json-schema-file VALUE"],
+        &[
+            "-l --logit-bias VALUE",
+            "-j --json-schema VALUE",
+            "-jf --json-schema-file VALUE",
+            "--embd-normalize VALUE =2",
+        ],
     ),
     (
         Refused("Set the template's own variable for this with --chat-template-kwargs"),
@@ -256,14 +264,7 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
     ),
     (
         Refused("candor only reads and generates text, without control tokens"),
-        &[
-            "-mm --mmproj VALUE $MMPROJ",
-            "-mmu --mmproj-url VALUE $MMPROJ_URL",
-            "--embedding --embeddings $EMBEDDINGS",
-            "--rerank --reranking $RERANKING",
-            "--pooling VALUE $POOLING",
-            "-sp --special",
-        ],
+        &["-mm --mmproj VALUE $MMPROJ", "-mmu --mmproj-url VALUE $MMPROJ_URL", "-sp --special"],
     ),
     (
         Refused("Give one model, as a path or as hf:ORG/REPO[:QUANT], with any token in HF_TOKEN"),

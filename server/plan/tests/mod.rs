@@ -172,6 +172,8 @@ impl Case {
         let Case { layers, trained, scaled, .. } = *self;
         let facts = ModelFacts {
             draft: None,
+            embedder: None,
+            hidden_bytes: 0,
             layers,
             tied_layers: self.tied_layers,
             layer_kinds: LayerKinds { recurrent: if self.slot_bytes > 0 { layers } else { 0 }, sharing: 0 },

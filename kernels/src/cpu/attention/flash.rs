@@ -67,6 +67,8 @@ pub(super) struct FlashAttention<'a> {
     pub block_table: &'a [PageId],
     /// The position of each query. They do not decrease.
     pub positions: &'a [usize],
+    /// Where their chunk ends.
+    pub chunk_end: usize,
     /// Rotated, scaled to powers of two, and padded with zeros to whole tiles.
     pub queries: &'a [f32],
     /// The soft cap of scores, in powers of two.
@@ -121,7 +123,7 @@ impl FlashAttention<'_> {
             for rows in (0..tiles).map(|tile| count * tile / tiles..count * (tile + 1) / tiles) {
                 let positions = &self.positions[rows.clone()];
                 let first = block.start.max(spec.first_visible(positions[0]) / TILE);
-                let end = block.end.min(positions[rows.len() - 1] / TILE + 1);
+                let end = block.end.min(spec.visible_end(positions[rows.len() - 1], self.chunk_end).div_ceil(TILE));
                 if first >= end {
                     continue;
                 }
@@ -149,7 +151,8 @@ impl FlashAttention<'_> {
                             }
                         }
                         let index = |position: usize| position.saturating_sub(first * TILE).min(seen.len() * TILE);
-                        let visible = index(spec.first_visible(position))..index(position + 1);
+                        let visible =
+                            index(spec.first_visible(position))..index(spec.visible_end(position, self.chunk_end));
                         weigh(
                             s,
                             scores,

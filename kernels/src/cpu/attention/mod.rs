@@ -96,7 +96,8 @@ impl CpuState {
                 });
                 let block_table = &chunks[run.chunk].block_tables[spec.group][..run.pages.end];
                 let (positions, cap) = (&positions[..count], attention.logit_cap.map(|cap| cap * LOG2_E));
-                let flash = FlashAttention { cache, kv_head, block_table, positions, queries, cap };
+                let chunk_end = chunks[run.chunk].positions().end;
+                let flash = FlashAttention { cache, kv_head, block_table, positions, chunk_end, queries, cap };
                 if run.is_split() {
                     let pages = run.pages_of(listed.partitions_in(run, wave).start + nth);
                     // SAFETY: each partition of each head is one task's.

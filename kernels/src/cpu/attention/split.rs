@@ -95,7 +95,8 @@ impl SplitKv {
             for first in (0..chunk.rows.len() * group).step_by(TASK_QUERIES) {
                 let queries = first..(first + TASK_QUERIES).min(chunk.rows.len() * group);
                 let (oldest, newest) = (chunk.start + first / group, chunk.start + (queries.end - 1) / group);
-                let pages = cache.first_visible(oldest) / PAGE_TOKENS..newest / PAGE_TOKENS + 1;
+                let end = cache.visible_end(newest, chunk.positions().end);
+                let pages = cache.first_visible(oldest) / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS);
                 let (chunk, first_row) = (chunk.chunk, chunk.rows.start);
                 self.runs.push(QueryRun { chunk, first_row, group, queries, pages, split_after: None, tasks: 0..0 });
             }

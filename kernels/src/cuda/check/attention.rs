@@ -41,6 +41,9 @@ pub(super) fn all() -> Vec<CheckCase> {
         };
         let other = [KvType::Q4_0, KvType::BF16, KvType::Q8_0_Q4_0][index % 3];
         cases.extend([KvType::F16, KvType::Q8_0, other].map(|kv| like(&attention, &cache, kv)));
+        if [1, 2, 6, 7].contains(&index) {
+            cases.push(like(&attention, &KvCache { bidirectional: true, ..cache }, KvType::F16));
+        }
     }
     cases
 }
@@ -48,7 +51,7 @@ pub(super) fn all() -> Vec<CheckCase> {
 /// A case with the layer's shape and features. Its numbers are made up, so that the tolerance suits any model.
 pub(super) fn like(attention: &Attention, cache: &KvCache, kv: KvType) -> CheckCase {
     let (kv_heads, group) = (cache.kv_heads.min(2), (attention.heads / cache.kv_heads).min(20));
-    let (heads, &KvCache { key_dim, value_dim, latent, .. }) = (kv_heads * group, cache);
+    let (heads, &KvCache { key_dim, value_dim, latent, bidirectional, .. }) = (kv_heads * group, cache);
     let attention = Attention {
         query_norm: attention.query_norm.as_ref().map(|real| norm(real.weight.len())),
         temperature: attention.temperature.map(|_| Temperature { beta: 0.1, length: 30 }),
@@ -64,13 +67,15 @@ pub(super) fn like(attention: &Attention, cache: &KvCache, kv: KvType) -> CheckC
         value_dim,
         latent,
         window,
+        bidirectional,
         key_norm,
         value_norm,
         ..KvCache::plain(CacheId(0), kv_heads, key_dim, Arc::new(rope))
     };
     let features =
         format!("{} rotated pairs, window {window:?}, cap {:?}", cache.rope.frequencies.len(), attention.logit_cap);
-    let name = format!("{heads} heads on {kv_heads}, {key_dim} and {value_dim} wide, {features}, {kv}");
+    let ways = if bidirectional { ", bidirectional" } else { "" };
+    let name = format!("{heads} heads on {kv_heads}, {key_dim} and {value_dim} wide, {features}{ways}, {kv}");
     let mut case = CheckCase::new(name, LONG, cache_tolerance(kv), move |backend| {
         let (mut rng, mut results) = (SynthRng(2), Vec::new());
         let mut starts = [0, 0];

@@ -5,8 +5,8 @@ use crate::cuda::matmul::BLAS_ROWS;
 use crate::cuda::scratch::FEW_ROWS;
 use crate::error::Result;
 use crate::{
-    Activation, Backend, Buffer, Chunk, ExpertGroups, Factor, Format, GateActivation, Input, Linear, Matrix, Mlp,
-    Output, Router, Routing, Scoring, SynthRng,
+    Activation, Backend, Buffer, Chunk, ExpertGroups, Factor, Format, GateActivation, Input, LayerNorm, Linear, Matrix,
+    Mlp, Output, Router, Routing, Scoring, SynthRng,
 };
 
 /// The tensor cores take floats, and cuBLAS all weights, rounded to halves, and their activations likewise.
@@ -30,8 +30,9 @@ pub(super) fn all() -> Vec<CheckCase> {
         experts(&plain, 4, [Q4_K, Q6_K, Q8_0]),
         experts(&plain, 12, [MXFP4; 3]),
         experts(&Routing { logit_scale: 0.25, ..plain.clone() }, 12, [F32; 3]),
-        without_gates(Q8_0),
-        without_gates(F32),
+        without_gates(Q8_0, Activation::SquaredRelu),
+        without_gates(F32, Activation::SquaredRelu),
+        without_gates(F32, Activation::ErfGelu),
         experts(&plain, 5, [Q4_K, Q4_K, Q6_K]),
         experts_on_host(&plain, 12, [Q4_K, Q4_K, Q6_K]),
         experts_on_host(&grouped(1, Scoring::Softmax), 16, [MXFP4; 3]),
@@ -48,7 +49,7 @@ pub(super) fn all() -> Vec<CheckCase> {
         ),
     ];
     let formats = Format::ALL.iter().flat_map(|each| [format(*each), fused(*each)]).flatten();
-    formats.chain(routed).chain([huge_activations(), products()]).collect()
+    formats.chain(routed).chain([huge_activations(), products(), layer_norm()]).collect()
 }
 
 fn linear(rng: &mut SynthRng, format: Format, shape: [usize; 3]) -> Linear {
@@ -113,7 +114,7 @@ fn mlp(rng: &mut SynthRng, formats: [Format; 3], [parts, width, hidden]: [usize;
             |shift: fn(f32) -> f32| Some(Vec::from_iter(rng.values(parts * hidden).into_iter().map(shift)).into());
         (gate.bias, up.bias) = (biases(|value| value + 1.5), biases(|value| value + 3f32.copysign(value)));
     }
-    let gate = (activation != Activation::SquaredRelu).then_some(gate);
+    let gate = activation.has_gate().then_some(gate);
     Mlp { gate, up, down: linear(rng, formats[2], [parts, width, hidden]), activation }
 }
 
@@ -156,7 +157,7 @@ pub(super) fn fused(format: Format) -> Vec<CheckCase> {
         let mut results = Vec::new();
         for (rows, cap) in [(0..1, None), (1..14, None), (1..3, Some(3.0))] {
             results.push(backend.logits(Input(X, Some(&norm)), rows.clone(), &head, cap)?.to_vec());
-            results.push(backend.hidden_states(X, &norm, rows)?.to_vec());
+            results.push(backend.hidden_states(Input(X, Some(&norm)), rows)?.to_vec());
         }
         Ok(results)
     }));
@@ -168,8 +169,8 @@ pub(super) fn experts(routing: &Routing, count: usize, formats: [Format; 3]) -> 
 }
 
 /// Experts and a dense MLP that have no gates.
-pub(super) fn without_gates(format: Format) -> CheckCase {
-    mixture(&Routing::plain(3, Scoring::Softmax), 6, [format; 3], Activation::SquaredRelu).0
+pub(super) fn without_gates(format: Format, activation: Activation) -> CheckCase {
+    mixture(&Routing::plain(3, Scoring::Softmax), 6, [format; 3], activation).0
 }
 
 /// The host computes them for the smaller batches, and the largest streams them.
@@ -227,6 +228,18 @@ pub(super) fn products() -> CheckCase {
         backend.multiply(OUT, 0..width, Factor::Scalar(&scalar), Output::Set(OUT));
         backend.rms_norm(OUT, &norm, Output::Add(Y));
         Ok(vec![read(backend, OUT)?, read(backend, Y)?])
+    })
+}
+
+/// Rows for several warps, with a mean that is far from zero.
+pub(super) fn layer_norm() -> CheckCase {
+    let (mut rng, rows, width) = (SynthRng(700), 3, 600);
+    let x: Vec<f32> = rng.values(rows * width).iter().map(|value| value - 20.0).collect();
+    let norm = LayerNorm { weight: norm(width).weight, bias: rng.values(width).into(), epsilon: 1e-12 };
+    CheckCase::new("layer norms".into(), rows, 1e-4, move |backend| {
+        begin(backend, width, &x)?;
+        backend.layer_norm(X, &norm);
+        Ok(vec![read(backend, X)?, backend.hidden_states(Input(X, None), 1..3)?.to_vec()])
     })
 }
 

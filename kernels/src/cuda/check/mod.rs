@@ -16,7 +16,7 @@ use super::modules::{HeadWidths, Module};
 use super::recurrent::check_width;
 use crate::error::{Result, fail};
 use crate::recorder::KernelUse;
-use crate::{Activation, BackendNeeds, Format, KvType};
+use crate::{BackendNeeds, Format, KvType};
 pub use case::CheckOutcome;
 
 impl Gpu {
@@ -30,6 +30,7 @@ impl Gpu {
         for kernel in &model.kernels {
             match kernel {
                 KernelUse::Embed(format) => formats.push(*format),
+                KernelUse::LayerNorm => cases.push(matmul::layer_norm()),
                 KernelUse::Attend(attention, cache) => {
                     modules.push(Module::Attention(HeadWidths::holding(cache).map_err(|error| self.blame(error))?));
                     cases.push(attention::like(attention, cache, kv));
@@ -50,9 +51,9 @@ impl Gpu {
                     modules.push(Module::Recurrent);
                     cases.push(recurrent::conv(conv.kernel, conv.bias.is_some(), conv.silu));
                 }
-                KernelUse::Mlp(Activation::SquaredRelu) => {
+                KernelUse::Mlp(activation) if !activation.has_gate() => {
                     modules.extend([Module::Experts, Module::Matmul(Format::F32)]);
-                    cases.push(matmul::without_gates(Format::F32));
+                    cases.push(matmul::without_gates(Format::F32, *activation));
                 }
                 KernelUse::Mlp(_) => {}
                 KernelUse::Scan(scan) => {

@@ -21,14 +21,23 @@ struct StagedForms {
     i64 cols;
 };
 
-enum Activation { NO_ACTIVATION, SILU, GELU, CLAMPED_SILU, BOUNDED_SILU, SQUARED_RELU };
+enum Activation { NO_ACTIVATION, SILU, GELU, CLAMPED_SILU, BOUNDED_SILU, SQUARED_RELU, ERF_GELU };
+
+// The fit of rowwise.rs.
+DEVICE float erf_gelu(float x) {
+    const float s = fminf(x * x, 36.0f);
+    return x * sigmoid(x * (1.5956563f + s * (7.2937585e-2f + s * (-2.497233e-4f + s * (-6.116201e-5f + s * 2.238164e-6f)))));
+}
 
 struct Gating {
     int activation;
     float limit;
 
-    DEVICE bool has_gate() const { return activation != NO_ACTIVATION && activation != SQUARED_RELU; }
-    DEVICE float without_gate(float up) const { return activation == SQUARED_RELU ? up * fmaxf(up, 0.0f) : up; }
+    DEVICE bool has_gate() const { return activation != NO_ACTIVATION && activation < SQUARED_RELU; }
+
+    DEVICE float without_gate(float up) const {
+        return activation == ERF_GELU ? erf_gelu(up) : activation == SQUARED_RELU ? up * fmaxf(up, 0.0f) : up;
+    }
 
     // Each activation with a gate is up * gate * sigmoid(slope * gate).
     DEVICE float apply(float gate, float up) const {

@@ -66,7 +66,8 @@ struct QueryTile {
     int oldest, newest, begin, end, blocks;
 
     // The grid does not depend on the context's length, so that one graph serves every step of a decode.
-    DEVICE QueryTile(BatchView batch, int heads, int size, int window) : group(heads / gridDim.y), heads(heads) {
+    DEVICE QueryTile(BatchView batch, int heads, int size, int window, int lookahead)
+        : group(heads / gridDim.y), heads(heads) {
         // The last tiles see the most pages, so they start first.
         int tile = gridDim.x - 1 - blockIdx.x;
         for (chunk_index = 0;; chunk_index++) {
@@ -76,13 +77,16 @@ struct QueryTile {
             tile -= tiles;
         }
         first = tile * size, count = min(size, chunk.count * group - first);
-        oldest = max(0, position(0) + 1 - window), newest = position(count - 1);
+        oldest = max(0, position(0) + 1 - window), newest = last_visible(count - 1, lookahead);
         const int steps = newest / STEP + 1 - oldest / STEP, share = max(divide_up(steps, gridDim.z), LEAST_TOKENS / STEP);
         blocks = divide_up(steps, share);
         begin = oldest / STEP + blockIdx.z * share, end = min(begin + share, newest / STEP + 1);
     }
 
     DEVICE int position(int query) const { return chunk.start + (first + query) / group; }
+    DEVICE int last_visible(int query, int lookahead) const {
+        return position(query) + max(0, min(lookahead, chunk.start + chunk.count - 1 - position(query)));
+    }
     DEVICE int row(int query) const { return chunk.first_row + (first + query) / group; }
     DEVICE int head(int query) const { return blockIdx.y * group + (first + query) % group; }
     DEVICE int number(int query) const { return row(query) * heads + head(query); }
@@ -95,7 +99,9 @@ struct AttentionParams {
     SplitKv parts;
     int key_dim, window;
     // The soft cap of logits in base 2, or zero.
-    float cap, unused;
+    float cap;
+    // How many later tokens of its chunk a query sees.
+    int lookahead;
 };
 
 template <int SHARING>
@@ -135,7 +141,7 @@ template <int SHARING, class Prepare>
 DEVICE void attend_tile(const AttentionParams& p, Prepare prepare) {
     __shared__ alignas(16) u16 tokens[STAGES][STEP * TOKEN_STRIDE];
     static_assert(64 / SHARING * QUERY_STRIDE <= STAGES * STEP * TOKEN_STRIDE, "the queries fit");
-    const QueryTile tile(p.batch, p.result.heads, 64 / SHARING, p.window);
+    const QueryTile tile(p.batch, p.result.heads, 64 / SHARING, p.window, p.lookahead);
     if ((int)blockIdx.z >= tile.blocks) return;
     FlashAttention<SHARING> flash;
     prepare(tile, tokens[0]);
@@ -143,7 +149,10 @@ DEVICE void attend_tile(const AttentionParams& p, Prepare prepare) {
     flash.take_queries(tokens[0]);
 
     const int own = flash.first_query() + lane() / 4;
-    const int positions[2] = {tile.position(own), tile.position(own + 8)};
+    // A query that looks ahead is masked as if it stood at the last token that it sees, with a window that is so much longer.
+    const int positions[2] = {tile.last_visible(own, p.lookahead), tile.last_visible(own + 8, p.lookahead)};
+    const u32 windows[2] = {(u32)p.window + positions[0] - tile.position(own),
+                            (u32)p.window + positions[1] - tile.position(own + 8)};
     // Each turn loads one step and, with two stages, computes the one before it meanwhile.
 #pragma unroll 1
     for (int next = tile.begin; next < tile.end + STAGES - 1; next++) {
@@ -166,7 +175,7 @@ DEVICE void attend_tile(const AttentionParams& p, Prepare prepare) {
         if (STAGES == 1) finish_copies(), __syncthreads();
         const int step = next + 1 - STAGES, ages[2] = {positions[0] - step * STEP, positions[1] - step * STEP};
         if (step < tile.begin || (SHARING == 1 && flash.first_query() >= tile.count)) continue;
-        flash.add_step(tokens[step % STAGES], ages, p.window, p.cap);
+        flash.add_step(tokens[step % STAGES], ages, windows, p.cap);
     }
     write_results(flash, tile, p);
 }

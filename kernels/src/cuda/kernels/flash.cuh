@@ -77,7 +77,7 @@ struct FlashAttention {
 
     // `ages` are the two queries' positions less that of the step's first token, and a `cap` of zero is none.
     // The whole block must call this.
-    DEVICE void add_step(const u16* tokens, const int (&ages)[2], u32 window, float cap) {
+    DEVICE void add_step(const u16* tokens, const int (&ages)[2], const u32 (&windows)[2], float cap) {
         float logits[STEP / 8][4] = {};
         const u16* const keys = tokens + (lane() / 16 * 8 + lane() % 8) * TOKEN_STRIDE + first_key() + lane() / 8 % 2 * 8;
         u32 a[4], b[4];
@@ -93,7 +93,7 @@ struct FlashAttention {
 #pragma unroll
             for (int i = 0; i < STEP / 2; i++) logits[i / 4][i % 4] = capped(logits[i / 4][i % 4], cap);
         }
-        softmax(logits, ages, window);
+        softmax(logits, ages, windows);
         const u16* const values = tokens + lane() % 16 * TOKEN_STRIDE + WIDTH - (LATENT ? KEY : VALUE) + first_value();
 #pragma unroll
         for (int k = 0; k < STEP / 16; k++) {
@@ -128,7 +128,7 @@ struct FlashAttention {
     }
 
     // Turns logits into weights, and scales what was summed under a lower peak.
-    DEVICE void softmax(float (&logits)[STEP / 8][4], const int (&ages)[2], u32 window) {
+    DEVICE void softmax(float (&logits)[STEP / 8][4], const int (&ages)[2], const u32 (&windows)[2]) {
 #pragma unroll
         for (int q = 0; q < 2; q++) {
             float raised = peak[q];
@@ -136,7 +136,7 @@ struct FlashAttention {
             for (int i = 0; i < STEP / 4; i++) {
                 float& logit = logits[i / 2][2 * q + i % 2];
                 // A later token's age is negative, and so is beyond any window.
-                if ((u32)(ages[q] - (i / 2 * 8 + lane() % 4 * 2 + i % 2)) >= window) logit = minus_infinity();
+                if ((u32)(ages[q] - (i / 2 * 8 + lane() % 4 * 2 + i % 2)) >= windows[q]) logit = minus_infinity();
                 raised = fmaxf(raised, logit);
             }
             raised = warp_max<4>(raised);

@@ -22,7 +22,7 @@ split_blocks(const u8* from, int row_bytes, int row_blocks, int blocks, int body
     }
 }
 
-// The sum or the greatest of the block's values, which are not negative. It takes a float of shared memory per warp.
+// The sum of the block's values, or the greatest if that is positive. It takes a float of shared memory per warp.
 template <bool SUM>
 DEVICE float over_block(float value) {
     float* const of_warp = (float*)shared_memory();
@@ -88,6 +88,19 @@ KERNEL(256) rms_norm(const float* x, NormParams norm, int groups, float* out, in
 #pragma unroll 4
     for (int at = threadIdx.x; at < width; at += blockDim.x) {
         out[at] = norm.apply(__ldg(x + at), at, factor) + (add ? out[at] : 0.0f);
+    }
+}
+
+// In place. A thread reads and writes only its own columns.
+KERNEL(256) layer_norm(float* x, const float* weight, const float* bias, int width, float epsilon) {
+    x += (i64)blockIdx.x * width;
+    float sum = 0.0f, squares = 0.0f;
+    for (int at = threadIdx.x; at < width; at += blockDim.x) sum += x[at];
+    const float mean = over_block<true>(sum) / width;
+    for (int at = threadIdx.x; at < width; at += blockDim.x) squares += (x[at] - mean) * (x[at] - mean);
+    const float factor = rsqrtf(over_block<true>(squares) / width + epsilon);
+    for (int at = threadIdx.x; at < width; at += blockDim.x) {
+        x[at] = (x[at] - mean) * factor * __ldg(weight + at) + __ldg(bias + at);
     }
 }
 

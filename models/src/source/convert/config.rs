@@ -1,26 +1,43 @@
-//! `config.json` to the GGUF keys for shape, context and RoPE. A setting that cannot be carried over is refused.
+//! A decoder's `config.json` to the GGUF keys for shape, context and RoPE. A setting that cannot be carried over is refused.
 
 use std::f64::consts::TAU;
 use std::num::NonZeroU32;
-use std::path::Path;
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::description::{ConvertError, read_json};
+use super::description::ConvertError;
+use super::encoders::ENCODER_TYPES;
+use super::placement::{CheckpointLayout, ModuleNames, TensorChange, places};
 use crate::gguf::Metadata;
 use crate::rope::{RopeConfig, mscale};
 
 const ARCHITECTURES: [&str; 3] = ["llama", "qwen2", "qwen3"];
 const ROPE_KEYS: [&str; 3] = ["rope_theta", "rope_scaling", "rope_parameters"];
-const USE_A_GGUF: &str = "use a GGUF of this model";
+pub(super) const USE_A_GGUF: &str = "use a GGUF of this model";
+pub(super) const MOST_LAYERS: u32 = 1024;
+
+const LAYER: [ModuleNames; 11] = [
+    ("input_layernorm", "attn_norm", true),
+    ("self_attn.q_proj", "attn_q", true),
+    ("self_attn.k_proj", "attn_k", true),
+    ("self_attn.v_proj", "attn_v", true),
+    ("self_attn.q_norm", "attn_q_norm", false),
+    ("self_attn.k_norm", "attn_k_norm", false),
+    ("self_attn.o_proj", "attn_output", true),
+    ("post_attention_layernorm", "ffn_norm", true),
+    ("mlp.gate_proj", "ffn_gate", true),
+    ("mlp.up_proj", "ffn_up", true),
+    ("mlp.down_proj", "ffn_down", true),
+];
 
 #[derive(Deserialize)]
 pub(super) struct Config {
-    pub(super) model_type: String,
-    pub(super) num_hidden_layers: NonZeroU32,
+    model_type: String,
+    num_hidden_layers: NonZeroU32,
     #[serde(default)]
-    pub(super) tie_word_embeddings: bool,
+    tie_word_embeddings: bool,
+    architectures: Option<Vec<String>>,
     hidden_size: NonZeroU32,
     intermediate_size: NonZeroU32,
     num_attention_heads: NonZeroU32,
@@ -57,11 +74,13 @@ struct RopeParameters {
 }
 
 impl Config {
-    pub(super) fn read(folder: &Path) -> Result<Config, ConvertError> {
-        let json: Value = read_json(folder, "config.json")?;
+    pub(super) fn read(json: Value) -> Result<Config, ConvertError> {
         if !ARCHITECTURES.iter().any(|&known| json["model_type"] == known) {
-            let (found, known) = (&json["model_type"], ARCHITECTURES.join(", "));
-            return Err(format!("its model_type is {found}, and only {known} are converted; {USE_A_GGUF}").into());
+            let (found, known) = (&json["model_type"], [&ARCHITECTURES[..], &ENCODER_TYPES].concat().join(", "));
+            return Err(format!(
+                "its model_type is {found}, and only {known} and EmbeddingGemma are converted; {USE_A_GGUF}"
+            )
+            .into());
         }
         let assumed = [
             ("hidden_act", "silu".into()),
@@ -87,7 +106,26 @@ impl Config {
         Ok(serde_path_to_error::deserialize(json).map_err(|error| format!("config.json: {error}"))?)
     }
 
-    pub(super) fn head_size(&self) -> u32 {
+    /// An embedder's checkpoint has no output matrix, and one that was tuned to score has a classifier in its place.
+    pub(super) fn layout(&self, embeds: bool) -> CheckpointLayout {
+        let scores = self.architectures.iter().flatten().any(|name| name.ends_with("SequenceClassification"));
+        let mut whole = vec![("embed_tokens", "token_embd", true), ("norm", "output_norm", true)];
+        whole.push(if scores {
+            ("score", "cls.output", true)
+        } else {
+            ("lm_head", "output", !embeds && !self.tie_word_embeddings)
+        });
+        let mut places = places(&whole, ("layers", self.num_hidden_layers.get().min(MOST_LAYERS)), &LAYER);
+        for place in places.iter_mut().filter(|place| place.to.ends_with("attn_q") || place.to.ends_with("attn_k")) {
+            if self.model_type == "llama" {
+                place.change = TensorChange::InterleaveHeads(self.head_size() as usize);
+            }
+        }
+        let unused = Vec::from_iter(self.tie_word_embeddings.then_some("lm_head.weight"));
+        CheckpointLayout { model_type: self.model_type.clone(), places, prefixes: &["model."], unused }
+    }
+
+    fn head_size(&self) -> u32 {
         let usual = if self.model_type == "qwen3" { 128 } else { self.hidden_size.get() / self.num_attention_heads };
         self.head_dim.map_or(usual, NonZeroU32::get)
     }

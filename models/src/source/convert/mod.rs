@@ -2,8 +2,12 @@
 
 mod config;
 mod description;
+mod encoders;
 mod fingerprint;
+mod modules;
+mod placement;
 mod q8_0;
+mod subwords;
 mod tensors;
 mod vocabulary;
 
@@ -20,9 +24,10 @@ use super::folder::files_in;
 use crate::gguf::{Gguf, Metadata, write_header};
 use crate::tokenizer::Tokenizer;
 use config::Config;
-use description::ConvertError;
-pub(super) use description::DESCRIPTION_FILES;
+use description::{ConvertError, read_json};
+pub(super) use description::{DESCRIPTION_FILES, is_module_folder};
 use fingerprint::FileStamp;
+use placement::CheckpointLayout;
 use tensors::CheckpointWeights;
 
 /// Raise this when the same checkpoint should convert to different bytes, so that cached files are made again.
@@ -63,24 +68,37 @@ pub(super) fn cached(folder: &Path, files: &[String], name: &str, origin: &Path)
     Ok(target)
 }
 
-/// Refuses what `config.json` shows that no conversion could serve.
+/// Refuses what `config.json` and `modules.json` show that no conversion could serve.
 pub(super) fn check_config(folder: &Path, name: &str) -> Result<(), SourceError> {
-    let check = || -> Result<_, ConvertError> {
-        let (config, mut metadata) = (Config::read(folder)?, Metadata::default());
-        config.describe(&mut metadata)?;
-        config.describe_rope(&mut metadata).map(drop)
+    let described = describe(folder, name, &mut Metadata::default());
+    described.map(drop).map_err(|why| SourceError::Convert { name: name.to_owned(), why: why.to_string() })
+}
+
+/// Sets all keys but the vocabulary's. Gives the tensors' places, and the values of `rope_freqs.weight` if there is one.
+fn describe(
+    folder: &Path,
+    name: &str,
+    metadata: &mut Metadata,
+) -> Result<(CheckpointLayout, Option<Vec<f32>>), ConvertError> {
+    let config = read_json(folder, "config.json")?;
+    let (mut layout, rope_freqs) = if encoders::is_encoder(&config) {
+        let layout = encoders::describe(&config, metadata)?;
+        metadata.set("general.name", name).set("general.file_type", 7u32).set("general.quantization_version", 2u32);
+        (layout, None)
+    } else {
+        let config = Config::read(config)?;
+        config.describe(metadata)?;
+        metadata.set("general.name", name);
+        (config.layout(folder.join("modules.json").exists()), config.describe_rope(metadata)?)
     };
-    check().map_err(|why| SourceError::Convert { name: name.to_owned(), why: why.to_string() })
+    layout.places.extend(modules::describe(folder, metadata)?);
+    Ok((layout, rope_freqs))
 }
 
 fn convert(folder: &Path, files: &[String], name: &str, target: &Path) -> Result<(), ConvertError> {
-    let config = Config::read(folder)?;
     let mut metadata = Metadata::default();
-    config.describe(&mut metadata)?;
-    metadata.set("general.name", name);
-    let rope_freqs = config.describe_rope(&mut metadata)?;
-    let shards = files.iter().filter(|file| file.ends_with(".safetensors")).map(|file| folder.join(file));
-    let weights = CheckpointWeights::plan(shards, &config, rope_freqs)?;
+    let (layout, rope_freqs) = describe(folder, name, &mut metadata)?;
+    let weights = CheckpointWeights::plan(folder, files, &layout, rope_freqs)?;
     vocabulary::describe(folder, weights.vocabulary_size(), &mut metadata)?;
     Tokenizer::new(&metadata)?;
 

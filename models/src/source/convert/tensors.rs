@@ -11,28 +11,16 @@ use half::{bf16, f16};
 use memmap2::Mmap;
 use safetensors::{Dtype, SafeTensors};
 
-use super::config::Config;
 use super::description::ConvertError;
+use super::placement::{CheckpointLayout, TensorChange, TensorPlace};
 use super::q8_0;
 use crate::gguf::{TensorInfo, write_padding};
 
 const F32: u32 = Format::F32 as u32;
 const Q8_0: u32 = Format::Q8_0 as u32;
 
-/// A layer's modules by their names in the checkpoint and in a GGUF, and whether every architecture has them.
-const LAYER: [(&str, &str, bool); 11] = [
-    ("input_layernorm", "attn_norm", true),
-    ("self_attn.q_proj", "attn_q", true),
-    ("self_attn.k_proj", "attn_k", true),
-    ("self_attn.v_proj", "attn_v", true),
-    ("self_attn.q_norm", "attn_q_norm", false),
-    ("self_attn.k_norm", "attn_k_norm", false),
-    ("self_attn.o_proj", "attn_output", true),
-    ("post_attention_layernorm", "ffn_norm", true),
-    ("mlp.gate_proj", "ffn_gate", true),
-    ("mlp.up_proj", "ffn_up", true),
-    ("mlp.down_proj", "ffn_down", true),
-];
+/// Small tensors whose every value counts, which llama.cpp's converter does not round either.
+const UNROUNDED: [&str; 4] = ["position_embd.", "token_types.", "cls.", "dense_"];
 
 /// The tensors to write, the embedding first.
 pub(super) struct CheckpointWeights(Vec<(TensorInfo, TensorSource)>);
@@ -47,49 +35,34 @@ struct CheckpointTensor {
     name: String,
     shape: Vec<usize>,
     dtype: Dtype,
-    /// Set for llama's queries and keys, whose heads a GGUF holds with their two halves interleaved.
-    interleaved_head: Option<usize>,
+    change: TensorChange,
 }
 
 impl CheckpointWeights {
     /// Finds a place for every tensor and a tensor for every place, without reading any.
     pub(super) fn plan(
-        shards: impl Iterator<Item = PathBuf>,
-        config: &Config,
+        folder: &Path,
+        files: &[String],
+        layout: &CheckpointLayout,
         rope_freqs: Option<Vec<f32>>,
     ) -> Result<CheckpointWeights, ConvertError> {
-        let mut unplaced = index(shards)?;
-        if config.tie_word_embeddings {
-            unplaced.remove("lm_head.weight");
-        }
-        let whole = [("model.embed_tokens", "token_embd", true), ("model.norm", "output_norm", true)];
-        let whole = whole.into_iter().chain([("lm_head", "output", !config.tie_word_embeddings)]);
-        let layers = (0..config.num_hidden_layers.get()).flat_map(|layer| {
-            LAYER
-                .map(|(from, to, needed)| (format!("model.layers.{layer}.{from}"), format!("blk.{layer}.{to}"), needed))
-        });
-
-        let mut tensors = Vec::new();
-        for (from, to, needed) in whole.map(|(from, to, needed)| (from.into(), to.into(), needed)).chain(layers) {
-            let rotated = config.model_type == "llama" && (to.ends_with("attn_q") || to.ends_with("attn_k"));
+        let (mut unplaced, mut tensors) = (index(folder, files, layout)?, Vec::new());
+        for TensorPlace { from, to, is_needed, change } in &layout.places {
             for part in ["weight", "bias"] {
                 match unplaced.remove(&format!("{from}.{part}")) {
                     Some(stored) => {
-                        let stored = CheckpointTensor {
-                            interleaved_head: rotated.then_some(config.head_size() as usize),
-                            ..stored
-                        };
+                        let stored = CheckpointTensor { change: *change, ..stored };
                         tensors.push((stored.describe(format!("{to}.{part}"))?, TensorSource::Checkpoint(stored)));
                     }
-                    None if needed && part == "weight" => {
+                    None if *is_needed && part == "weight" => {
                         return Err(format!("it has no tensor {from}.weight; check that every shard is there").into());
                     }
                     None => {}
                 }
             }
         }
-        if let Some(name) = unplaced.keys().next() {
-            return Err(format!("its tensor {name} has no place in a {} model", config.model_type).into());
+        if let Some(CheckpointTensor { name, .. }) = unplaced.values().next() {
+            return Err(format!("its tensor {name} has no place in a {} model", layout.model_type).into());
         }
         if let Some(values) = rope_freqs {
             tensors.push((
@@ -124,16 +97,22 @@ impl CheckpointWeights {
 
 impl CheckpointTensor {
     fn describe(&self, name: String) -> Result<TensorInfo, ConvertError> {
-        let type_id = match self.shape[..] {
-            _ if self.shape.contains(&0) => None,
-            [_, columns] if columns.is_multiple_of(Format::Q8_0.block_weights()) => Some(Q8_0),
+        let (mut shape, rounds) = (self.shape.clone(), !UNROUNDED.iter().any(|start| name.starts_with(start)));
+        if let (TensorChange::SkipRows(skipped), Some(rows)) = (self.change, shape.first_mut()) {
+            *rows = rows.saturating_sub(skipped);
+        }
+        let type_id = match shape[..] {
+            _ if shape.contains(&0) => None,
+            [rows, ..] if matches!(self.change, TensorChange::InterleaveHeads(head) if !rows.is_multiple_of(head)) => {
+                None
+            }
+            [_, columns] if rounds && columns.is_multiple_of(Format::Q8_0.block_weights()) => Some(Q8_0),
             [_] | [_, _] => Some(F32),
             _ => None,
         };
-        let type_id = type_id.filter(|_| self.shape[0].is_multiple_of(self.interleaved_head.unwrap_or(1)));
         let type_id =
             type_id.ok_or_else(|| format!("its tensor {} cannot have the shape {:?}", self.name, self.shape))?;
-        Ok(TensorInfo::new(name, self.shape.iter().rev().copied().collect(), type_id)?)
+        Ok(TensorInfo::new(name, shape.into_iter().rev().collect(), type_id)?)
     }
 
     fn write(&self, type_id: u32, out: &mut impl Write) -> Result<(), ConvertError> {
@@ -142,13 +121,17 @@ impl CheckpointTensor {
         let data = parse(&shard, &self.shard)?.tensor(&self.name)?.data();
         let (rows, columns) = (self.shape[0], self.shape.get(1).copied().unwrap_or(1));
         let row_bytes = data.len() / rows;
-        let stored_row = |row: usize| match self.interleaved_head {
-            Some(head) => row / head * head + row % head / 2 + row % 2 * (head / 2),
-            None => row,
+        let stored_row = |row: usize| match self.change {
+            TensorChange::InterleaveHeads(head) => row / head * head + row % head / 2 + row % 2 * (head / 2),
+            TensorChange::SkipRows(skipped) => row + skipped,
+            _ => row,
         };
         let (mut values, mut bytes) = (vec![0.0; columns], Vec::new());
-        for row in (0..rows).map(stored_row) {
+        for row in (0..rows).map(stored_row).filter(|row| *row < rows) {
             widen(self.dtype, &data[row * row_bytes..][..row_bytes], &mut values);
+            if self.change == TensorChange::AddOne {
+                values.iter_mut().for_each(|value| *value += 1.0);
+            }
             match type_id {
                 Q8_0 => q8_0::quantize(&values, &mut bytes),
                 _ => bytes.extend(values.iter().flat_map(|value| value.to_le_bytes())),
@@ -181,21 +164,25 @@ fn parse<'a>(bytes: &'a [u8], shard: &Path) -> Result<SafeTensors<'a>, ConvertEr
     Ok(SafeTensors::deserialize(bytes).map_err(damaged)?)
 }
 
-fn index(shards: impl Iterator<Item = PathBuf>) -> Result<BTreeMap<String, CheckpointTensor>, ConvertError> {
+/// By their usual names. Those of a module in a folder of its own start with that.
+fn index(
+    folder: &Path,
+    files: &[String],
+    layout: &CheckpointLayout,
+) -> Result<BTreeMap<String, CheckpointTensor>, ConvertError> {
     let mut tensors = BTreeMap::new();
-    for shard in shards {
+    for file in files.iter().filter(|file| file.ends_with(".safetensors")) {
+        let (shard, module) = (folder.join(file), file.trim_end_matches(|letter| letter != '/'));
         let mapping = map(&shard)?;
-        // Older checkpoints store the RoPE frequencies, which follow from the configuration.
-        for (name, view) in
-            parse(&mapping, &shard)?.tensors().into_iter().filter(|(name, _)| !name.ends_with("rotary_emb.inv_freq"))
-        {
+        for (name, view) in parse(&mapping, &shard)?.tensors() {
+            let Some(usual) = layout.usual_name(&name) else { continue };
             let dtype @ (Dtype::F32 | Dtype::F16 | Dtype::BF16) = view.dtype() else {
                 return Err(format!("its tensor {name} is {:?}, not F32, F16 or BF16", view.dtype()).into());
             };
             let shape = view.shape().to_vec();
             let stored =
-                CheckpointTensor { shard: shard.clone(), name: name.clone(), shape, dtype, interleaved_head: None };
-            if let Some(earlier) = tensors.insert(name, stored) {
+                CheckpointTensor { shard: shard.clone(), name: name.clone(), shape, dtype, change: TensorChange::None };
+            if let Some(earlier) = tensors.insert(format!("{module}{usual}"), stored) {
                 return Err(
                     format!("{} is in two of its safetensors files; remove the stale ones", earlier.name).into()
                 );

@@ -1,37 +1,41 @@
 //! A checkpoint's tokenizer, chat template and generation settings as GGUF keys.
 
-use std::collections::HashMap;
 use std::path::Path;
 
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::description::{ConvertError, read_json, read_text};
+use super::subwords::{describe_unigram, describe_wordpiece};
 use crate::gguf::Metadata;
 use crate::tokenizer::{END_IDS, PreTokenizer, Stage, TokenType};
 
 /// `tokenizer.json`.
 #[derive(Deserialize)]
-struct Pipeline {
-    model: Bpe,
+pub(super) struct Pipeline {
+    pub model: TokenizerModel,
     #[serde(default)]
     added_tokens: Vec<AddedToken>,
     #[serde(default)]
-    normalizer: Value,
+    pub normalizer: Value,
     #[serde(default)]
-    pre_tokenizer: Value,
+    pub pre_tokenizer: Value,
     #[serde(default)]
     post_processor: Value,
 }
 
 #[derive(Deserialize)]
-struct Bpe {
-    vocab: HashMap<String, u32>,
-    merges: Vec<Merge>,
+pub(super) struct TokenizerModel {
+    /// Each token's id, or Unigram's list of tokens with their scores.
+    pub vocab: Value,
+    /// Only BPE has them.
+    merges: Option<Vec<Merge>>,
     unk_token: Option<String>,
+    unk_id: Option<u32>,
+    pub continuing_subword_prefix: Option<String>,
     /// What tells SentencePiece from byte-level BPE.
     #[serde(default)]
-    byte_fallback: bool,
+    pub byte_fallback: bool,
     #[serde(default)]
     ignore_merges: bool,
 }
@@ -54,12 +58,19 @@ struct AddedToken {
 /// `size` is the number of rows in the embedding, which may be more than the tokenizer has tokens.
 pub(super) fn describe(folder: &Path, size: usize, metadata: &mut Metadata) -> Result<(), ConvertError> {
     let pipeline: Pipeline = read_json(folder, "tokenizer.json")?;
-    let (texts, types) = tokens(&pipeline, size)?;
-    let merges = pipeline.model.merges.iter().map(|merge| match merge {
+    let (mut texts, types) = tokens(&pipeline, size)?;
+    let merges = pipeline.model.merges.iter().flatten().map(|merge| match merge {
         Merge::Joined(pair) => pair.clone(),
         Merge::Pair(pair) => pair.join(" "),
     });
-    if pipeline.model.byte_fallback {
+    let lowercases = read_json::<Value>(folder, "sentence_bert_config.json")?["do_lower_case"] == true;
+    if pipeline.model.merges.is_none() && !pipeline.model.vocab.is_array() {
+        describe_wordpiece(&pipeline, (&mut texts, &types), lowercases, metadata)?;
+    } else if lowercases {
+        return Err("sentence_bert_config.json's do_lower_case cannot be carried over".into());
+    } else if pipeline.model.vocab.is_array() {
+        describe_unigram(&pipeline, size, metadata)?;
+    } else if pipeline.model.byte_fallback {
         describe_sentence_piece(&pipeline, merges, size, metadata)?;
     } else {
         describe_byte_level(&pipeline, merges, metadata)?;
@@ -82,13 +93,18 @@ pub(super) fn describe(folder: &Path, size: usize, metadata: &mut Metadata) -> R
             metadata.set(&format!("tokenizer.ggml.{key}_token_id"), id);
         }
     }
-    if let Some(id) = pipeline.model.unk_token.as_deref().and_then(id_of) {
+    if let Some(id) = pipeline.model.unk_token.as_deref().and_then(id_of).or(pipeline.model.unk_id) {
         metadata.set("tokenizer.ggml.unknown_token_id", id);
     }
     metadata.set(END_IDS, [ids(&generation["eos_token_id"]), ids(&config["eos_token_id"])].concat());
     let starts_with_token =
         steps(&pipeline.post_processor).iter().any(|step| step["single"][0]["SpecialToken"].is_object());
     metadata.set("tokenizer.ggml.add_bos_token", settings["add_bos_token"].as_bool().unwrap_or(starts_with_token));
+    let architecture = metadata.string("general.architecture")?.unwrap_or_default();
+    if ["pooling_type", "attention.causal"].iter().any(|name| metadata.get(&format!("{architecture}.{name}")).is_some())
+    {
+        describe_frame(&pipeline.post_processor, id_of, metadata);
+    }
     metadata.set("tokenizer.ggml.tokens", texts).set("tokenizer.ggml.token_type", types);
 
     describe_templates(read_text(folder, "chat_template.jinja")?, &settings["chat_template"], metadata);
@@ -96,27 +112,49 @@ pub(super) fn describe(folder: &Path, size: usize, metadata: &mut Metadata) -> R
     Ok(())
 }
 
+/// The special tokens around an embedder's text. They need not be those that start and end a chat.
+fn describe_frame(post_processor: &Value, id_of: impl Fn(&str) -> Option<u32>, metadata: &mut Metadata) {
+    let token = |role: &str, piece: fn(&[Value]) -> Option<&Value>| {
+        steps(post_processor).into_iter().find_map(|step| {
+            let templated = step["single"].as_array().and_then(|pieces| piece(pieces)?["SpecialToken"]["id"].as_str());
+            id_of(templated.or(step[role][0].as_str())?)
+        })
+    };
+    let (start, end) = (token("cls", <[_]>::first), token("sep", <[_]>::last));
+    metadata.set("tokenizer.ggml.add_bos_token", start.is_some()).set("tokenizer.ggml.add_eos_token", end.is_some());
+    for (name, id) in [("bos", start), ("eos", end), ("seperator", end)] {
+        id.into_iter().for_each(|id| _ = metadata.set(&format!("tokenizer.ggml.{name}_token_id"), id));
+    }
+}
+
 fn tokens(pipeline: &Pipeline, size: usize) -> Result<(Vec<String>, Vec<i32>), ConvertError> {
     let model = &pipeline.model;
     let is_byte = |text: &str| model.byte_fallback && text.len() == 6 && text.starts_with("<0x") && text.ends_with('>');
-    let learnt = model
-        .vocab
-        .iter()
-        .map(|(text, &id)| (id, text, if is_byte(text) { TokenType::Byte } else { TokenType::Normal }));
+    let by_id = model.vocab.as_object().into_iter().flatten().map(|(text, id)| Some((id.as_u64()?, text.as_str())));
+    let listed =
+        (0..).zip(model.vocab.as_array().into_iter().flatten()).map(|(id, entry)| Some((id, entry[0].as_str()?)));
+    let learnt: Vec<_> = by_id.chain(listed).collect::<Option<_>>().ok_or("its tokenizer.json has a damaged vocab")?;
+    let learnt = learnt
+        .into_iter()
+        .map(|(id, text)| (id, text, if is_byte(text) { TokenType::Byte } else { TokenType::Normal }));
     let added = pipeline.added_tokens.iter().map(|token| {
-        (token.id, &token.content, if token.special { TokenType::Control } else { TokenType::UserDefined })
+        (
+            token.id.into(),
+            token.content.as_str(),
+            if token.special { TokenType::Control } else { TokenType::UserDefined },
+        )
     });
     let mut tokens: Vec<_> = (0..size).map(|id| (format!("[PAD{id}]"), TokenType::Unused as i32)).collect();
     for (id, text, kind) in learnt.chain(added) {
         let slot = tokens.get_mut(id as usize);
         *slot.ok_or_else(|| format!("its tokenizer has the id {id}, but its embedding only {size} rows"))? =
-            (text.clone(), kind as i32);
+            (text.to_owned(), kind as i32);
     }
     Ok(tokens.into_iter().unzip())
 }
 
 /// The steps of one part of the pipeline, with sequences flattened.
-fn steps(part: &Value) -> Vec<&Value> {
+pub(super) fn steps(part: &Value) -> Vec<&Value> {
     match ["normalizers", "pretokenizers", "processors"].into_iter().find_map(|key| part[key].as_array()) {
         Some(sequence) => sequence.iter().flat_map(steps).collect(),
         None if part.is_null() => Vec::new(),
@@ -124,7 +162,7 @@ fn steps(part: &Value) -> Vec<&Value> {
     }
 }
 
-fn unknown(part: &str, step: &Value) -> ConvertError {
+pub(super) fn unknown(part: &str, step: &Value) -> ConvertError {
     format!("the {part} in its tokenizer.json is not one that candor has: {step}").into()
 }
 
@@ -166,6 +204,8 @@ fn describe_sentence_piece(
     for step in [steps(&pipeline.normalizer), steps(&pipeline.pre_tokenizer)].concat() {
         match step["type"].as_str() {
             Some("Replace") if step["content"] == "▁" => {}
+            // Gemma splits at spaces once there are none left.
+            Some("Split") if step["pattern"]["String"] == " " && pipeline.normalizer["content"] == "▁" => {}
             Some("Prepend") if step["prepend"] == "▁" => space_prefix = true,
             Some("Metaspace") => space_prefix |= step["prepend_scheme"] != "never" && step["add_prefix_space"] != false,
             _ => return Err(unknown("step", step)),
@@ -174,7 +214,7 @@ fn describe_sentence_piece(
     // The merges were listed from the scores, best first, so the first merge that makes a token gives its rank.
     let mut scores = vec![-1e9f32; size];
     for (rank, merge) in merges.enumerate() {
-        if let Some(&id) = pipeline.model.vocab.get(&merge.replacen(' ', "", 1)) {
+        if let Some(id) = pipeline.model.vocab[merge.replacen(' ', "", 1)].as_u64() {
             scores[id as usize] = scores[id as usize].max(-(rank as f32));
         }
     }

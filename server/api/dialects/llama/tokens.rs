@@ -63,6 +63,7 @@ fn tokens(model: &ServedModel, fields: &Fields) -> Result<Vec<Token>, ApiError> 
     let mut tokens = tokenizer.encode(&text, fields.get("parse_special")?.unwrap_or(true));
     if adds_bos {
         tokenizer.add_bos(&mut tokens);
+        tokens.extend(tokenizer.frame()[1].filter(|end| model.plan.embedder.is_some() && tokens.last() != Some(end)));
     }
     Ok(tokens)
 }

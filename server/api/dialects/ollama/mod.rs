@@ -1,5 +1,6 @@
 //! Ollama's dialect: its routes, and the lines that chat and generate both answer in.
 
+mod embed;
 mod models;
 mod read;
 
@@ -38,8 +39,8 @@ pub(super) fn routes() -> Router<Arc<Service>> {
         .route("/api/ps", get(models::running))
         .route("/api/show", post(models::show))
         .route("/api/version", get(Json(json!({"version": API_VERSION, "candor": env!("CARGO_PKG_VERSION")}))))
-        .route("/api/embed", not_served("candor only generates text"))
-        .route("/api/embeddings", not_served("candor only generates text"));
+        .route("/api/embed", post(embed::many))
+        .route("/api/embeddings", post(embed::one));
     let why = "candor serves the one model that it was started with. Manage models with Ollama itself, and start \
                candor with --model ollama:NAME";
     MANAGEMENT.into_iter().fold(routes, |routes, name| routes.route(&format!("/api/{name}"), not_served(why)))
@@ -74,7 +75,7 @@ async fn complete(State(service): State<Arc<Service>>, route: Endpoint, upload: 
     };
     let ((input, options), admission) = service.admit(upload, move |model, fields| read(fields, model)).await?;
     let Some(input) = input else {
-        prompt::window_not_granted(&service.model, &options);
+        prompt::window_not_granted(&service.model, options.window);
         // A request with nothing in it asks for the model to be loaded, which it always is.
         let mut line = opening(&service.model, route, &Part::default());
         (line["done"], line["done_reason"]) = (json!(true), json!("load"));

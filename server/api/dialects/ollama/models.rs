@@ -82,7 +82,9 @@ fn entry(service: &Service) -> Value {
 /// Clients offer tools and show reasoning only for a model that lists them.
 fn capabilities(service: &Service) -> Value {
     let all = [
-        ("completion", true),
+        ("completion", service.model.plan.embedder.is_none()),
+        ("embedding", service.model.plan.embedder.is_some_and(|embedder| !embedder.ranks())),
+        ("reranking", service.model.plan.embedder.is_some_and(|embedder| embedder.ranks())),
         ("tools", service.model.templates.calls_tools()),
         ("thinking", service.model.templates.reasons()),
     ];

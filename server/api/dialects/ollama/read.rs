@@ -73,7 +73,6 @@ fn with_thinking(fields: &Fields, mut chat: Conversation) -> Result<RequestInput
 
 fn options(fields: &Fields, defaults: &Options) -> Result<Options, ApiError> {
     fields.refuse_unless_neutral(UNSUPPORTED)?;
-    let policy = |truncate| if truncate { OnOverflow::Truncate } else { OnOverflow::Error };
     let mut nested = nested(&fields.object("options")?, defaults)?;
     // A call's arguments are an object here, which cannot come in parts.
     nested.output.streams_calls = false;
@@ -85,7 +84,7 @@ fn options(fields: &Fields, defaults: &Options) -> Result<Options, ApiError> {
     tools::choice(fields)?.demand(fields, &mut nested.output)?;
     Ok(Options {
         logprobs: alternatives(fields)?,
-        on_overflow: fields.get("truncate")?.map(policy),
+        on_overflow: fields.get("truncate")?.map(OnOverflow::truncating),
         cache_salt: fields.get("cache_salt")?.or(nested.cache_salt),
         stream: fields.get("stream")?.unwrap_or(true),
         ..nested

@@ -2,6 +2,7 @@
 
 mod chat;
 mod completions;
+mod embeddings;
 mod route;
 
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use futures_util::{StreamExt, stream};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+pub(super) use self::embeddings::Listing;
 use self::route::Route;
 use crate::api::error::{ApiError, ErrorFormat};
 use crate::api::metrics::Timings;
@@ -30,6 +32,7 @@ pub(super) fn routes() -> Router<Arc<Service>> {
         .route("/v1/chat/completions", post(complete::<chat::Chat>))
         .route("/v1/completions", post(complete::<completions::Completions>))
         .route("/chat/completions", post(complete::<chat::Chat>))
+        .route("/v1/embeddings", post(embeddings::create))
         .route("/v1/models", get(models))
         .route("/models", get(models))
         .route("/v1/models/{*name}", get(model))
