@@ -23,11 +23,16 @@ fn pooling(name: &str) -> Result<Pooling, &'static str> {
     known.ok_or("expected mean, cls, last or rank: candor gives one result for each input")
 }
 
+pub(super) fn set_pooling(metadata: &mut Metadata, pooling: Pooling) {
+    if let Ok(Some(architecture)) = metadata.string("general.architecture") {
+        metadata.set(&format!("{architecture}.pooling_type"), pooling as u32);
+    }
+}
+
 impl EmbeddingArgs {
     pub fn apply(&self, metadata: &mut Metadata) {
-        let pooling = self.pooling.or(self.rerank.then_some(Pooling::Rank));
-        if let (Some(pooling), Ok(Some(architecture))) = (pooling, metadata.string("general.architecture")) {
-            metadata.set(&format!("{architecture}.pooling_type"), pooling as u32);
+        if let Some(pooling) = self.pooling.or(self.rerank.then_some(Pooling::Rank)) {
+            set_pooling(metadata, pooling);
         }
     }
 

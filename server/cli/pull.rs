@@ -4,7 +4,9 @@ use std::error::Error;
 use std::io::{self, Write};
 
 use candor_models::tokenizer::Tokenizer;
-use candor_models::{RopeOverrides, Spec, source};
+use candor_models::{Pooling, RopeOverrides, Spec, source};
+
+use super::embedding::set_pooling;
 
 #[derive(clap::Args)]
 pub(crate) struct PullArgs {
@@ -15,8 +17,13 @@ pub(crate) struct PullArgs {
 /// The model may be meant for another machine, so only what no machine could run is refused.
 pub(crate) fn run(PullArgs { model }: PullArgs) -> Result<(), Box<dyn Error>> {
     let source = source::resolve(&model, false)?;
-    if let Some(outline) = source.outline()? {
-        Spec::read(&outline, &RopeOverrides { allow_unknown_keys: true, ..RopeOverrides::default() })?;
+    if let Some(mut outline) = source.outline()? {
+        let rope = RopeOverrides { allow_unknown_keys: true, ..RopeOverrides::default() };
+        if let Err(refusal) = Spec::read(&outline, &rope) {
+            // An encoder that does not say how it pools runs with a flag.
+            set_pooling(outline.metadata_mut(), Pooling::Mean);
+            Spec::read(&outline, &rope).map_err(|_| refusal)?;
+        }
         Tokenizer::new(outline.metadata())?;
     }
     Ok(writeln!(io::stdout(), "{}", source.open()?.path().display())?)
