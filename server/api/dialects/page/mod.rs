@@ -1,7 +1,5 @@
-//! The page at `/`: the plan, the live load and a small chat. It is three files as they are written here, and it gets
+//! The page at `/`: the plan, the live load and a small chat. It is the files here, as they are written, and it gets
 //! everything else from the API.
-
-use std::sync::Arc;
 
 use axum::Router;
 use axum::http::HeaderMap;
@@ -9,20 +7,29 @@ use axum::http::header::{ACCEPT, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 
-use crate::api::service::Service;
-
 /// Ollama's clients look for these very words.
 const PLAIN: &str = "Ollama is running";
 
 /// The browser runs no script but ours and asks no other server for anything, whatever a reply may say.
 const POLICY: &str = "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
-const FILES: [(&str, &str, &str); 2] = [
+const SCRIPT: &str = "text/javascript; charset=utf-8";
+
+const FILES: [(&str, &str, &str); 11] = [
     ("/page.css", "text/css; charset=utf-8", include_str!("page.css")),
-    ("/page.js", "text/javascript; charset=utf-8", include_str!("page.js")),
+    ("/chat.js", SCRIPT, include_str!("chat.js")),
+    ("/client.js", SCRIPT, include_str!("client.js")),
+    ("/elements.js", SCRIPT, include_str!("elements.js")),
+    ("/load.js", SCRIPT, include_str!("load.js")),
+    ("/overflow.js", SCRIPT, include_str!("overflow.js")),
+    ("/page.js", SCRIPT, include_str!("page.js")),
+    ("/picker.js", SCRIPT, include_str!("picker.js")),
+    ("/plan.js", SCRIPT, include_str!("plan.js")),
+    ("/storage.js", SCRIPT, include_str!("storage.js")),
+    ("/transcript.js", SCRIPT, include_str!("transcript.js")),
 ];
 
-pub(super) fn routes(shown: bool) -> Router<Arc<Service>> {
+pub(in crate::api) fn routes<S: Clone + Send + Sync + 'static>(shown: bool) -> Router<S> {
     if !shown {
         return Router::new().route("/", get(PLAIN));
     }
