@@ -3,7 +3,7 @@
 //! `cli` reads the flags, `device` measures the hardware, and `plan` turns that into a window. A request then flows one
 //! way: `api` validates it, `chat` renders it and fits it to the window, `engine` generates tokens, and `output` reads
 //! them as reasoning, text and tool calls. All along, the `allowance` counts its memory. The `audit` examines other
-//! servers from outside.
+//! servers from outside, and a `supervisor` runs several models, each as such a server.
 
 mod allowance;
 mod api;
@@ -18,6 +18,7 @@ mod log_sink;
 mod output;
 mod plan;
 mod signals;
+mod supervisor;
 mod terminal;
 
 pub use cli::run;

@@ -59,7 +59,9 @@ pub fn distance(a: &[f32], b: &[f32]) -> f32 {
 fn every_yarn_key_changes_the_result_of_every_architecture() {
     let models: Vec<_> = cases().iter().map(|case| fixture(&case.model)).collect();
     let has_rope = |name: &&str| !name.starts_with("nemotron_h") && *name != "granitehybrid";
-    for architecture in architectures().filter(has_rope) {
+    // These give no logits. The tests of embeddings do the same for them.
+    let embeds = |name: &&str| ["bert", "nomic-bert", "gemma-embedding"].contains(name);
+    for architecture in architectures().filter(has_rope).filter(|name| !embeds(name)) {
         let is_one =
             |model: &&String| open(model).metadata().string("general.architecture").unwrap() == Some(architecture);
         // Of Gemma 4's 256 pairs, rounding the ramp by one is too little to see.

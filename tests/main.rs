@@ -36,6 +36,8 @@ mod perplexity;
 mod plan;
 mod reference;
 mod rope_keys;
+#[cfg(target_os = "linux")]
+mod several;
 mod speculation;
 mod stages;
 mod templates;

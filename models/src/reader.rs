@@ -91,8 +91,10 @@ impl Spec {
         if bidirectional {
             make_bidirectional(&mut layers)?;
         }
-        let (is_bert, window) = (architecture.structure == Structure::Bert, positions.scaled_context());
-        let learned = (architecture.rope.nope == Nope::Learned).then_some(window);
+        let (trained_context, scaled_context) = (positions.trained_context(), positions.scaled_context());
+        let (rope, mut warnings) = positions.into_reports()?;
+        let is_bert = architecture.structure == Structure::Bert;
+        let learned = (architecture.rope.nope == Nope::Learned).then_some(scaled_context);
         let mut bert_embeddings =
             is_bert.then(|| BertEmbeddings::read(&mut tensors, width, epsilon, learned)).transpose()?;
         if let Some(embeddings) = bert_embeddings.as_mut().filter(|_| pooling == Some(Pooling::Rank)) {
@@ -113,8 +115,6 @@ impl Spec {
 
         let scales = (architecture.scales)(keys, count)?;
         output.iter_mut().for_each(|output| output.rescale(scales.logits as f32));
-        let (trained_context, scaled_context) = (positions.trained_context(), positions.scaled_context());
-        let (rope, mut warnings) = positions.into_reports()?;
         let groups = assign_groups(&mut layers);
         let slides =
             layers.iter().filter_map(|layer| layer.self_attn()).any(|self_attn| self_attn.cache.window.is_some());

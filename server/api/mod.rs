@@ -10,19 +10,23 @@
 //! | `reply` | Merges the engine's events into one stream of parts, and carries them to the client. |
 //! | `service` | Takes a request through those stages, within the queue and the memory for requests. |
 //! | `dialects` | Each API's routes and shapes. They hold no policy, so the promises are kept in one place. |
-//! | `server` | Puts all that together, and stops on a signal or a fault. |
+//! | `proxy` | A supervisor's routes, in place of the stages from `request` on. |
+//! | `server` | Puts all that together at an `address`, for a `life` that ends on a signal or a fault. |
 
 mod access;
+mod address;
 mod connection;
 mod dialects;
 mod error;
+mod life;
 mod metrics;
 mod prompt;
+mod proxy;
 mod reply;
 mod request;
 mod served;
 mod server;
 mod service;
 
-pub(crate) use served::{LoadedModel, WeightsSummary};
-pub(crate) use server::{ApiArgs, serve};
+pub(crate) use served::{LoadedModel, PlannedModel, WeightsSummary};
+pub(crate) use server::{ApiArgs, serve, serve_as_child, supervise};

@@ -12,7 +12,21 @@ use super::model::{DeviceKind, ModelArgs, ModelFile};
 use super::setup::{ModelSummary, Setup};
 use crate::api::WeightsSummary;
 use crate::device::{Assignment, CpuBackends, CpuDevice, CudaDevice, Device};
-use crate::plan::{DraftFacts, GpuLayers, LayerKinds, ModelFacts, Plan, Planner};
+use crate::plan::{DraftFacts, GpuLayers, LayerKinds, ModelFacts, Plan, Planner, size};
+
+/// The memory of a supervisor's readings is no longer there.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(super) struct MemoryGone(String);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    /// If the flags describe a card, there need be none.
+    Estimate {
+        describes_a_card: bool,
+    },
+    Run,
+}
 
 pub(super) struct Hardware<'a> {
     model: &'a ModelFile,
@@ -29,7 +43,7 @@ impl<'a> Hardware<'a> {
         let flags = &model.flags;
         let describes_a_card =
             flags.assume_memory.is_some() && (flags.needs_card || flags.assume_host_memory.is_some());
-        let hardware = Self::find(args, model, describes_a_card)?;
+        let hardware = Self::find(args, model, Purpose::Estimate { describes_a_card })?;
         let plan = hardware.planner().decide()?;
         hardware.log_placement(&plan);
         hardware.log_expert_flags(&plan);
@@ -38,7 +52,10 @@ impl<'a> Hardware<'a> {
 
     /// Plans for this machine. On a card that means checking the kernels and loading the weights, to see what is left.
     pub fn measure(args: &ModelArgs, model: &'a ModelFile) -> Result<(Self, Plan), Box<dyn Error>> {
-        let mut hardware = Self::find(args, model, false)?;
+        let mut hardware = Self::find(args, model, Purpose::Run)?;
+        if args.readings.is_some() {
+            hardware.check_room(&hardware.planner().decide()?)?;
+        }
         let (mut checked, mut warm) = (Vec::new(), Vec::new());
         // Each measurement may change the placement, and so bring in another card or call for another warm-up.
         let plan = loop {
@@ -60,6 +77,9 @@ impl<'a> Hardware<'a> {
                 tracing::warn!("falling back to the CPU: {error}");
             }
         };
+        if args.readings.is_some() {
+            hardware.check_room(&plan)?;
+        }
         hardware.log_placement(&plan);
         hardware.log_expert_flags(&plan);
         hardware.warn_of_assumptions(&plan);
@@ -97,7 +117,7 @@ impl<'a> Hardware<'a> {
         Ok(stages)
     }
 
-    fn find(args: &ModelArgs, model: &'a ModelFile, may_assume_card: bool) -> Result<Self, String> {
+    fn find(args: &ModelArgs, model: &'a ModelFile, purpose: Purpose) -> Result<Self, Box<dyn Error>> {
         let ModelFile { gguf, draft, spec, flags, .. } = model;
         let recurrent = spec.recurrent_layers() + spec.draft().map_or(0, Spec::recurrent_layers);
         let facts = ModelFacts {
@@ -121,22 +141,42 @@ impl<'a> Hardware<'a> {
         };
         let backends =
             CpuBackends::new(args.threads.unwrap_or_else(default_threads), checked_tier(args.cpu_tier, spec)?);
+        let earlier = args.readings.as_ref();
         // The host is measured before a card's driver has taken any of it.
-        let host = CpuDevice::new(spec, backends.clone(), flags.assume_host_memory.or(flags.assume_memory))?;
-        let found = match (&args.device, flags.gpu_layers) {
+        let host = CpuDevice::new(spec, backends.clone(), flags.assume_host_memory.or(flags.assume_memory), earlier)?;
+        let may_assume_card = purpose == Purpose::Estimate { describes_a_card: true };
+        let mut found = match (&args.device, flags.gpu_layers) {
             (DeviceKind::Cpu, _) => Err(NoGpu::Absent("--device cpu".into())),
             (_, GpuLayers::Last(0)) => Err(NoGpu::Absent("--gpu-layers 0".into())),
             _ => {
-                CudaDevice::find(spec, &backends, if let DeviceKind::Cuda(names) = &args.device { names } else { &[] })
+                let only = if let DeviceKind::Cuda(names) = &args.device { &names[..] } else { &[] };
+                CudaDevice::find(spec, &backends, only, earlier)
                     .or_else(|error| may_assume_card.then(|| vec![CudaDevice::assumed(spec, &backends)]).ok_or(error))
             }
         };
+        if let (Ok(cards), Some(_), Purpose::Run) = (&mut found, earlier, purpose) {
+            CudaDevice::reopen(cards).map_err(|cause| MemoryGone(cause.to_string()))?;
+        }
         let mut hardware = Self { model, facts, host, cards: Vec::new(), no_cards: NoGpu::Absent(String::new()) };
         match found {
             Ok(cards) => hardware.cards.extend(cards.into_iter().map(|card| Box::new(card) as Box<dyn Device>)),
             Err(cause) => hardware.give_up_cards(cause)?,
         }
         Ok(hardware)
+    }
+
+    /// For a plan that is made on earlier readings.
+    fn check_room(&self, plan: &Plan) -> Result<(), MemoryGone> {
+        let cards = plan.offloads.iter().map(|offload| self.cards[offload.card].free_bytes());
+        for ((device, claim), free) in plan.devices.iter().zip(plan.claims()).zip(cards.chain([self.host.free_bytes()]))
+        {
+            let free = free + if device.name == plan.host().name { self.facts.bytes_in_memory } else { 0 };
+            if claim.bytes > free && device.measured_by.assuming_flag().is_none() {
+                let (name, needed, free) = (&device.name, size(claim.bytes), size(free));
+                return Err(MemoryGone(format!("it needs {needed} on {name}, and only {free} is free now")));
+            }
+        }
+        Ok(())
     }
 
     fn give_up_cards(&mut self, cause: NoGpu) -> Result<(), String> {

@@ -41,6 +41,9 @@ pub(super) struct Log {
 }
 
 impl LogArgs {
+    /// A child's supervisor reads its log, and writes it as the flags say.
+    pub const OF_CHILD: LogArgs = LogArgs { log_format: LogFormat::Json, log_file: None };
+
     /// Only a server that has its port writes to the file, and prefers dropping a line to waiting.
     pub fn start(&self, is_serving: bool) -> Result<Log, String> {
         #[cfg(unix)]

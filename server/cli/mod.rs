@@ -4,21 +4,26 @@
 mod audit;
 mod bench;
 mod check_gpu;
+mod child;
 mod embedding;
 mod experts;
 mod hardware;
 mod inspect;
 mod key_override;
+mod list;
 mod llama;
 mod log;
 mod model;
 mod perplexity;
 mod plan;
 mod pull;
+mod rm;
+mod run;
 mod runner;
 mod sampling;
 mod serve;
 mod setup;
+mod several;
 mod speculation;
 mod synth;
 mod tokenize;
@@ -35,11 +40,13 @@ use clap_complete::Shell;
 
 use crate::allowance::heap;
 use crate::signals;
+use crate::supervisor::protocol::CHILD_COMMAND;
 
 const EXAMPLES: &str = "\
 Examples:
   candor serve --model hf:HuggingFaceTB/SmolLM2-135M-Instruct
-  candor serve --model ollama:qwen3:8b --port 11434
+  candor serve --port 11434                   (every model of Ollama's, in its place)
+  candor run qwen3:8b
   candor plan --model model.gguf --assume-memory 24GiB
   candor audit localhost:11434
   candor -m model.gguf -c 0 -ngl 99 -fa on    (llama-server's flags need no command)";
@@ -53,9 +60,15 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Serve a model over HTTP
+    /// Serve a model over HTTP or, without --model, all that are on this machine
+    #[command(mut_arg("model", |model| model.required(false)))]
     #[command(after_help = "llama-server's flags and LLAMA_ARG_* variables are taken too: see docs/switching.md.")]
-    Serve(serve::ServeArgs),
+    Serve(several::SeveralArgs),
+    /// Chat with a model in the terminal
+    Run(run::RunArgs),
+    /// Show the models that `serve` has without --model, and the window that each would get
+    #[command(mut_arg("model", |model| model.required(false).hide(true)))]
+    List(list::ListArgs),
     /// Show the window that `serve` would choose with the same flags, without loading the weights
     Plan(plan::PlanArgs),
     /// Measure the window that any server really gives, and what it does with a longer prompt
@@ -63,6 +76,8 @@ enum Command {
     Audit(audit::AuditArgs),
     /// Download a hub model, and print where its file is
     Pull(pull::PullArgs),
+    /// Delete what `pull` or `serve` has downloaded of a hub model
+    Rm(rm::RmArgs),
     /// Show and explain the context and RoPE keys of any GGUF file
     Inspect(inspect::InspectArgs),
     /// Count the tokens of standard input
@@ -77,6 +92,9 @@ enum Command {
     CheckGpu,
     /// Print a script that makes a shell complete candor's commands and flags
     Completions { shell: Shell },
+    /// Do what a supervisor says on standard input. The name is for lists of processes
+    #[command(hide = true, name = CHILD_COMMAND)]
+    Child { name: String },
 }
 
 /// Runs the command that the process's arguments name. A refusal is one message on standard error, and under `--json`
@@ -104,9 +122,13 @@ pub fn run() -> ExitCode {
 fn start(started_log: &mut Option<log::Log>) -> Result<ExitCode, Box<dyn Error>> {
     let variables = env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
     let translation = llama::translate(env::args_os().collect(), &variables.collect())?;
-    let command = Cli::try_parse_from(&translation.args)?.command;
-    let (log, listener) = match &command {
-        Command::Serve(serve) => (&serve.log, Some(serve.api.bind())),
+    let mut command = Cli::try_parse_from(&translation.args)?.command;
+    let (log, listener) = match &mut command {
+        Command::Child { .. } => return child::run(started_log),
+        Command::Serve(args) => {
+            let listener = args.bind();
+            (&args.serve.log, Some(listener))
+        }
         Command::Plan(plan) => (&plan.serve.log, None),
         _ => (&log::LogArgs::default(), None),
     };
@@ -118,7 +140,11 @@ fn start(started_log: &mut Option<log::Log>) -> Result<ExitCode, Box<dyn Error>>
     *started_log = Some(log.start(matches!(listener, Some(Ok(_))))?);
     translation.notes.iter().for_each(|note| tracing::info!("{note}"));
     let done = match command {
-        Command::Serve(args) => serve::run(args, listener.expect("a server binds")?),
+        Command::Serve(args) => several::run(args, &translation.args, listener.expect("a server binds")?),
+        Command::Run(args) => run::run(args),
+        Command::List(args) => list::run(args, &translation.args),
+        Command::Rm(args) => rm::run(args),
+        Command::Child { .. } => unreachable!("it has run"),
         Command::Plan(args) => plan::run(args),
         Command::Audit(args) => return audit::run(args),
         Command::Pull(args) => pull::run(args),
@@ -150,6 +176,15 @@ fn second_run(args: &[OsString], more: Vec<String>) -> Result<model::ModelArgs, 
     }
 }
 
+/// Reads flags of `serve` that are in candor's words.
+fn serve_args(flags: &[impl AsRef<str>]) -> Result<serve::ServeArgs, String> {
+    match Cli::try_parse_from(["candor", "serve"].into_iter().chain(flags.iter().map(AsRef::as_ref))) {
+        Ok(Cli { command: Command::Serve(args) }) => Ok(args.serve),
+        Ok(_) => unreachable!("the command is the same"),
+        Err(error) => Err(complaint(&error)),
+    }
+}
+
 /// What clap has found wrong, without its account of the usage.
 fn complaint(error: &clap::Error) -> String {
     let text = error.to_string();
@@ -158,10 +193,7 @@ fn complaint(error: &clap::Error) -> String {
 
 #[cfg(any(test, fuzzing))]
 pub(crate) fn serve_without_a_log(flags: &[&str], listener: std::net::TcpListener) -> Result<(), Box<dyn Error>> {
-    let Command::Serve(args) = Cli::try_parse_from([&["candor", "serve"], flags].concat())?.command else {
-        unreachable!()
-    };
-    serve::run(args, listener)
+    serve::run(serve_args(flags)?, listener)
 }
 
 #[test]

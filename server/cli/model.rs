@@ -17,8 +17,10 @@ use super::hardware::Hardware;
 use super::key_override::KeyOverride;
 use super::speculation::{DraftReading, Opener, SpeculationArgs, WITHOUT_LAYER};
 use super::window::{self, Asked, context, tokens};
+use crate::device::Readings;
 use crate::engine::Speculation;
 use crate::plan::{Context, GpuLayers, PlanFlags};
+use crate::supervisor::Budget;
 
 const USUAL_PARALLEL: usize = 4;
 
@@ -26,11 +28,14 @@ const USUAL_PARALLEL: usize = 4;
 #[group(skip)]
 pub(super) struct ModelArgs {
     /// A GGUF file or any shard of one, a folder of safetensors, hf:ORG/REPO[@REVISION][:QUANT], or ollama:NAME[:TAG]
-    #[arg(short, long)]
-    model: String,
+    #[arg(short, long, required = true)]
+    pub model: Option<String>,
+    /// A supervisor's, in place of a measurement.
+    #[arg(skip)]
+    pub readings: Option<Readings>,
     /// Use only the cached files of a hub model
     #[arg(long)]
-    offline: bool,
+    pub offline: bool,
     /// Give a key of the file another value, such as llama.context_length=int:8192. May be repeated
     #[arg(long, value_name = "KEY=TYPE:VALUE", value_delimiter = ',', value_parser = KeyOverride::parse)]
     override_kv: Vec<KeyOverride>,
@@ -143,6 +148,18 @@ impl ModelFile {
 }
 
 impl ModelArgs {
+    /// Only `serve` may be without one, and then it loads none itself.
+    fn source(&self) -> &str {
+        self.model.as_deref().unwrap_or_default()
+    }
+
+    pub fn budget(&self) -> Budget {
+        let [limit, assumed, assumed_host] =
+            [self.memory_limit, self.assume_memory, self.assume_host_memory].map(|size| size.map(|size| size.0));
+        let uses_cards = !matches!(self.device, DeviceKind::Cpu) && self.gpu_layers != GpuLayers::Last(0);
+        Budget { limit, assumed, assumed_host, uses_cards }
+    }
+
     /// The model, without the weights if they have yet to be downloaded.
     pub fn preview(&self, speculation: &SpeculationArgs) -> Result<ModelFile, Box<dyn Error>> {
         let (source, asked) = self.resolve()?;
@@ -154,9 +171,11 @@ impl ModelArgs {
     pub fn open(&self) -> Result<ModelFile, Box<dyn Error>> {
         let file = self.open_with(None)?;
         if file.spec.embedder().is_some() {
-            return Err(
-                format!("{} is an embedding model, and this command is for those that write text", self.model).into()
-            );
+            return Err(format!(
+                "{} is an embedding model, and this command is for those that write text",
+                self.source()
+            )
+            .into());
         }
         Ok(file)
     }
@@ -184,7 +203,7 @@ impl ModelArgs {
         open: Opener,
     ) -> Result<ModelFile, Box<dyn Error>> {
         let reading =
-            DraftReading { open, offline: self.offline, model: &self.model, rope: self.rope(file.flags.context) };
+            DraftReading { open, offline: self.offline, model: self.source(), rope: self.rope(file.flags.context) };
         let Some(speculation) = speculation.filter(|_| file.spec.embedder().is_none()) else { return Ok(file) };
         speculation.apply(&mut file, &reading)?;
         // A window that was asked for comes before a prediction layer that was not.
@@ -207,7 +226,7 @@ impl ModelArgs {
                         weights stay in memory; drop --memory-limit and limit the process's cgroup instead"
                 .into());
         }
-        let source = source::resolve(&self.model, self.offline)?;
+        let source = source::resolve(self.source(), self.offline)?;
         let flag = self.ctx.or(self.ctx_size).map(|context| Asked {
             context,
             is_total: self.ctx.is_none(),
@@ -225,7 +244,7 @@ impl ModelArgs {
             (context, spec) = (share, Spec::read(&gguf, &self.rope(share))?);
         }
         self.embedding.check(&spec)?;
-        if spec.embedder().is_some() {
+        if spec.embedder().is_some() || self.readings.is_some() {
             context = asked.within(spec.scaled_context()).unwrap_or(context);
         }
         let expert_rules = self.experts.resolve(gguf.tensors().iter().map(|tensor| tensor.name.as_str()))?;
@@ -239,6 +258,7 @@ impl ModelArgs {
             parallel: self.parallel.unwrap_or(USUAL_PARALLEL),
             speculation: Speculation::OFF,
             page_weights: self.page_weights,
+            has_neighbours: self.readings.is_some() && self.parallel.is_none(),
             memory_limit: self.memory_limit.map(|size| size.0),
             assume_memory: self.assume_memory.map(|size| size.0),
             assume_host_memory: self.assume_host_memory.map(|size| size.0),

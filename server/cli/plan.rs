@@ -3,10 +3,10 @@
 use std::error::Error;
 use std::io::{self, Write};
 
-use candor_models::tokenizer::Tokenizer;
-
 use super::hardware::Hardware;
-use super::serve::ServeArgs;
+use super::serve::{ServeArgs, planned};
+use crate::plan::Plan;
+use crate::supervisor::protocol::Description;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -19,12 +19,14 @@ pub(super) struct PlanArgs {
 }
 
 pub(super) fn run(PlanArgs { json, serve }: PlanArgs) -> Result<(), Box<dyn Error>> {
-    let model = serve.model.preview(&serve.speculation)?;
-    let (plan, metadata) = (Hardware::estimate(&serve.model, &model)?, model.gguf.metadata());
-    if plan.embedder.is_none() {
-        serve.sampling.resolve(metadata, &model.source.stored.unwrap_or_default())?;
-    }
-    serve.api.check_formats(&plan, metadata, Tokenizer::new(metadata)?)?;
+    let (plan, _) = describe(serve)?;
     let text = if json { serde_json::to_string_pretty(&plan)? } else { plan.to_string() };
     Ok(writeln!(io::stdout(), "{text}")?)
+}
+
+pub(super) fn describe(args: ServeArgs) -> Result<(Plan, Description), Box<dyn Error>> {
+    let file = args.model.preview(&args.speculation)?;
+    let plan = Hardware::estimate(&args.model, &file)?;
+    let (planned, _) = planned(file, plan.clone(), &args.sampling)?;
+    Ok((plan, args.api.describe(planned)?))
 }

@@ -4,16 +4,16 @@ use std::error::Error;
 use std::net::TcpListener;
 use std::sync::Arc;
 
-use candor_models::Model;
 use candor_models::source::Resolved;
 use candor_models::tokenizer::Tokenizer;
+use candor_models::{Model, Spec};
 
 use super::hardware::Hardware;
 use super::log::LogArgs;
 use super::model::{ModelArgs, ModelFile};
 use super::sampling::SamplingArgs;
 use super::speculation::SpeculationArgs;
-use crate::api::{self, ApiArgs, LoadedModel, WeightsSummary};
+use crate::api::{self, ApiArgs, LoadedModel, PlannedModel, WeightsSummary};
 use crate::engine::{Engine, Sampling};
 use crate::plan::{LimitedBy, Plan};
 
@@ -36,7 +36,21 @@ pub(super) fn run(args: ServeArgs, listener: TcpListener) -> Result<(), Box<dyn 
     api::serve(args.api, listener, move || load(&args.model, &args.sampling, &args.speculation))
 }
 
-fn load(
+/// Also gives the spec, which is all that is left of the file.
+pub(super) fn planned(
+    file: ModelFile,
+    plan: Plan,
+    sampling: &SamplingArgs,
+) -> Result<(PlannedModel, Spec), Box<dyn Error>> {
+    let ModelFile { source: Resolved { name, stored, .. }, gguf, spec, .. } = file;
+    let path = gguf.path().to_owned();
+    let (metadata, weights, stored) = (gguf.metadata().clone(), WeightsSummary::of(&gguf), stored.unwrap_or_default());
+    let sampling = if plan.embedder.is_some() { Sampling::default() } else { sampling.resolve(&metadata, &stored)? };
+    let tokenizer = Arc::new(Tokenizer::new(&metadata)?);
+    Ok((PlannedModel { name, path, plan, tokenizer, metadata, weights, sampling, stored }, spec))
+}
+
+pub(super) fn load(
     args: &ModelArgs,
     sampling: &SamplingArgs,
     speculation: &SpeculationArgs,
@@ -46,17 +60,14 @@ fn load(
     let (hardware, plan) = Hardware::measure(args, &file)?;
     log_decision(&plan);
     let stages = hardware.open(&plan, plan.pool_sizes.groups.iter().map(|group| group.pages).collect())?;
-    let ModelFile { source: Resolved { name, stored, .. }, gguf, spec, flags, .. } = file;
-    let path = gguf.path().to_owned();
-    let (metadata, weights, stored) = (gguf.metadata().clone(), WeightsSummary::of(&gguf), stored.unwrap_or_default());
-    let sampling = if plan.embedder.is_some() { Sampling::default() } else { sampling.resolve(&metadata, &stored)? };
+    let speculation = file.flags.speculation;
+    let (planned, spec) = planned(file, plan, sampling)?;
 
-    let embeddings = spec.vocab();
-    let (tokenizer, model) = (Arc::new(Tokenizer::new(&metadata)?), Model::new(spec, stages)?);
+    let vocabulary = planned.tokenizer.len().min(spec.vocab());
+    let model = Model::new(spec, stages)?;
     files.check()?;
-    let engine = Engine::start(model, files.clone(), tokenizer.clone(), &plan, flags.speculation)?;
-    let vocabulary = tokenizer.len().min(embeddings);
-    Ok(LoadedModel { name, path, files, plan, engine, tokenizer, vocabulary, metadata, weights, sampling, stored })
+    let engine = Engine::start(model, files.clone(), planned.tokenizer.clone(), &planned.plan, speculation)?;
+    Ok(LoadedModel { planned, files, engine, vocabulary })
 }
 
 /// The plan, and then the same in the lines that llama-server's scripts look for.

@@ -12,7 +12,7 @@ use candor_kernels::{
 use candor_models::{LoadedStage, ModelError, Spec};
 use sysinfo::{CpuRefreshKind, RefreshKind, System};
 
-use super::{Assignment, Device, Footprint, MeasuredBy, Memory, cgroup};
+use super::{Assignment, Device, Footprint, MeasuredBy, Memory, Readings, cgroup};
 
 /// The CPU kernels gain nothing from a larger batch.
 const BATCH_TOKENS: usize = 512;
@@ -44,30 +44,39 @@ pub(crate) struct CpuDevice<'a> {
     spec: &'a Spec,
     pub(crate) backends: CpuBackends,
     memory: Memory,
+    free_bytes: u64,
     /// That of a back end which runs the experts of any of a card's layers.
     experts_layout: BackendLayout,
 }
 
+/// `assumed` stands in on a system whose memory cannot be measured.
+pub(super) fn measure(assumed: Option<u64>) -> Result<Memory, String> {
+    let bytes = match sysinfo::System::new() {
+        Ok(mut system) => {
+            system.refresh_memory();
+            system.available_memory()
+        }
+        Err(cause) => assumed
+            .ok_or(format!("cannot measure the available memory ({cause}); state it with --assume-host-memory"))?,
+    };
+    let headroom = cgroup::headroom(Path::new("/")).unwrap_or_else(|cgroup::HiddenCgroup| {
+        tracing::warn!("this process's cgroup is not mounted here. If it limits memory, say so with --memory-limit");
+        None
+    });
+    Ok(Memory { bytes, measured_by: MeasuredBy::System }.capped(headroom, MeasuredBy::Cgroup))
+}
+
 impl<'a> CpuDevice<'a> {
-    /// `assumed` stands in on a system whose memory cannot be measured.
-    pub(crate) fn new(spec: &'a Spec, backends: CpuBackends, assumed: Option<u64>) -> Result<Self, String> {
-        let bytes = match sysinfo::System::new() {
-            Ok(mut system) => {
-                system.refresh_memory();
-                system.available_memory()
-            }
-            Err(cause) => assumed
-                .ok_or(format!("cannot measure the available memory ({cause}); state it with --assume-host-memory"))?,
-        };
-        let system = Memory { bytes, measured_by: MeasuredBy::System };
-        let headroom = cgroup::headroom(Path::new("/")).unwrap_or_else(|cgroup::HiddenCgroup| {
-            tracing::warn!(
-                "this process's cgroup is not mounted here. If it limits memory, say so with --memory-limit"
-            );
-            None
-        });
+    pub(crate) fn new(
+        spec: &'a Spec,
+        backends: CpuBackends,
+        assumed: Option<u64>,
+        earlier: Option<&Readings>,
+    ) -> Result<Self, String> {
+        let now = measure(assumed)?;
         let experts_layout = cuda::host_experts_layout(&spec.stage(0..spec.layer_count()).needs.layout);
-        Ok(Self { spec, backends, memory: system.capped(headroom, MeasuredBy::Cgroup), experts_layout })
+        let memory = earlier.map_or(now, |readings| readings.host);
+        Ok(Self { spec, backends, memory, free_bytes: now.bytes, experts_layout })
     }
 }
 
@@ -83,6 +92,10 @@ impl Device for CpuDevice<'_> {
 
     fn memory(&self) -> Memory {
         self.memory
+    }
+
+    fn free_bytes(&self) -> u64 {
+        self.free_bytes
     }
 
     fn batch_tokens(&self) -> usize {

@@ -7,9 +7,10 @@ use bytesize::ByteSize;
 use candor_kernels::cuda::{self, FEW_ROWS, Gpu, GpuWeights, HostExperts, NoGpu};
 use candor_kernels::{Allocation, DeviceError, KvType, Limits, Mlp, WeightSet};
 use candor_models::{LoadedStage, ModelError, Spec};
+use serde::{Deserialize, Serialize};
 
 use super::margin::Margin;
-use super::{Assignment, CpuBackends, Device, Footprint, MeasuredBy, Memory};
+use super::{Assignment, CpuBackends, Device, Footprint, MeasuredBy, Memory, Readings};
 
 /// A card decodes each matrix once for a pass, so it gains from a larger batch than the CPU.
 const BATCH_TOKENS: usize = 1024;
@@ -28,9 +29,10 @@ const HOST_BYTES: u64 = 512 << 20;
 pub(crate) struct CudaDevice<'a> {
     spec: &'a Spec,
     name: String,
-    /// None for a card of another machine, which can only be planned for.
+    /// None for a card that is not open, or of another machine, which can only be planned for.
     gpu: Option<Gpu>,
     memory: Memory,
+    free_bytes: u64,
     /// What the context, the kernels, graphs and any cuBLAS take.
     overhead_bytes: u64,
     estimated: bool,
@@ -43,41 +45,95 @@ pub(crate) struct CudaDevice<'a> {
     loaded: Option<(Assignment, GpuWeights)>,
 }
 
+/// A card as it was found.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct CardReading {
+    pub name: String,
+    /// What is free, and what the context is taken to have.
+    pub memory: Memory,
+    context_bytes: u64,
+    margin: Margin,
+}
+
+/// `only` has the names of the cards that may be used, or none for all.
+fn allowed<T>(mut cards: Vec<T>, only: &[String], name: impl Fn(&T) -> String) -> Result<Vec<T>, NoGpu> {
+    let names = Vec::from_iter(cards.iter().map(|card| name(card).to_uppercase()));
+    if let Some(absent) = only.iter().find(|name| !names.contains(name)) {
+        return Err(NoGpu::Absent(format!("there is no {absent} among {}", names.join(", "))));
+    }
+    cards.retain(|card| only.is_empty() || only.contains(&name(card).to_uppercase()));
+    Ok(cards)
+}
+
+fn free_and_total(gpu: &Gpu) -> Result<(u64, u64), NoGpu> {
+    gpu.memory().map_err(|error| NoGpu::Unusable(format!("{error}; check the card with nvidia-smi")))
+}
+
+pub(super) fn read_cards(only: &[String]) -> Result<Vec<(CardReading, Gpu)>, NoGpu> {
+    let read = |gpu: Gpu| {
+        let (free, total) = free_and_total(&gpu)?;
+        let [shown_free, shown_total] = [free, total].map(|bytes| ByteSize(bytes).display().iec());
+        tracing::info!("{gpu}, {shown_free} free of {shown_total}");
+        let used = total.saturating_sub(free);
+        let context_bytes = CONTEXT_BYTES.min(used);
+        // An integrated GPU's desktop is among the host's other programs.
+        let margin = match gpu.is_integrated() {
+            true => Margin::default(),
+            false => Margin { drives_display: gpu.drives_display(), others_bytes: used - context_bytes },
+        };
+        tracing::info!("{}: {margin}", gpu.name());
+        let measured_by = if gpu.is_integrated() { MeasuredBy::Shared } else { MeasuredBy::Driver };
+        let memory = Memory { bytes: free + context_bytes, measured_by };
+        Ok((CardReading { name: gpu.name(), memory, context_bytes, margin }, gpu))
+    };
+    allowed(cuda::gpus()?, only, Gpu::name)?.into_iter().map(read).collect()
+}
+
 impl<'a> CudaDevice<'a> {
-    /// The cards that work, the one with the most free memory first, or else why there is none.
-    pub(crate) fn find(spec: &'a Spec, host: &CpuBackends, only: &[String]) -> Result<Vec<Self>, NoGpu> {
-        let (mut gpus, mut found) = (cuda::gpus()?, Vec::new());
-        let names = Vec::from_iter(gpus.iter().map(|gpu| gpu.name().to_uppercase()));
-        if let Some(absent) = only.iter().find(|name| !names.contains(name)) {
-            return Err(NoGpu::Absent(format!("there is no {absent} among {}", names.join(", "))));
-        }
-        let mut names = names.iter();
-        gpus.retain(|_| names.next().is_some_and(|name| only.is_empty() || only.contains(name)));
-        for gpu in gpus {
-            let (free, total) =
-                gpu.memory().map_err(|error| NoGpu::Unusable(format!("{error}; check the card with nvidia-smi")))?;
-            let [shown_free, shown_total] = [free, total].map(|bytes| ByteSize(bytes).display().iec());
-            tracing::info!("{gpu}, {shown_free} free of {shown_total}");
-            let used = total.saturating_sub(free);
-            let context = CONTEXT_BYTES.min(used);
-            // An integrated GPU's desktop is among the host's other programs.
-            let margin = match gpu.is_integrated() {
-                true => Margin::default(),
-                false => Margin { drives_display: gpu.drives_display(), others_bytes: used - context },
-            };
-            tracing::info!("{}: {margin}", gpu.name());
-            let measured_by = if gpu.is_integrated() { MeasuredBy::Shared } else { MeasuredBy::Driver };
-            let (name, memory) = (gpu.name(), Memory { bytes: free + context, measured_by });
-            let overhead_bytes = context + ESTIMATED_BYTES;
-            found.push((
-                free,
-                Self { name, gpu: Some(gpu), memory, overhead_bytes, margin, ..Self::assumed(spec, host) },
-            ));
-        }
-        found.sort_by_key(|(free, card)| (card.memory.is_shared(), Reverse(*free)));
+    /// The cards that work, the one with the most free memory first, or else why there is none. Those of `earlier`
+    /// readings are not open.
+    pub(crate) fn find(
+        spec: &'a Spec,
+        host: &CpuBackends,
+        only: &[String],
+        earlier: Option<&Readings>,
+    ) -> Result<Vec<Self>, NoGpu> {
+        let mut found: Vec<_> = match earlier {
+            Some(readings) => {
+                let cards = allowed(readings.found_cards()?, only, |card| card.name.clone())?;
+                cards.into_iter().map(|reading| (reading, None)).collect()
+            }
+            None => read_cards(only)?.into_iter().map(|(reading, gpu)| (reading, Some(gpu))).collect(),
+        };
+        found.sort_by_key(|(card, _)| (card.memory.is_shared(), Reverse(card.memory.bytes - card.context_bytes)));
         // An integrated GPU is slower than any other, so it is used only if it is the only kind.
-        found.truncate(found.iter().filter(|(_, card)| !card.memory.is_shared()).count().max(1));
-        Ok(found.into_iter().map(|(_, card)| card).collect())
+        found.truncate(found.iter().filter(|(card, _)| !card.memory.is_shared()).count().max(1));
+        let device = |(CardReading { name, memory, context_bytes, margin }, gpu)| Self {
+            name,
+            gpu,
+            memory,
+            free_bytes: memory.bytes,
+            overhead_bytes: context_bytes + ESTIMATED_BYTES,
+            margin,
+            ..Self::assumed(spec, host)
+        };
+        Ok(found.into_iter().map(device).collect())
+    }
+
+    /// Opens the cards of earlier readings, and notes what other models have left free on them.
+    pub(crate) fn reopen(cards: &mut [Self]) -> Result<(), NoGpu> {
+        let gpus = cuda::gpus()?;
+        for card in cards {
+            let gpu = gpus.iter().find(|gpu| gpu.name() == card.name);
+            let gpu = gpu
+                .ok_or_else(|| NoGpu::Unusable(format!("{} cannot be opened; check it with nvidia-smi", card.name)))?;
+            tracing::info!("{gpu}");
+            if !card.memory.is_shared() {
+                card.free_bytes = free_and_total(gpu)?.0 + (card.overhead_bytes - ESTIMATED_BYTES);
+            }
+            card.gpu = Some(gpu.clone());
+        }
+        Ok(())
     }
 
     /// A card that is not here, whose memory a flag gives.
@@ -90,6 +146,7 @@ impl<'a> CudaDevice<'a> {
             name: "cuda0".into(),
             gpu: None,
             memory: Memory { bytes: 0, measured_by: MeasuredBy::Driver },
+            free_bytes: 0,
             overhead_bytes: CONTEXT_BYTES + ESTIMATED_BYTES,
             estimated: true,
             margin: Margin::default(),
@@ -116,7 +173,7 @@ impl<'a> CudaDevice<'a> {
     fn measured(&mut self, accounted_bytes: u64) {
         if !self.memory.is_shared() {
             let earlier = if self.estimated { 0 } else { self.overhead_bytes };
-            self.overhead_bytes = self.memory.bytes.saturating_sub(accounted_bytes).max(earlier);
+            self.overhead_bytes = self.free_bytes.saturating_sub(accounted_bytes).max(earlier);
             self.estimated = false;
         }
     }
@@ -133,6 +190,10 @@ impl Device for CudaDevice<'_> {
 
     fn memory(&self) -> Memory {
         self.memory
+    }
+
+    fn free_bytes(&self) -> u64 {
+        self.free_bytes
     }
 
     fn batch_tokens(&self) -> usize {

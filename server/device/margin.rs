@@ -12,7 +12,7 @@ const DISPLAY_BYTES: u64 = 512 << 20;
 const MOST_BYTES: u64 = 1 << 30;
 
 /// The signs that a card is not candor's alone.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
 pub(super) struct Margin {
     pub drives_display: bool,
     /// What other programs held when the card was found. They are given room to grow by half.

@@ -8,6 +8,7 @@ mod cpu;
 mod cuda;
 mod margin;
 mod memory;
+mod readings;
 
 use std::ops::Range;
 
@@ -17,6 +18,7 @@ use candor_models::{CacheGroup, LoadedStage, ModelError};
 pub(crate) use cpu::{CpuBackends, CpuDevice};
 pub(crate) use cuda::CudaDevice;
 pub(crate) use memory::{MeasuredBy, Memory};
+pub(crate) use readings::Readings;
 
 /// The methods that take `&self` measure nothing and change nothing, which keeps the plan a pure function.
 pub(crate) trait Device {
@@ -26,8 +28,13 @@ pub(crate) trait Device {
     /// What its maker calls it.
     fn product(&self) -> String;
 
-    /// What was free for this process when the device was found.
+    /// What a plan may count on: what was free when the device was found, or in a supervisor's [`Readings`].
     fn memory(&self) -> Memory;
+
+    /// What was free when the device was found, whatever the plan counts on.
+    fn free_bytes(&self) -> u64 {
+        self.memory().bytes
+    }
 
     /// The most tokens in one forward pass that it gains from.
     fn batch_tokens(&self) -> usize;

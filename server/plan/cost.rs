@@ -25,8 +25,8 @@ const BOOKKEEPING_BYTES_PER_TOKEN: u64 = 32;
 const REQUEST_BYTES: u64 = 24 << 20;
 const REQUEST_BYTES_PER_TOKEN: (u64, u64) = (192, 1024);
 
-/// Requests may also use memory that the plan leaves free, until they have this much.
-const AMPLE_REQUEST_BYTES: u64 = 1 << 30;
+/// Requests may also use memory that the plan leaves free, until they have this much: alone, and beside other models.
+const AMPLE_REQUEST_BYTES: [u64; 2] = [1 << 30, 256 << 20];
 
 /// The kernel's page tables take 1/512 of what they map, and are charged to the cgroup.
 const PAGE_TABLE_SHARE: u64 = 512;
@@ -216,7 +216,7 @@ impl Planner<'_> {
         draft.map_or(0, |_| times(rows, self.model.hidden_bytes))
     }
 
-    fn reserved_for_requests(&self, window: usize) -> u64 {
+    pub(super) fn reserved_for_requests(&self, window: usize) -> u64 {
         let (least, most) = REQUEST_BYTES_PER_TOKEN;
         sum([REQUEST_BYTES, times(window, (self.bytes_per_token() / 16).clamp(least, most))])
     }
@@ -224,7 +224,7 @@ impl Planner<'_> {
     /// What requests may use, on a host that fits.
     pub(super) fn request_bytes(&self, host: &DevicePlan, window: usize) -> u64 {
         let reserved = self.reserved_for_requests(window);
-        (reserved + host.free_bytes()).min(AMPLE_REQUEST_BYTES).max(reserved)
+        (reserved + host.free_bytes()).min(AMPLE_REQUEST_BYTES[usize::from(self.flags.has_neighbours)]).max(reserved)
     }
 }
 

@@ -52,6 +52,9 @@ pub(crate) struct Plan {
     /// What the bodies of requests and their replies may take together.
     #[serde(skip)]
     pub request_bytes: u64,
+    /// The part of that which is in the host's reserve.
+    #[serde(skip)]
+    pub(super) reserved_request_bytes: u64,
 }
 
 /// The experts that are on the host although their layers are on cards.
@@ -155,6 +158,7 @@ impl Planner<'_> {
             prefill_beside_decodes: self.prefill_beside_decodes(split),
             packed_tokens: self.is_encoder().then(|| self.limits(offloaded).batch_tokens),
             request_bytes: self.request_bytes(&devices[offloads.len()], window),
+            reserved_request_bytes: self.reserved_for_requests(window),
             devices,
             offloads,
         }
@@ -223,6 +227,6 @@ impl Planner<'_> {
     }
 }
 
-pub(super) fn size(bytes: u64) -> String {
+pub(crate) fn size(bytes: u64) -> String {
     format!("{:.2}", ByteSize(bytes).display().iec())
 }

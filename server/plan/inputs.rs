@@ -61,6 +61,8 @@ pub(crate) struct PlanFlags {
     pub speculation: Speculation,
     /// Whether weights may be left on disk, to be read each time that they are used.
     pub page_weights: bool,
+    /// Whether other models may want the memory that the window does not need.
+    pub has_neighbours: bool,
     pub memory_limit: Option<u64>,
     pub assume_memory: Option<u64>,
     pub assume_host_memory: Option<u64>,

@@ -6,6 +6,7 @@
 //! shares the rest among cards, and `cost` adds up a device's memory. `remedies` runs the same planner under other
 //! flags, so a remedy gives the window that it names.
 
+mod claims;
 mod cost;
 mod decision;
 mod inputs;
@@ -17,5 +18,6 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use decision::{LimitedBy, Plan};
+pub(crate) use claims::Claim;
+pub(crate) use decision::{LimitedBy, Plan, Refusal, size};
 pub(crate) use inputs::{Context, DraftFacts, ExpertsOn, GpuLayers, LayerKinds, ModelFacts, PlanFlags, Planner};

@@ -8,6 +8,7 @@ use std::ops::Range;
 use candor_kernels::PAGE_TOKENS;
 
 use super::inputs::{PACKED_INPUTS, Planner};
+use super::planner::SECURED_WINDOW;
 use super::split::Split;
 use crate::device::Assignment;
 
@@ -91,6 +92,9 @@ impl Planner<'_> {
     pub(super) fn most_pages(&self, window: usize) -> usize {
         match self.model.embedder {
             Some(_) => pages(window) + PACKED_INPUTS,
+            None if self.flags.has_neighbours => {
+                pages(window).saturating_mul(self.flags.parallel).min(pages(window.max(SECURED_WINDOW)))
+            }
             None => pages(window).saturating_mul(self.flags.parallel),
         }
     }

@@ -11,7 +11,7 @@ use super::placement::largest_in_pages;
 use super::split::Split;
 
 /// An agent's first request alone takes up to 14,000 tokens.
-const SECURED_WINDOW: usize = 32_768;
+pub(super) const SECURED_WINDOW: usize = 32_768;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Solution {

@@ -8,6 +8,7 @@ mod embeddings;
 mod launches;
 mod placement;
 mod planted;
+mod several;
 mod speculation;
 
 use std::fs;

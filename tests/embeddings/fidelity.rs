@@ -5,6 +5,8 @@ use std::path::Path;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use candle_core::quantized::gguf_file::Content;
+use candle_core::quantized::{GgmlDType, QTensor};
 use candle_core::{DType, Device, Tensor};
 use candle_nn::VarBuilder;
 use candle_transformers::models::{nomic_bert, xlm_roberta};
@@ -74,7 +76,48 @@ pub fn agree(name: &str, server: &Server, case: &Value, Tolerance(cosine, distan
 fn the_files_of_llama_cpp_and_their_checkpoints_agree_with_transformers() {
     for name in CASES {
         agree(name, &Server::start(&gguf(name), &[]), &expected(name), UNROUNDED);
-        agree(name, &convert_and_serve(&embedder(name)).0, &expected(name), Q8_0);
+        let converted = convert_and_serve(&embedder(name));
+        let rounded = rounded_as(&gguf(name), converted.0.get("/props").ok()["model_path"].as_str().unwrap());
+        let (oracle, mut case) = (Server::start(&rounded, &[]), expected(name));
+        match case["scores"].is_array() {
+            true => case["scores"] = json!(scores(&oracle, &case).0),
+            false => case["embeddings"] = json!(embed(&oracle, case["texts"].clone())),
+        }
+        agree(name, &converted.0, &case, UNROUNDED);
+    }
+}
+
+/// A copy of a file in which candle has rounded the tensors that are Q8_0 in another. Rounding moves a narrow random model
+/// by enough to hide a small mistake, so a conversion is held to this.
+fn rounded_as(model: &str, other: &str) -> TempFile {
+    let (mut bytes, other) = (fs::File::open(model).unwrap(), Gguf::open(Path::new(other)).unwrap());
+    let content = Content::read(&mut bytes).unwrap();
+    rewrite(model, |file| {
+        for own in other.tensors().iter().filter(|own| gguf::type_name(own.type_id) == "Q8_0") {
+            let values = content.tensor(&mut bytes, &own.name, &Device::Cpu).unwrap().dequantize(&Device::Cpu).unwrap();
+            let blocks = QTensor::quantize(&values, GgmlDType::Q8_0).unwrap().data().unwrap().to_vec();
+            file.set_tensor(&own.name, &own.dims, own.type_id, blocks);
+        }
+        file
+    })
+}
+
+#[test]
+fn yarns_keys_change_the_vectors_of_the_encoders_that_have_rope() {
+    for (name, architecture) in [("nomic-bert", "nomic-bert"), ("gemma", "gemma-embedding")] {
+        let vector = |keys: &[&str]| {
+            let keys =
+                keys.iter().map(|key| format!("--override-kv={architecture}.rope.scaling.{key}")).collect::<Vec<_>>();
+            let server = Server::start(&gguf(name), &Vec::from_iter(keys.iter().map(String::as_str)));
+            embed(&server, expected(name)["texts"].clone()).concat()
+        };
+        let yarn = ["type=str:yarn", "factor=float:4", "original_context_length=int:256"];
+        let usual = vector(&yarn);
+        assert_ne!(usual, vector(&[]));
+        for key in ["factor=float:8", "yarn_beta_fast=float:4", "yarn_beta_slow=float:8", "yarn_attn_factor=float:1.6"]
+        {
+            assert_ne!(usual, vector(&[&yarn[..], &[key]].concat()), "{name} {key}");
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod conventions;
 mod downloads;
+mod removal;
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};

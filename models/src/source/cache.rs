@@ -12,7 +12,11 @@ use filetime::FileTime;
 
 use super::checksum::Checksum;
 use super::error::{SourceError, at};
+use super::folder::files_in;
 use super::variables::location;
+
+/// Deeper than any repository's folders.
+const SNAPSHOT_DEPTH: usize = 16;
 
 /// candor's own folder, in the place that the hub's cache sets aside for files made from downloads.
 pub(super) fn assets() -> Result<PathBuf, SourceError> {
@@ -103,11 +107,41 @@ impl RepositoryCache {
     /// Whether a snapshot has `file`, undamaged as far as can be told.
     pub(super) fn has(&self, commit: &str, file: &str) -> bool {
         let link = self.snapshot(commit).join(file);
-        let linked = fs::read_link(&link).map(|target| target.file_name().unwrap_or_default().display().to_string());
-        match linked.or_else(|_| fs::read_to_string(self.etag_path(commit, file))) {
-            Ok(etag) => self.is_intact(&link, &etag),
-            Err(_) => link.exists(),
+        self.etag(commit, file).map_or_else(|| link.exists(), |etag| self.is_intact(&link, &etag))
+    }
+
+    /// The name of the blob that a snapshot's file is.
+    fn etag(&self, commit: &str, file: &str) -> Option<String> {
+        let linked = fs::read_link(self.snapshot(commit).join(file));
+        let linked = linked.map(|target| target.file_name().unwrap_or_default().display().to_string());
+        linked.or_else(|_| fs::read_to_string(self.etag_path(commit, file))).ok()
+    }
+
+    /// An empty file there says that candor downloaded the blob.
+    fn receipt_path(&self, etag: &str) -> PathBuf {
+        self.folder.join(".candor").join(etag)
+    }
+
+    /// Takes a file that candor downloaded out of a snapshot, and its blob unless another has that too. Gives the bytes freed.
+    pub(super) fn remove_own(&self, commit: &str, file: &str) -> Result<Option<u64>, SourceError> {
+        let Some(etag) = self.etag(commit, file).filter(|etag| self.receipt_path(etag).is_file()) else {
+            return Ok(None);
+        };
+        let _lock = lock(&self.locks.join(format!("{etag}.lock")))?;
+        let (link, blob) = (self.snapshot(commit).join(file), self.folder.join("blobs").join(&etag));
+        fs::remove_file(&link).map_err(at(&link))?;
+        let snapshots = self.folder.join("snapshots");
+        let others = files_in(&snapshots, SNAPSHOT_DEPTH).map_err(at(&snapshots))?;
+        let mut others = others.iter().filter_map(|path| path.split_once('/'));
+        if others.any(|(commit, file)| self.etag(commit, file).as_ref() == Some(&etag)) {
+            return Ok(Some(0));
         }
+        let bytes =
+            fs::metadata(&blob).and_then(|found| fs::remove_file(&blob).map(|()| found.len())).map_err(at(&blob))?;
+        for record in [self.receipt_path(&etag), self.verdict_path(&etag)] {
+            _ = fs::remove_file(record);
+        }
+        Ok(Some(bytes))
     }
 
     /// Names the blob of a snapshot's file that is not a symbolic link to it.
@@ -168,6 +202,7 @@ impl RepositoryCache {
             fill(&partial)?;
             let checked = fs::rename(partial, &blob).and_then(|()| fs::metadata(&blob)).map_err(at(&blob))?;
             self.record(etag, &checked, true);
+            write_atomically(&self.receipt_path(etag), b"")?;
         }
         let link = self.snapshot(commit).join(file);
         let target: PathBuf = iter::repeat_n("..", file.split('/').count() + 1).chain(["blobs", etag]).collect();

@@ -14,7 +14,10 @@ pub(super) fn files_in(folder: &Path, depth: usize) -> io::Result<Vec<String>> {
         if path.is_file() {
             files.push(name);
         } else if path.is_dir() && depth > 0 {
-            files.extend(files_in(&path, depth - 1)?.into_iter().map(|file| format!("{name}/{file}")));
+            // A disk's own folder, such as `lost+found`, is closed to users.
+            let closed =
+                |error: io::Error| (error.kind() == io::ErrorKind::PermissionDenied).then(Vec::new).ok_or(error);
+            files.extend(files_in(&path, depth - 1).or_else(closed)?.into_iter().map(|file| format!("{name}/{file}")));
         }
     }
     Ok(files)

@@ -2,7 +2,8 @@
 //!
 //! `selection` picks a model among a folder's or a `repository`'s files. Unless one of the `holdings` has them,
 //! `download` reads each `remote` file from the `hub` into the shared `cache`, checked against its `checksum`, and
-//! `convert` turns safetensors into a GGUF, once. `ollama` reads the models in the `ollama_store`.
+//! `convert` turns safetensors into a GGUF, once. `ollama` reads the models in the `ollama_store`. What is `listed` here
+//! includes what has been `pulled`.
 
 mod cache;
 mod checksum;
@@ -12,8 +13,10 @@ mod error;
 mod folder;
 mod holdings;
 mod hub;
+mod listed;
 mod ollama;
 mod ollama_store;
+mod pulled;
 mod remote;
 mod repository;
 mod selection;
@@ -29,8 +32,10 @@ pub use error::SourceError;
 use error::at;
 use folder::files_in;
 pub use hub::root_cause;
+pub use listed::{Listed, in_folder, in_ollama};
 use ollama::OllamaModel;
 pub use ollama::Stored;
+pub use pulled::{Pulled, Removal, pulled};
 use repository::{HubModel, Repository};
 use selection::FileSelection;
 use text::read_small;

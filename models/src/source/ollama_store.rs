@@ -23,7 +23,7 @@ pub(super) struct StoreEntry {
     pub name: String,
 }
 
-fn entries(store: &Path) -> io::Result<Vec<StoreEntry>> {
+pub(super) fn entries(store: &Path) -> io::Result<Vec<StoreEntry>> {
     let in_layout = |layout| {
         let folder = store.join(layout);
         let entry = |path: String| {
@@ -42,16 +42,19 @@ fn entries(store: &Path) -> io::Result<Vec<StoreEntry>> {
     }
 }
 
-/// Ollama ignores the case of names.
-pub(super) fn find(name: &str) -> Result<StoreEntry, String> {
-    let stores: Vec<PathBuf> = match ollama_variable("OLLAMA_MODELS") {
+pub(super) fn stores() -> Vec<PathBuf> {
+    match ollama_variable("OLLAMA_MODELS") {
         Some(store) => vec![store.into()],
         None => {
             env::home_dir().map(|home| home.join(".ollama/models")).into_iter().chain([SERVICE_STORE.into()]).collect()
         }
-    };
+    }
+}
+
+/// Ollama ignores the case of names.
+pub(super) fn find(name: &str) -> Result<StoreEntry, String> {
     let (wanted, mut seen) = (short_name(&name.to_lowercase()), Vec::new());
-    for store in stores {
+    for store in stores() {
         seen.push(match entries(&store) {
             Ok(mut entries) => {
                 if let Some(index) = entries.iter().position(|entry| entry.name.to_lowercase() == wanted) {
@@ -67,7 +70,7 @@ pub(super) fn find(name: &str) -> Result<StoreEntry, String> {
 }
 
 /// With its tag, and without the usual host and namespace.
-fn short_name(name: &str) -> String {
+pub(super) fn short_name(name: &str) -> String {
     let name = name.split_once("://").map_or(name, |(_, rest)| rest);
     // A colon before the last slash is a host's port.
     let (model, tag) = name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((name, "latest"));

@@ -62,10 +62,18 @@ impl Repository {
         format!("hf:{}@{}:{quant}", self.id, self.revision)
     }
 
+    /// Whether the cache has a commit for its revision.
+    pub fn is_known(&self) -> bool {
+        self.cache.commit(&self.revision).is_some()
+    }
+
+    pub fn kept_listing(&self) -> Option<Listing> {
+        serde_json::from_slice(&fs::read(self.listing_path().ok()?).ok()?).ok()
+    }
+
     /// Chooses the files, and downloads none.
     pub fn find(self, offline: bool) -> Result<HubModel, SourceError> {
-        let kept = fs::read(self.listing_path()?).ok().and_then(|json| serde_json::from_slice::<Listing>(&json).ok());
-        let commit = self.cache.commit(&self.revision);
+        let (kept, commit) = (self.kept_listing(), self.cache.commit(&self.revision));
         // The revision may have moved on since one of its quantizations was fetched.
         let mut commits = Vec::from_iter(commit.clone());
         commits.extend(
@@ -141,7 +149,7 @@ impl Repository {
         })
     }
 
-    fn holdings(&self, commits: &[String]) -> std::vec::IntoIter<Holding> {
+    pub fn holdings(&self, commits: &[String]) -> std::vec::IntoIter<Holding> {
         let own = commits.iter().map(|commit| Holding::Snapshot(self.cache.clone(), commit.clone()));
         Vec::from_iter(own.chain(Holding::of_llama_cpp(&self.id, &self.revision, &self.cache))).into_iter()
     }
@@ -158,7 +166,18 @@ impl Repository {
         if self.revision == "main" { String::new() } else { format!("@{}", self.revision.replace('/', "--")) }
     }
 
-    fn listing_path(&self) -> Result<PathBuf, SourceError> {
+    /// What tells its conversion from those of other revisions and folders.
+    fn origin(&self) -> PathBuf {
+        let mut origin = self.cache.folder.clone();
+        origin.as_mut_os_string().push(self.suffix());
+        origin
+    }
+
+    pub fn conversion_folder(&self) -> Result<PathBuf, SourceError> {
+        convert::home(&self.id, &self.origin())
+    }
+
+    pub fn listing_path(&self) -> Result<PathBuf, SourceError> {
         Ok(cache::assets()?.join("listings").join(format!("{}{}.json", self.id, self.suffix())))
     }
 
@@ -198,9 +217,7 @@ impl HubModel {
         match selection {
             FileSelection::Gguf(shards) => Ok(holding.path(&shards[0])),
             FileSelection::Safetensors(files) => {
-                let mut origin = repository.cache.folder.clone();
-                origin.as_mut_os_string().push(repository.suffix());
-                convert::cached(&holding.path(""), files, &repository.id, &origin)
+                convert::cached(&holding.path(""), files, &repository.id, &repository.origin())
             }
         }
     }

@@ -88,6 +88,19 @@ pub(super) fn in_repository(files: &[String], wanted: Option<&str>) -> Result<Fi
     }
 }
 
+/// Each of a repository's models, with what asks for it after a colon: its quantization, or else its file's name.
+pub(super) fn every_choice(files: &[String]) -> Vec<(Option<String>, FileSelection)> {
+    let models = gguf_models(files);
+    if models.is_empty() {
+        return Vec::from_iter(safetensors(files).map(|selection| (None, selection)));
+    }
+    let choice = |&file: &&str| {
+        let quant = stem(file).rsplit(['-', '.', '/']).next().filter(|quant| matching(&models, quant) == [file]);
+        (Some(quant.unwrap_or(stem(file)).to_owned()), shards_of(file))
+    };
+    models.iter().map(choice).collect()
+}
+
 fn file_name(file: &str) -> String {
     file.rsplit('/').next().unwrap_or(file).to_lowercase()
 }
@@ -134,7 +147,7 @@ pub(super) fn prediction_file_of<'a>(model: &str, files: &'a [String]) -> Option
 }
 
 /// One file of each model, leaving out the GGUFs that only accompany a model.
-fn gguf_models(files: &[String]) -> Vec<&str> {
+pub(super) fn gguf_models(files: &[String]) -> Vec<&str> {
     let is_model = |file: &&str| {
         let name = file_name(file);
         let is_draft = |kind: &&str| name.strip_prefix(kind).is_some_and(|rest| rest.starts_with(['-', '_', '.']));
@@ -240,6 +253,18 @@ mod tests {
             let refusal = choose(files, Some(absent)).unwrap_err();
             assert!(refusal.contains(absent) && refusal.contains("m-BF16.gguf") && !refusal.contains("mmproj"));
         }
+    }
+
+    #[test]
+    fn every_model_has_a_label_that_chooses_it() {
+        let files =
+            ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "Q8_0/m-Q8_0-00001-of-00001.gguf", "mmproj.gguf"].map(String::from);
+        let mut labels = Vec::new();
+        for (label, selection) in every_choice(&files) {
+            assert_eq!(in_repository(&files, label.as_deref()), Ok(selection));
+            labels.extend(label);
+        }
+        assert_eq!(labels, ["Q8_0", "Q4_K_M", "m-UD-Q4_K_M"]);
     }
 
     #[test]

@@ -253,7 +253,7 @@ fn what_cannot_be_tokenized_rightly_is_refused_by_name() {
     let valid = || byte_level("gpt-2", &[], &[]);
     assert!(refusal(&byte_level("spiral", &[], &[])).contains("\"spiral\" (tokenizer.ggml.pre)"));
     assert!(refusal(valid().remove("tokenizer.ggml.pre")).contains("no tokenizer.ggml.pre"));
-    assert!(refusal(valid().set("tokenizer.ggml.model", "bert")).contains("\"bert\""));
+    assert!(refusal(valid().set("tokenizer.ggml.model", "rwkv")).contains("\"rwkv\""));
     assert!(refusal(valid().set("tokenizer.ggml.eos_token_id", 256)).contains("eos_token_id is 256"));
     assert!(refusal(valid().set("tokenizer.ggml.token_type", vec![1])).contains("1 entries for 256 tokens"));
     assert!(refusal(valid().set("tokenizer.ggml.merges", vec!["ab"])).contains("not a pair"));

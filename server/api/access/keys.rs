@@ -7,6 +7,8 @@ use axum::http::header::AUTHORIZATION;
 use candor_models::source::read_text;
 use subtle::ConstantTimeEq;
 
+const KEY_HEADER: &str = "x-api-key";
+
 #[derive(clap::Args)]
 #[group(skip)]
 pub(super) struct KeyArgs {
@@ -21,6 +23,17 @@ pub(super) struct KeyArgs {
 /// The key that a request came with, even to a server that asks for none: a proxy in front of it may.
 #[derive(Clone, Hash)]
 pub(in crate::api) struct Caller(Option<Box<[u8]>>);
+
+impl Caller {
+    /// Names the caller in a request to a child.
+    pub(in crate::api) fn sign(&self, request: reqwest::RequestBuilder) -> reqwest::RequestBuilder {
+        self.0.iter().fold(request, |request, key| request.header(KEY_HEADER, &**key))
+    }
+
+    pub(super) fn signed(headers: &HeaderMap) -> Caller {
+        Caller(headers.get(KEY_HEADER).map(|key| key.as_bytes().into()))
+    }
+}
 
 pub(super) struct ApiKeys(Vec<String>);
 
@@ -55,7 +68,7 @@ impl ApiKeys {
         let bearer = headers.get(AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked("bearer ".len()));
         let bearer =
             bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer ")).map(|(_, key)| key.trim_ascii());
-        let mut offered = bearer.into_iter().chain(headers.get("x-api-key").map(|key| key.as_bytes()));
+        let mut offered = bearer.into_iter().chain(headers.get(KEY_HEADER).map(|key| key.as_bytes()));
         if !self.are_required() {
             return Some(Caller(offered.next().map(Box::from)));
         }

@@ -13,12 +13,14 @@ use axum::extract::Request;
 use axum::middleware::{Next, from_fn};
 use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
+use subtle::ConstantTimeEq;
 use tokio::time::timeout;
 
 pub(super) use self::keys::Caller;
 use self::keys::{ApiKeys, KeyArgs};
 use self::sites::{SiteArgs, Sites};
 use super::error::ApiError;
+use crate::supervisor::protocol::SECRET_HEADER;
 
 const DISCARD_TIME: Duration = Duration::from_secs(30);
 
@@ -59,6 +61,17 @@ impl AccessArgs {
             pass(request, next, verdict)
         })))
     }
+}
+
+/// A child's only check. Its supervisor has made the others, and passes on the caller's key.
+pub(super) fn only_for_supervisor(routes: Router, secret: String) -> Router {
+    routes.layer(from_fn(move |mut request: Request, next: Next| {
+        let offered = request.headers().get(SECRET_HEADER);
+        let is_supervisor = offered.is_some_and(|offered| offered.as_bytes().ct_eq(secret.as_bytes()).into());
+        let caller = Caller::signed(request.headers());
+        request.extensions_mut().insert(caller);
+        pass(request, next, is_supervisor.then_some(()).ok_or(ApiError::Unauthorized))
+    }))
 }
 
 async fn pass(request: Request, next: Next, verdict: Result<(), ApiError>) -> Response {

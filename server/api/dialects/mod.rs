@@ -13,9 +13,23 @@ use std::sync::Arc;
 use axum::Router;
 use axum::http::{Method, Uri};
 
-pub(super) use self::page::is_page_file;
+pub(super) use self::ollama::server_routes as ollama_server_routes;
+pub(super) use self::page::{is_page_file, routes as page_routes};
 use super::error::ApiError;
+use super::served::Profile;
 use super::service::Service;
+use crate::supervisor::protocol::Description;
+
+pub(super) fn describe(model: Profile) -> Description {
+    Description {
+        claims: model.plan.claims(),
+        plan: serde_json::json!(model.plan),
+        openai: openai::listed(model),
+        tags: ollama::models::listed(model),
+        running: ollama::models::running(model),
+        shown: ollama::models::shown(model),
+    }
+}
 
 pub(super) fn router(service: Service) -> Router {
     Router::new()

@@ -52,7 +52,9 @@ impl ErrorFormat {
 fn openai_type(error: &ApiError) -> (&'static str, Option<&'static str>) {
     match error {
         ApiError::Overflow(_) => ("exceed_context_size_error", Some("context_length_exceeded")),
-        ApiError::Internal(_) => ("server_error", None),
+        ApiError::Internal(_) | ApiError::CannotServe { .. } => ("server_error", None),
+        ApiError::UnknownModel(_) => ("invalid_request_error", Some("model_not_found")),
+        ApiError::NotLoaded(_) => ("invalid_request_error", Some("model_not_loaded")),
         ApiError::Unauthorized => ("authentication_error", Some("invalid_api_key")),
         ApiError::Foreign { .. } => ("permission_error", None),
         ApiError::NotServed(..) => ("not_supported_error", None),

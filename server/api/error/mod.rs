@@ -53,6 +53,14 @@ pub(super) enum ApiError {
     Unauthorized,
     #[error("requests with this {header} header are refused. To allow them, start the server with {flag}")]
     Foreign { header: &'static str, flag: &'static str },
+    #[error("{0}")]
+    UnknownModel(String),
+    #[error("{0} is not loaded. A request for a reply loads it")]
+    NotLoaded(String),
+    #[error("{model} cannot be served: {cause}")]
+    CannotServe { model: String, cause: String },
+    #[error("the process of {model} did not answer: {cause}. Send the request again")]
+    ChildLost { model: String, cause: String },
     #[error("Loading model")]
     Loading,
     #[error("the queue is full: {0} requests are running or waiting. Try again shortly, or raise --max-queue")]
@@ -103,7 +111,8 @@ impl ApiError {
             | ApiError::ReplyTooLarge { .. } => StatusCode::BAD_REQUEST,
             ApiError::Stalled => StatusCode::REQUEST_TIMEOUT,
             ApiError::TooLarge(_) | ApiError::Interrupted(_) => StatusCode::PAYLOAD_TOO_LARGE,
-            ApiError::NoRoute(_) => StatusCode::NOT_FOUND,
+            ApiError::NoRoute(_) | ApiError::UnknownModel(_) => StatusCode::NOT_FOUND,
+            ApiError::NotLoaded(_) => StatusCode::CONFLICT,
             ApiError::WrongMethod(..) => StatusCode::METHOD_NOT_ALLOWED,
             ApiError::NotServed(..) => StatusCode::NOT_IMPLEMENTED,
             ApiError::Unauthorized => StatusCode::UNAUTHORIZED,
@@ -112,8 +121,9 @@ impl ApiError {
             | ApiError::QueueFull(_)
             | ApiError::NoSlot
             | ApiError::ShutDown
+            | ApiError::ChildLost { .. }
             | ApiError::FileChanged(_) => StatusCode::SERVICE_UNAVAILABLE,
-            ApiError::Internal(_) => StatusCode::INTERNAL_SERVER_ERROR,
+            ApiError::Internal(_) | ApiError::CannotServe { .. } => StatusCode::INTERNAL_SERVER_ERROR,
         }
     }
 
@@ -122,6 +132,7 @@ impl ApiError {
         match self {
             ApiError::Field { field, .. } => Some(field),
             ApiError::Template(_) => Some("messages"),
+            ApiError::UnknownModel(_) => Some("model"),
             ApiError::Overflow(overflow) => Some(&overflow.field),
             _ => None,
         }

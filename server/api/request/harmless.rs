@@ -2,7 +2,7 @@
 
 /// Of a request: who asks, where and how fast it is served, what is stored, and what tunes a sampler that is off.
 const OF_REQUESTS: &str = "adaptive_decay anthropic_beta anthropic_version betas client_metadata dynatemp_exponent id_slot \
-    inference_geo keep_alive metadata mirostat_eta mirostat_tau model n_keep prediction priority prompt_cache_key \
+    inference_geo keep_alive metadata mirostat_eta mirostat_tau n_keep prediction priority prompt_cache_key \
     prompt_cache_options prompt_cache_retention request_id safety_identifier service_tier speed store user";
 /// Of the objects inside one: records of how an earlier reply came about, marks for a provider's cache, and Ollama's
 /// options for loading a model.

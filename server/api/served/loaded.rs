@@ -13,14 +13,19 @@ use crate::engine::{Engine, Sampling};
 use crate::plan::Plan;
 
 pub(crate) struct LoadedModel {
-    pub(crate) name: String,
-    pub(crate) path: PathBuf,
+    pub(crate) planned: PlannedModel,
     pub(crate) files: FileWatch,
-    pub(crate) plan: Plan,
     pub(crate) engine: Engine,
-    pub(crate) tokenizer: Arc<Tokenizer>,
     /// How many token ids the model takes. Some files' tokenizers have more.
     pub(crate) vocabulary: usize,
+}
+
+/// What is known of it before that.
+pub(crate) struct PlannedModel {
+    pub(crate) name: String,
+    pub(crate) path: PathBuf,
+    pub(crate) plan: Plan,
+    pub(crate) tokenizer: Arc<Tokenizer>,
     pub(crate) metadata: Metadata,
     pub(crate) weights: WeightsSummary,
     /// What a request gets for each setting that it leaves out.

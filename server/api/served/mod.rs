@@ -1,17 +1,21 @@
 //! The model as requests meet it: loaded, with its templates, its defaults and its counts.
 
 mod loaded;
+mod names;
+mod profile;
 mod structure;
 
 use std::error::Error;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use candor_models::gguf::{FileWatch, Metadata};
 use candor_models::source::read_text;
 use candor_models::tokenizer::{PairFormat, Tokenizer};
 
-pub(crate) use self::loaded::{LoadedModel, WeightsSummary};
+pub(crate) use self::loaded::{LoadedModel, PlannedModel, WeightsSummary};
+use self::names::OtherNames;
+pub(super) use self::profile::Profile;
 use self::structure::Structure;
 use super::metrics::Metrics;
 use super::request::OnOverflow;
@@ -26,7 +30,7 @@ use crate::plan::Plan;
 pub(super) struct ServedArgs {
     /// What to call the model in replies [default: its file's or repository's name]
     #[arg(short, long, value_name = "NAME")]
-    alias: Option<String>,
+    pub(super) alias: Option<String>,
     /// Refuse what is too long, or drop a chat's oldest messages or an input's end and say so. A request may choose for itself
     #[arg(long, value_enum, default_value = "error", value_name = "POLICY")]
     on_overflow: OnOverflow,
@@ -44,8 +48,25 @@ pub(super) struct ServedArgs {
 }
 
 impl ServedArgs {
+    /// For a model that is not loaded.
+    pub(super) fn with_profile<T>(self, model: PlannedModel, work: fn(Profile) -> T) -> Result<T, Box<dyn Error>> {
+        let PlannedModel { name, path, plan, tokenizer, metadata, weights, sampling, stored } = model;
+        let (templates, _) = self.formats(&plan, &metadata, &tokenizer)?;
+        Ok(work(Profile {
+            name: &self.alias.unwrap_or(name),
+            path: &path,
+            since: modified(&path),
+            plan: &plan,
+            tokens: tokenizer.len(),
+            metadata: &metadata,
+            weights: &weights,
+            templates: &templates,
+            defaults: &Defaults::new(self.defaults, sampling, &stored),
+        }))
+    }
+
     /// The templates of a model that chats, or the format of a reranker's inputs.
-    pub(super) fn formats(
+    fn formats(
         &self,
         plan: &Plan,
         metadata: &Metadata,
@@ -67,8 +88,13 @@ impl ServedArgs {
     }
 }
 
+fn modified(path: &Path) -> jiff::Timestamp {
+    path.metadata().and_then(|file| file.modified()).ok().and_then(|time| time.try_into().ok()).unwrap_or_default()
+}
+
 pub(super) struct ServedModel {
     pub(super) name: String,
+    pub(super) other_names: OtherNames,
     pub(super) path: PathBuf,
     pub(super) files: FileWatch,
     pub(super) plan: Plan,
@@ -89,11 +115,12 @@ pub(super) struct ServedModel {
 
 impl ServedModel {
     pub(super) fn new(args: ServedArgs, loaded: LoadedModel) -> Result<ServedModel, Box<dyn Error>> {
-        let LoadedModel { name, path, files, plan, engine, tokenizer, vocabulary, metadata, weights, sampling, stored } =
-            loaded;
+        let LoadedModel { planned, files, engine, vocabulary } = loaded;
+        let PlannedModel { name, path, plan, tokenizer, metadata, weights, sampling, stored } = planned;
         let (templates, pair_format) = args.formats(&plan, &metadata, &tokenizer)?;
         Ok(ServedModel {
             name: args.alias.unwrap_or(name),
+            other_names: OtherNames::default(),
             structure: Structure::new(Arc::clone(&tokenizer), vocabulary, &templates),
             defaults: Defaults::new(args.defaults, sampling, &stored),
             on_overflow: args.on_overflow,
@@ -110,5 +137,14 @@ impl ServedModel {
             pair_format,
             parses_special: args.parse_special,
         })
+    }
+
+    pub(super) fn modified(&self) -> jiff::Timestamp {
+        modified(&self.path)
+    }
+
+    pub(super) fn profile(&self, since: jiff::Timestamp) -> Profile<'_> {
+        let ServedModel { name, path, plan, tokenizer, metadata, weights, templates, defaults, .. } = self;
+        Profile { name, path, since, plan, tokens: tokenizer.len(), metadata, weights, templates, defaults }
     }
 }

@@ -19,7 +19,7 @@ use super::prompt::{self, Omission, Omissions};
 use super::reply::{Reply, Ticket, off_thread, wire};
 use super::request::fields::{BODY_COPIES, Fields};
 use super::request::{Naming, Options, Request, mend};
-use super::served::ServedModel;
+use super::served::{Profile, ServedModel};
 use crate::allowance::work::RequestMemory;
 use crate::allowance::{Allowance, heap};
 use crate::engine::CacheScope;
@@ -36,13 +36,13 @@ const THREADS_PER_LANE: usize = 4;
 pub(super) struct ServiceArgs {
     /// How many requests may wait their turn. Any more get 503
     #[arg(long, default_value_t = 1024, value_name = "N")]
-    max_queue: u16,
+    pub(super) max_queue: u16,
     /// Do not answer /slots, which shows how long the running requests are
     #[arg(long)]
     no_slots: bool,
     /// Do not serve the page at /
     #[arg(long)]
-    no_webui: bool,
+    pub(super) no_webui: bool,
 }
 
 /// What every route shares.
@@ -50,7 +50,7 @@ pub(super) struct Service {
     pub(super) model: Arc<ServedModel>,
     pub(super) shows_slots: bool,
     pub(super) shows_page: bool,
-    pub(super) started: jiff::Timestamp,
+    started: jiff::Timestamp,
     pub(super) allowance: Arc<Allowance>,
     lanes: [Arc<Semaphore>; LANES],
     /// A permit for each request that may be running or waiting, and how many that makes.
@@ -106,6 +106,10 @@ impl Service {
         }
     }
 
+    pub(super) fn profile(&self) -> Profile<'_> {
+        self.model.profile(self.started)
+    }
+
     /// How many requests are running or waiting.
     pub(super) fn admitted(&self) -> usize {
         self.capacity - self.places.available_permits()
@@ -127,16 +131,16 @@ impl Service {
     /// Reads the body, takes a place in the queue, and gives what `read` makes of the body.
     pub(super) async fn admit<T: Send + 'static>(
         &self,
-        Upload { body, caller, connection }: Upload,
+        upload: Upload,
         read: impl FnOnce(&ServedModel, &Fields) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<(T, Admission), ApiError> {
         let arrived = Instant::now();
         if let Err(refusal) = self.place() {
-            discard(body.into_data_stream());
+            discard(upload.into_body().into_data_stream());
             return Err(refusal);
         }
         let (mut holding, limit) = (self.allowance.holding(), self.allowance.limit() / BODY_COPIES);
-        let mut body = upload::read(body, &connection, limit, &mut holding).await?;
+        let (mut body, caller) = upload.read(limit, &mut holding).await?;
         let place = self.place()?;
         holding.resize(body.len() * BODY_COPIES).await;
 
@@ -147,6 +151,9 @@ impl Service {
             let has_halves = mend::lone_surrogates(&mut body);
             Fields::read(&body, limit, |fields| {
                 has_halves.then(|| fields.note(Omission::Surrogate, "the request"));
+                if let Ok(Some(name)) = fields.get_compact::<String>("model") {
+                    model.other_names.note(&name, &model.name);
+                }
                 read(&model, fields)
             })
         };

@@ -19,9 +19,9 @@ const TIME_PER_BYTE: Duration = Duration::from_micros(10);
 
 /// A request's body, not yet read, and who sent it.
 pub(in crate::api) struct Upload {
-    pub(super) body: Body,
-    pub(super) caller: Caller,
-    pub(super) connection: Activity,
+    body: Body,
+    caller: Caller,
+    connection: Activity,
 }
 
 impl<S: Sync> FromRequest<S> for Upload {
@@ -34,12 +34,17 @@ impl<S: Sync> FromRequest<S> for Upload {
     }
 }
 
-pub(super) async fn read(
-    body: Body,
-    connection: &Activity,
-    limit: usize,
-    holding: &mut Holding,
-) -> Result<Vec<u8>, ApiError> {
+impl Upload {
+    pub(in crate::api) fn into_body(self) -> Body {
+        self.body
+    }
+
+    pub(in crate::api) async fn read(self, limit: usize, holding: &mut Holding) -> Result<(Vec<u8>, Caller), ApiError> {
+        Ok((read(self.body, &self.connection, limit, holding).await?, self.caller))
+    }
+}
+
+async fn read(body: Body, connection: &Activity, limit: usize, holding: &mut Holding) -> Result<Vec<u8>, ApiError> {
     let most = body.size_hint().exact().map_or(limit, |length| length as usize);
     let (mut chunks, mut bytes, mut patience) = (body.into_data_stream(), Vec::new(), MAX_LAG);
     if most > limit {

@@ -1,7 +1,9 @@
 //! Puts a command line and the `LLAMA_ARG_*` variables that were written for llama-server into candor's words.
 //!
-//! Each flag in the `table` is honoured, noted as having no effect, or refused. Any other is left for clap.
+//! Each flag in the `table` is honoured, noted as having no effect, or refused. Any other is left for clap. A `preset` file
+//! has such flags for each of several models.
 
+pub(super) mod preset;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -60,7 +62,7 @@ pub(super) fn translate(mut args: Vec<OsString>, variables: &EnvVars) -> Result<
     if implies_serve(&args, variables) {
         args.insert(1, "serve".into());
     }
-    if !args.get(1).is_some_and(|command| command == "serve" || command == "plan") {
+    if !args.get(1).is_some_and(|command| ["serve", "plan", "list"].iter().any(|own| command == own)) {
         return Ok(Translation { args, ..Translation::default() });
     }
     let words = args.split_off(2).into_iter().map(OsString::into_string).collect::<Result<_, _>>();
@@ -104,7 +106,12 @@ fn implies_serve(args: &[OsString], variables: &EnvVars) -> bool {
         Some("-V" | "--version") => false,
         Some("-h" | "--help") => linked,
         Some(word) => word.starts_with('-'),
-        None => linked || ["MODEL", "HF_REPO"].iter().any(|name| variables.contains_key(&format!("{PREFIX}{name}"))),
+        None => {
+            linked
+                || ["MODEL", "HF_REPO", "MODELS_DIR", "MODELS_PRESET"]
+                    .iter()
+                    .any(|name| variables.contains_key(&format!("{PREFIX}{name}")))
+        }
     }
 }
 

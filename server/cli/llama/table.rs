@@ -64,6 +64,9 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
     (Becomes("--embeddings"), &["--embedding --embeddings $EMBEDDINGS"]),
     (Becomes("--rerank"), &["--rerank --reranking $RERANKING"]),
     (Becomes("--pooling"), &["--pooling VALUE $POOLING"]),
+    (Becomes("--models-dir"), &["--models-dir VALUE $MODELS_DIR"]),
+    (Becomes("--models-preset"), &["--models-preset VALUE $MODELS_PRESET"]),
+    (Becomes("--models-max"), &["--models-max VALUE $MODELS_MAX =0"]),
     (Becomes("--host"), &["--host VALUE $HOST"]),
     (Becomes("--port"), &["--port VALUE $PORT"]),
     (Becomes("--api-key"), &["--api-key VALUE $LLAMA_API_KEY"]),
@@ -271,8 +274,6 @@ pub(super) const TABLE: &[(Treatment, &[&str])] = &[
         &[
             "-mu --model-url VALUE $MODEL_URL",
             "-dr --docker-repo VALUE $DOCKER_REPO",
-            "--models-dir VALUE $MODELS_DIR",
-            "--models-preset VALUE $MODELS_PRESET",
             "--shard --ple VALUE $SHARD",
             "-hft --hf-token VALUE",
         ],
@@ -297,11 +298,11 @@ pub(super) fn switch(value: &str) -> Option<bool> {
     }
 }
 
-/// Every name is accepted in a request, so only the first alias matters.
 fn on_hub(repository: &str) -> Option<String> {
     Some(format!("hf:{repository}"))
 }
 
+/// Every name is accepted in a request, so only the first alias matters.
 fn first(names: &str) -> Option<String> {
     names.split(',').next().map(str::to_owned)
 }

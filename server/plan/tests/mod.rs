@@ -121,6 +121,7 @@ fn qwen(gib: u64) -> Case {
             kv: KvType::F16,
             parallel: 4,
             page_weights: false,
+            has_neighbours: false,
             memory_limit: None,
             assume_memory: None,
             assume_host_memory: None,

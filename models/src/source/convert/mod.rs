@@ -33,6 +33,11 @@ use tensors::CheckpointWeights;
 /// Raise this when the same checkpoint should convert to different bytes, so that cached files are made again.
 const RECIPE: u32 = 1;
 
+/// The folder of a model's conversion.
+pub(super) fn home(name: &str, origin: &Path) -> Result<PathBuf, SourceError> {
+    Ok(cache::assets()?.join("converted").join(format!("{}-{}", name.replace('/', "--"), fingerprint::of_path(origin))))
+}
+
 /// The conversion of `files` in `folder`, made now unless the cache has one of the files as they are.
 /// It replaces the conversion of any other version from the same `origin`.
 pub(super) fn cached(folder: &Path, files: &[String], name: &str, origin: &Path) -> Result<PathBuf, SourceError> {
@@ -43,11 +48,7 @@ pub(super) fn cached(folder: &Path, files: &[String], name: &str, origin: &Path)
         let time = FileTime::from_last_modification_time(&found);
         stamps.push(FileStamp { name, size: found.len(), modified: (time.unix_seconds(), time.nanoseconds()) });
     }
-    let home = cache::assets()?.join("converted").join(format!(
-        "{}-{}",
-        name.replace('/', "--"),
-        fingerprint::of_path(origin)
-    ));
+    let home = home(name, origin)?;
     let target = home.join(format!("{}-Q8_0.gguf", fingerprint::of_files(RECIPE, &stamps)));
     let is_whole = || Gguf::open(&target).is_ok();
     if is_whole() {

@@ -55,7 +55,11 @@ impl CheckpointWeights {
                         tensors.push((stored.describe(format!("{to}.{part}"))?, TensorSource::Checkpoint(stored)));
                     }
                     None if *is_needed && part == "weight" => {
-                        return Err(format!("it has no tensor {from}.weight; check that every shard is there").into());
+                        let name = format!("{}{from}.weight", layout.prefixes[0]);
+                        return Err(format!(
+                            "it has no tensor {name}, with that prefix or without; check that every shard is there"
+                        )
+                        .into());
                     }
                     None => {}
                 }

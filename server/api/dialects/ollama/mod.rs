@@ -1,7 +1,7 @@
 //! Ollama's dialect: its routes, and the lines that chat and generate both answer in.
 
 mod embed;
-mod models;
+pub(super) mod models;
 mod read;
 
 use std::sync::Arc;
@@ -21,7 +21,7 @@ use crate::api::prompt;
 use crate::api::reply::wire::{self, merged};
 use crate::api::reply::{Part, Reply, logprobs, off_thread};
 use crate::api::request::{Naming, Request};
-use crate::api::served::ServedModel;
+use crate::api::served::{Profile, ServedModel};
 use crate::api::service::{Service, Upload};
 use crate::output::{Call, Delta};
 
@@ -31,19 +31,27 @@ const API_VERSION: &str = "0.32.0";
 const MANAGEMENT: [&str; 6] = ["pull", "push", "create", "copy", "delete", "blobs/{digest}"];
 
 pub(super) fn routes() -> Router<Arc<Service>> {
-    let not_served = |why| any(async move |uri: Uri| ApiError::NotServed(uri.path().to_owned(), why));
-    let routes = Router::new()
-        .route("/api/chat", post(|service, upload| complete(service, Endpoint::Chat, upload)))
-        .route("/api/generate", post(|service, upload| complete(service, Endpoint::Generate, upload)))
-        .route("/api/tags", get(models::tags))
-        .route("/api/ps", get(models::running))
-        .route("/api/show", post(models::show))
-        .route("/api/version", get(Json(json!({"version": API_VERSION, "candor": env!("CARGO_PKG_VERSION")}))))
-        .route("/api/embed", post(embed::many))
-        .route("/api/embeddings", post(embed::one));
+    let list = |entry: fn(Profile) -> Value| {
+        get(async move |State(service): State<Arc<Service>>| Json(json!({"models": [entry(service.profile())]})))
+    };
     let why = "candor serves the one model that it was started with. Manage models with Ollama itself, and start \
                candor with --model ollama:NAME";
-    MANAGEMENT.into_iter().fold(routes, |routes, name| routes.route(&format!("/api/{name}"), not_served(why)))
+    server_routes(why)
+        .route("/api/chat", post(|service, upload| complete(service, Endpoint::Chat, upload)))
+        .route("/api/generate", post(|service, upload| complete(service, Endpoint::Generate, upload)))
+        .route("/api/tags", list(models::listed))
+        .route("/api/ps", list(models::running))
+        .route("/api/show", post(async |State(service): State<Arc<Service>>| Json(models::shown(service.profile()))))
+        .route("/api/embed", post(embed::many))
+        .route("/api/embeddings", post(embed::one))
+}
+
+/// Those that are about no model. `why` is told to whoever would manage models.
+pub(in crate::api) fn server_routes<S: Clone + Send + Sync + 'static>(why: &'static str) -> Router<S> {
+    let not_served = async move |uri: Uri| ApiError::NotServed(uri.path().to_owned(), why);
+    let version = Json(json!({"version": API_VERSION, "candor": env!("CARGO_PKG_VERSION")}));
+    let routes = Router::new().route("/api/version", get(version));
+    MANAGEMENT.into_iter().fold(routes, |routes, name| routes.route(&format!("/api/{name}"), any(not_served)))
 }
 
 #[derive(Clone, Copy)]

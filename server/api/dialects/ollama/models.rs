@@ -1,38 +1,30 @@
-//! `/api/tags`, `/api/ps` and `/api/show`.
+//! What `/api/tags`, `/api/ps` and `/api/show` say of a model.
 //!
 //! Ollama gives the trained window in most of these places. Clients size their prompts by it, so here it is always the
 //! served one.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::Arc;
 
-use axum::Json;
-use axum::extract::State;
 use serde_json::{Map, Value, json};
 
-use crate::api::served::ServedModel;
-use crate::api::service::Service;
+use crate::api::served::Profile;
 
-/// The model is never unloaded.
+/// A supervisor puts a time in its place.
 const NEVER: &str = "2200-01-01T00:00:00Z";
 
-pub(super) async fn tags(State(service): State<Arc<Service>>) -> Json<Value> {
-    Json(json!({"models": [entry(&service)]}))
-}
-
-pub(super) async fn running(State(service): State<Arc<Service>>) -> Json<Value> {
-    let (mut entry, plan) = (entry(&service), &service.model.plan);
+pub(in crate::api::dialects) fn running(model: Profile) -> Value {
+    let (mut entry, plan) = (listed(model), model.plan);
     let held = |devices: usize| {
         let devices = plan.devices[..devices].iter();
         json!(devices.map(|device| device.weights_bytes + device.kv_bytes + device.scratch_bytes).sum::<u64>())
     };
     (entry["size"], entry["size_vram"], entry["expires_at"]) =
         (held(plan.devices.len()), held(plan.offloads.len()), json!(NEVER));
-    Json(json!({"models": [entry]}))
+    entry
 }
 
-pub(super) async fn show(State(service): State<Arc<Service>>) -> Json<Value> {
-    let (model, options) = (&service.model, &service.model.defaults.options);
+pub(in crate::api::dialects) fn shown(model: Profile) -> Value {
+    let options = &model.defaults.options;
     let sampling = &options.sampling;
     let mut parameters = vec![
         format!("num_ctx {}", model.plan.window),
@@ -53,45 +45,32 @@ pub(super) async fn show(State(service): State<Arc<Service>>) -> Json<Value> {
     }
     info.insert("general.parameter_count".into(), json!(model.weights.parameters));
     info.insert("candor.trained_window".into(), json!(model.plan.trained));
-    Json(json!({
+    json!({
         "model_info": info,
         "parameters": parameters.join("\n"),
         "modelfile": format!("FROM {}\n{modelfile}", model.path.display()),
-        "template": service.model.templates.source.as_deref().unwrap_or_default(),
-        "system": service.model.defaults.system.as_deref().unwrap_or_default(),
+        "template": model.templates.source.as_deref().unwrap_or_default(),
+        "system": model.defaults.system.as_deref().unwrap_or_default(),
         "details": details(model),
-        "capabilities": capabilities(&service),
-        "modified_at": service.started.to_string(),
-    }))
+        "capabilities": model.capabilities(),
+        "modified_at": model.since.to_string(),
+    })
 }
 
-fn entry(service: &Service) -> Value {
-    let model = &service.model;
+pub(in crate::api::dialects) fn listed(model: Profile) -> Value {
     json!({
         "name": model.name,
         "model": model.name,
         "context_length": model.plan.window,
-        "modified_at": service.started.to_string(),
+        "modified_at": model.since.to_string(),
         "size": model.weights.bytes,
         "digest": identifier(model),
         "details": details(model),
-        "capabilities": capabilities(service),
+        "capabilities": model.capabilities(),
     })
 }
 
-/// Clients offer tools and show reasoning only for a model that lists them.
-fn capabilities(service: &Service) -> Value {
-    let all = [
-        ("completion", service.model.plan.embedder.is_none()),
-        ("embedding", service.model.plan.embedder.is_some_and(|embedder| !embedder.ranks())),
-        ("reranking", service.model.plan.embedder.is_some_and(|embedder| embedder.ranks())),
-        ("tools", service.model.templates.calls_tools()),
-        ("thinking", service.model.templates.reasons()),
-    ];
-    all.into_iter().filter_map(|(name, has)| has.then_some(name)).collect()
-}
-
-fn details(model: &ServedModel) -> Value {
+fn details(model: Profile) -> Value {
     let millions = model.weights.parameters as f64 / 1e6;
     json!({
         "context_length": model.plan.window,
@@ -104,15 +83,15 @@ fn details(model: &ServedModel) -> Value {
     })
 }
 
-fn family(model: &ServedModel) -> &str {
+fn family(model: Profile<'_>) -> &str {
     model.metadata.string("general.architecture").ok().flatten().unwrap_or_default()
 }
 
 /// 64 hexadecimal digits that tell one file from another. A checksum would mean reading all the weights.
-fn identifier(model: &ServedModel) -> String {
+fn identifier(model: Profile) -> String {
     let mut hasher = DefaultHasher::new();
     let quarters = [(); 4].map(|()| {
-        (&model.path, model.weights.bytes).hash(&mut hasher);
+        (model.path, model.weights.bytes).hash(&mut hasher);
         format!("{:016x}", hasher.finish())
     });
     quarters.concat()

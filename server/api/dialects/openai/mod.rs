@@ -25,6 +25,7 @@ use crate::api::prompt::Report;
 use crate::api::reply::wire::{self, event};
 use crate::api::reply::{Part, Reply, Usage, off_thread};
 use crate::api::request::{Naming, RequestId, StreamUsage, options};
+use crate::api::served::Profile;
 use crate::api::service::{Service, Upload};
 
 pub(super) fn routes() -> Router<Arc<Service>> {
@@ -35,7 +36,7 @@ pub(super) fn routes() -> Router<Arc<Service>> {
         .route("/v1/embeddings", post(embeddings::create))
         .route("/v1/models", get(models))
         .route("/models", get(models))
-        .route("/v1/models/{*name}", get(model))
+        .route("/v1/models/{*name}", get(async |State(service): State<Arc<Service>>| Json(listed(service.profile()))))
 }
 
 async fn complete<R: Route>(State(service): State<Arc<Service>>, upload: Upload) -> Result<Response, ApiError> {
@@ -147,29 +148,29 @@ fn usage(usage: Usage) -> Value {
     wire::merged(counts(usage), details)
 }
 
-async fn models(service: State<Arc<Service>>) -> Json<Value> {
-    Json(json!({"object": "list", "data": [model(service).await.0]}))
+async fn models(State(service): State<Arc<Service>>) -> Json<Value> {
+    Json(json!({"object": "list", "data": [listed(service.profile())]}))
 }
 
 /// The served window goes under every name that clients look for, and ahead of the trained one, because some take
 /// the first that they meet.
-async fn model(State(service): State<Arc<Service>>) -> Json<Value> {
-    let model = &service.model;
-    Json(json!({
+pub(super) fn listed(model: Profile) -> Value {
+    json!({
         "id": model.name,
         "object": "model",
-        "created": service.started.as_second(),
+        "created": model.since.as_second(),
         "owned_by": "candor",
         "root": model.path.to_string_lossy(),
         "max_model_len": model.plan.window,
         "context_length": model.plan.window,
         "max_input_tokens": model.plan.window,
+        "capabilities": model.capabilities(),
         "meta": {
             "n_ctx": model.plan.window,
             "n_ctx_train": model.plan.trained,
-            "n_vocab": model.tokenizer.len(),
+            "n_vocab": model.tokens,
             "n_params": model.weights.parameters,
             "size": model.weights.bytes,
         },
-    }))
+    })
 }

@@ -1,0 +1,220 @@
+//! Serves several models, each in a `child` process, so that a fault or a CUDA context ends with its model.
+//!
+//! The `catalog` has the models that may be named, and `residents` those that are loaded. Memory is measured with none
+//! loaded, and every model is planned on that reading as if it were alone. The `ledger` adds the plans up, and `room` is
+//! made for the next by unloading others. This process itself opens no model and no card.
+
+pub(crate) mod catalog;
+mod child;
+mod keep_alive;
+mod ledger;
+pub(crate) mod protocol;
+mod residents;
+mod room;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use futures_util::future::join_all;
+use tokio::sync::{OnceCell, OwnedMutexGuard, Semaphore};
+
+use self::catalog::{Catalog, CatalogEntry};
+pub(crate) use self::child::{Child, ChildAddress, Relay, loopback_client};
+pub(crate) use self::keep_alive::KeepAlive;
+pub(crate) use self::ledger::Budget;
+use self::ledger::Ledger;
+use self::protocol::{Description, Failure};
+pub(crate) use self::residents::{Lease, Resident};
+use self::residents::{Residents, Standing};
+use crate::device::Readings;
+
+/// For the bodies of requests that have yet to reach a child. Half of it is the longest.
+pub(crate) const BODIES_BYTES: u64 = 64 << 20;
+const DESCRIBED_AT_ONCE: usize = 4;
+
+pub(crate) struct Supervision {
+    pub catalog: Catalog,
+    pub budget: Budget,
+    pub most_models: usize,
+    pub keep_alive: KeepAlive,
+}
+
+pub(crate) type Described = Result<Arc<Description>, Failure>;
+
+pub(crate) struct Supervisor {
+    settings: Supervision,
+    knowledge: Mutex<Knowledge>,
+    residents: Arc<Residents>,
+    /// Models load one at a time, in the order in which they were asked for.
+    turn: Arc<tokio::sync::Mutex<()>>,
+    loading: Mutex<Option<String>>,
+    describers: Semaphore,
+}
+
+/// The readings, and the descriptions that were made on them, by name.
+struct Knowledge {
+    readings: Readings,
+    descriptions: HashMap<String, (CatalogEntry, Arc<OnceCell<Described>>)>,
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Knowledge {
+    async fn measure() -> Result<Knowledge, Failure> {
+        let mut readings = Child::measure().await?;
+        readings.host.bytes = readings.host.bytes.saturating_sub(BODIES_BYTES);
+        Ok(Knowledge { readings, descriptions: HashMap::new() })
+    }
+}
+
+impl Supervisor {
+    pub(crate) async fn start(settings: Supervision) -> Result<Arc<Supervisor>, Failure> {
+        Ok(Arc::new(Supervisor {
+            settings,
+            knowledge: Mutex::new(Knowledge::measure().await?),
+            residents: Arc::default(),
+            turn: Arc::default(),
+            loading: Mutex::default(),
+            describers: Semaphore::new(DESCRIBED_AT_ONCE),
+        }))
+    }
+
+    pub(crate) async fn entries(self: &Arc<Self>) -> Result<Vec<CatalogEntry>, Failure> {
+        let this = Arc::clone(self);
+        let entries = tokio::task::spawn_blocking(move || this.settings.catalog.entries()).await;
+        entries.map_err(Failure::new)?.map_err(Failure::new)
+    }
+
+    async fn flags_for(self: &Arc<Self>, entry: &CatalogEntry) -> Result<Vec<String>, Failure> {
+        let catalog = &self.settings.catalog;
+        let all = if catalog.presets.is_empty() { Vec::new() } else { self.entries().await? };
+        Ok(catalog.flags_for(&entry.listed, &all))
+    }
+
+    fn readings(&self) -> Readings {
+        locked(&self.knowledge).readings.clone()
+    }
+
+    /// What a model is, or would be if it were loaded.
+    pub(crate) async fn describe(self: &Arc<Self>, entry: &CatalogEntry) -> Described {
+        let cell = {
+            let descriptions = &mut locked(&self.knowledge).descriptions;
+            descriptions.retain(|name, (known, _)| name != entry.name() || known == entry);
+            Arc::clone(&descriptions.entry(entry.name().into()).or_insert_with(|| (entry.clone(), Arc::default())).1)
+        };
+        let ask = async || {
+            let _permit = self.describers.acquire().await;
+            Child::describe(entry.name(), self.flags_for(entry).await?, self.readings()).await.map(Arc::new)
+        };
+        cell.get_or_init(ask).await.clone()
+    }
+
+    /// As [`Self::describe`], for a request that names the model: the cause of an earlier failure may have been put right.
+    pub(crate) async fn describe_again(self: &Arc<Self>, entry: &CatalogEntry) -> Described {
+        let has_failed =
+            |name: &str, cell: &OnceCell<Described>| name == entry.name() && cell.get().is_some_and(Result::is_err);
+        locked(&self.knowledge).descriptions.retain(|name, (_, cell)| !has_failed(name, cell));
+        self.describe(entry).await
+    }
+
+    pub(crate) async fn describe_all(self: &Arc<Self>) -> Result<Vec<(CatalogEntry, Described)>, Failure> {
+        let entries = self.entries().await?;
+        let descriptions = join_all(entries.iter().map(|entry| self.describe(entry))).await;
+        Ok(entries.into_iter().zip(descriptions).collect())
+    }
+
+    /// In the order of their names.
+    pub(crate) fn loaded(&self) -> Vec<Resident> {
+        let mut loaded = self.residents.look().clone();
+        loaded.retain(|resident| resident.standing != Standing::Leaving);
+        loaded.sort_by(|one, other| one.entry.name().cmp(other.entry.name()));
+        loaded
+    }
+
+    pub(crate) fn is_loading(&self, entry: &CatalogEntry) -> bool {
+        locked(&self.loading).as_deref() == Some(entry.name())
+    }
+
+    pub(crate) fn address(&self, entry: &CatalogEntry) -> Option<ChildAddress> {
+        self.residents.address(entry)
+    }
+
+    /// Loads the model if need be, which may mean waiting for others' requests to end.
+    pub(crate) async fn lease(
+        self: &Arc<Self>,
+        entry: &CatalogEntry,
+        keep_alive: Option<KeepAlive>,
+    ) -> Result<Lease, Failure> {
+        let mut turn = tokio::select! {
+            biased;
+            lease = self.residents.until(|| self.residents.lease(entry, keep_alive)) => return Ok(lease),
+            turn = Arc::clone(&self.turn).lock_owned() => turn,
+        };
+        let mut has_measured = false;
+        loop {
+            let (failure, was_planned) = match self.describe_again(entry).await {
+                Ok(description) => {
+                    let ledger = Ledger::new(&self.readings(), self.settings.budget, self.settings.most_models);
+                    room::make(&self.residents, &ledger, (entry.name(), &description.claims)).await;
+                    // A load goes on if its client leaves, or one that takes longer than the client waits would never end.
+                    let load = tokio::spawn(Arc::clone(self).load(entry.clone(), keep_alive, turn));
+                    let (loaded, same_turn) = load.await.map_err(Failure::new)?;
+                    turn = same_turn;
+                    match loaded {
+                        Ok(lease) => return Ok(lease),
+                        Err(failure) => (failure, true),
+                    }
+                }
+                Err(failure) => (failure, false),
+            };
+            // No model is unloaded for one that did not fit even alone.
+            if has_measured || !failure.lacks_memory || !(was_planned || self.residents.look().is_empty()) {
+                tracing::error!("cannot load {}: {failure}", entry.name());
+                return Err(failure);
+            }
+            tracing::warn!("{}: {failure}; measuring memory again, which may change any model's window", entry.name());
+            room::clear(&self.residents, "memory is measured with no model loaded").await;
+            let knowledge = Knowledge::measure().await?;
+            (*locked(&self.knowledge), has_measured) = (knowledge, true);
+        }
+    }
+
+    async fn load(
+        self: Arc<Self>,
+        entry: CatalogEntry,
+        keep_alive: Option<KeepAlive>,
+        turn: OwnedMutexGuard<()>,
+    ) -> (Result<Lease, Failure>, OwnedMutexGuard<()>) {
+        *locked(&self.loading) = Some(entry.name().into());
+        let serve = async {
+            Child::serve(entry.name(), self.flags_for(&entry).await?, Some(self.readings()), Relay::All).await
+        };
+        let lease = serve.await.map(|(child, address, description)| {
+            // On a card, the real plan has measurements in place of estimates.
+            let description = Arc::new(description);
+            let known = (entry.clone(), Arc::new(OnceCell::from(Ok(Arc::clone(&description)))));
+            locked(&self.knowledge).descriptions.insert(entry.name().into(), known);
+            self.residents.add(entry, (child, address, description), keep_alive.unwrap_or(self.settings.keep_alive))
+        });
+        *locked(&self.loading) = None;
+        (lease, turn)
+    }
+
+    /// Has a model go as soon as it is idle.
+    pub(crate) fn release(&self, name: &str) {
+        self.residents.change(|all| {
+            for resident in all.iter_mut().filter(|resident| resident.entry.name() == name) {
+                resident.keep_alive = KeepAlive::ZERO;
+                (resident.requests == 0).then(|| resident.unload("a request has asked for that"));
+            }
+        });
+    }
+
+    /// Stops every child, busy or not.
+    pub(crate) async fn shut_down(&self) {
+        self.residents.change(|all| all.iter_mut().for_each(|resident| resident.unload("the server is stopping")));
+        self.residents.until(|| self.residents.look().is_empty().then_some(())).await;
+    }
+}
