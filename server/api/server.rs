@@ -4,10 +4,12 @@ use std::error::Error;
 use std::net::TcpListener;
 use std::sync::Arc;
 use std::thread;
+use std::time::Duration;
 
 use axum::Router;
 use futures_util::FutureExt;
 use tokio::sync::{oneshot, watch};
+use tokio::time::timeout;
 
 use super::access::{self, AccessArgs};
 use super::address::{self, AddressArgs};
@@ -18,6 +20,8 @@ use super::{dialects, proxy};
 use crate::allowance::Allowance;
 use crate::supervisor::protocol::Description;
 use crate::supervisor::{BODIES_BYTES, Supervision, Supervisor, loopback_client};
+
+const FILE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -67,7 +71,7 @@ pub(crate) fn serve(args: ApiArgs, listener: TcpListener, load: impl Load) -> Re
     let (guard, local) = (guard(access, &address, &listener)?, listener.local_addr()?);
     let prepare = async |closing| {
         tracing::info!("loading the model; until then http://{local} answers 503");
-        Ok(duty(Service::new(service, loaded(served, load).await?, closing)))
+        Ok(duty(Service::new(service, loaded(served, load).await?, closing), engine_fault))
     };
     life::block_on(Life { listener, drain_seconds, dismissal: None }.run(guard, prepare))
 }
@@ -84,7 +88,7 @@ pub(crate) fn serve_as_child(
     let prepare = async |closing| {
         let service = Service::new(service, loaded(served, load).await?, closing);
         announce(dialects::describe(service.model.profile(service.model.modified())), port);
-        Ok(duty(service))
+        Ok(duty(service, any_fault))
     };
     let life = Life { listener, drain_seconds, dismissal: Some(dismissal) };
     life::block_on(life.run(|routes| Ok(access::only_for_supervisor(routes, secret)), prepare))
@@ -99,15 +103,26 @@ async fn loaded(args: ServedArgs, load: impl Load) -> Result<ServedModel, Box<dy
     Ok(model)
 }
 
-fn duty(service: Service) -> Duty {
-    let (holding, model) = (service.allowance.holding(), Arc::clone(&service.model));
-    // A restart may cure a fault. A file that has changed may still be half written, so then the server stays, and says so
-    // to all who ask.
-    let fault = async move {
-        let cause = model.engine.stopped().await;
-        if model.files.check().is_ok() { cause } else { std::future::pending().await }
-    };
-    Duty { routes: dialects::router(service), holding, fault: fault.boxed_local() }
+fn duty<F: Future<Output = String> + 'static>(service: Service, fault: impl FnOnce(Arc<ServedModel>) -> F) -> Duty {
+    let (holding, fault) = (service.allowance.holding(), fault(Arc::clone(&service.model)).boxed_local());
+    Duty { routes: dialects::router(service), holding, fault }
+}
+
+/// Waits for a fault that a restart may cure. A file that has changed may still be half written, so then the server
+/// stays, and says so to all who ask.
+async fn engine_fault(model: Arc<ServedModel>) -> String {
+    let cause = model.engine.stopped().await;
+    if model.files.check().is_ok() { cause } else { std::future::pending().await }
+}
+
+/// A child ends when any of its files changes too, since its supervisor knows only the first, and starts another when asked.
+async fn any_fault(model: Arc<ServedModel>) -> String {
+    while model.files.check().is_ok() {
+        if let Ok(cause) = timeout(FILE_CHECK_INTERVAL, model.engine.stopped()).await {
+            return cause;
+        }
+    }
+    "one of its files has changed".into()
 }
 
 /// Serves every model of a catalog, until a signal stops the process.

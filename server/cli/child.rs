@@ -33,6 +33,10 @@ pub(super) fn run(log: &mut Option<Log>) -> Result<ExitCode, Box<dyn Error>> {
         Order::Describe { flags, readings } => {
             plan::describe(with(&flags, Some(readings))?).map(|(_, description)| Outcome::Described(description))
         }
+        Order::Fetch { flags, readings } => {
+            let args = with(&flags, Some(readings))?;
+            args.model.open_with(Some(&args.speculation)).map(|_| Outcome::Fetched)
+        }
         Order::Serve { flags, readings, secret } => return serve(with(&flags, readings)?, secret),
     };
     answer(&outcome.unwrap_or_else(|error| Outcome::Failed(failure(&*error))));

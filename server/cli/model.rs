@@ -19,10 +19,8 @@ use super::speculation::{DraftReading, Opener, SpeculationArgs, WITHOUT_LAYER};
 use super::window::{self, Asked, context, tokens};
 use crate::device::Readings;
 use crate::engine::Speculation;
-use crate::plan::{Context, GpuLayers, PlanFlags};
+use crate::plan::{Context, GpuLayers, PlanFlags, USUAL_PARALLEL};
 use crate::supervisor::Budget;
-
-const USUAL_PARALLEL: usize = 4;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -35,7 +33,7 @@ pub(super) struct ModelArgs {
     pub readings: Option<Readings>,
     /// Use only the cached files of a hub model
     #[arg(long)]
-    pub offline: bool,
+    offline: bool,
     /// Give a key of the file another value, such as llama.context_length=int:8192. May be repeated
     #[arg(long, value_name = "KEY=TYPE:VALUE", value_delimiter = ',', value_parser = KeyOverride::parse)]
     override_kv: Vec<KeyOverride>,
@@ -258,7 +256,8 @@ impl ModelArgs {
             parallel: self.parallel.unwrap_or(USUAL_PARALLEL),
             speculation: Speculation::OFF,
             page_weights: self.page_weights,
-            has_neighbours: self.readings.is_some() && self.parallel.is_none(),
+            has_neighbours: self.readings.is_some(),
+            has_small_pool: self.readings.is_some() && self.parallel.is_none(),
             memory_limit: self.memory_limit.map(|size| size.0),
             assume_memory: self.assume_memory.map(|size| size.0),
             assume_host_memory: self.assume_host_memory.map(|size| size.0),

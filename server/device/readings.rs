@@ -26,6 +26,13 @@ impl Readings {
         Ok(Readings { host, cards, absence })
     }
 
+    /// Whether some device has more than the usual drift would explain.
+    pub(crate) fn is_well_above(&self, earlier: &Readings) -> bool {
+        let all =
+            |readings: &Readings| [readings.host.bytes, readings.cards.iter().map(|card| card.memory.bytes).sum()];
+        all(self).into_iter().zip(all(earlier)).any(|(now, then)| now > then + then / 32)
+    }
+
     pub(super) fn found_cards(&self) -> Result<Vec<CardReading>, NoGpu> {
         match self.absence.clone() {
             Some((cause, true)) => Err(NoGpu::Unusable(cause)),

@@ -26,7 +26,7 @@ const REQUEST_BYTES: u64 = 24 << 20;
 const REQUEST_BYTES_PER_TOKEN: (u64, u64) = (192, 1024);
 
 /// Requests may also use memory that the plan leaves free, until they have this much: alone, and beside other models.
-const AMPLE_REQUEST_BYTES: [u64; 2] = [1 << 30, 256 << 20];
+const AMPLE_REQUEST_BYTES: [u64; 2] = [1 << 30, 128 << 20];
 
 /// The kernel's page tables take 1/512 of what they map, and are charged to the cgroup.
 const PAGE_TABLE_SHARE: u64 = 512;

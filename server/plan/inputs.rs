@@ -12,6 +12,8 @@ use serde::Serialize;
 use crate::device::{Device, Footprint, MeasuredBy, Memory};
 use crate::engine::Speculation;
 
+pub(crate) const USUAL_PARALLEL: usize = 4;
+
 /// The most rows of logits that exist at once.
 const LOGIT_ROWS: usize = 32;
 
@@ -63,6 +65,8 @@ pub(crate) struct PlanFlags {
     pub page_weights: bool,
     /// Whether other models may want the memory that the window does not need.
     pub has_neighbours: bool,
+    /// Whether the pool stops at one window, or at the secured one.
+    pub has_small_pool: bool,
     pub memory_limit: Option<u64>,
     pub assume_memory: Option<u64>,
     pub assume_host_memory: Option<u64>,

@@ -20,4 +20,6 @@ mod tests;
 
 pub(crate) use claims::Claim;
 pub(crate) use decision::{LimitedBy, Plan, Refusal, size};
-pub(crate) use inputs::{Context, DraftFacts, ExpertsOn, GpuLayers, LayerKinds, ModelFacts, PlanFlags, Planner};
+pub(crate) use inputs::{
+    Context, DraftFacts, ExpertsOn, GpuLayers, LayerKinds, ModelFacts, PlanFlags, Planner, USUAL_PARALLEL,
+};

@@ -92,7 +92,7 @@ impl Planner<'_> {
     pub(super) fn most_pages(&self, window: usize) -> usize {
         match self.model.embedder {
             Some(_) => pages(window) + PACKED_INPUTS,
-            None if self.flags.has_neighbours => {
+            None if self.flags.has_small_pool => {
                 pages(window).saturating_mul(self.flags.parallel).min(pages(window.max(SECURED_WINDOW)))
             }
             None => pages(window).saturating_mul(self.flags.parallel),

@@ -19,6 +19,8 @@ pub(crate) struct Preset {
     /// What `--model` would be, if the section is for a model of its own.
     pub source: Option<String>,
     pub flags: Vec<String>,
+    /// The switches of earlier sections that it takes back.
+    pub cancelled: Vec<String>,
 }
 
 #[derive(Default)]
@@ -41,6 +43,11 @@ impl CatalogEntry {
     pub(crate) fn name(&self) -> &str {
         &self.listed.name
     }
+
+    /// A preset may name a model on the hub that is not here.
+    pub(super) fn may_need_download(&self) -> bool {
+        self.version.is_none() && self.listed.source.starts_with("hf:")
+    }
 }
 
 impl Catalog {
@@ -53,10 +60,18 @@ impl Catalog {
             }
         };
         let own = self.presets.iter().filter_map(|Preset { name, source, .. }| {
-            source.clone().map(|source| Listed { name: name.clone(), file: source.clone().into(), source })
+            let source = source.clone()?;
+            let stored = source
+                .starts_with("ollama:")
+                .then(source::in_ollama)
+                .into_iter()
+                .flatten()
+                .find(|own| own.answers_to(&source));
+            Some(Listed { name: name.clone(), file: stored.map_or(source.clone().into(), |own| own.file), source })
         });
         let mut by_name = BTreeMap::new();
-        for listed in own.chain(found) {
+        // Names go into the log as they are.
+        for listed in own.chain(found).filter(|listed| !listed.name.contains(char::is_control)) {
             let version = fs::metadata(&listed.file).and_then(|file| Ok((file.len(), file.modified()?))).ok();
             by_name.entry(listed.name.clone()).or_insert(CatalogEntry { listed, version });
         }
@@ -67,8 +82,12 @@ impl Catalog {
     pub(crate) fn flags_for(&self, Listed { name, source, .. }: &Listed, all: &[CatalogEntry]) -> Vec<String> {
         let is_own = |preset: &&Preset| find(all, &preset.name).is_ok_and(|entry| entry.name() == name);
         let presets = self.presets.iter().filter(|preset| preset.name == "*").chain(self.presets.iter().filter(is_own));
-        let flags = presets.flat_map(|preset| &preset.flags).chain(&self.flags).cloned();
-        flags.chain([format!("--model={source}"), format!("--alias={name}")]).collect()
+        let mut flags = Vec::new();
+        for preset in presets {
+            flags.retain(|flag| !preset.cancelled.contains(flag));
+            flags.extend_from_slice(&preset.flags);
+        }
+        [flags, self.flags.clone(), vec![format!("--model={source}"), format!("--alias={name}")]].concat()
     }
 }
 

@@ -69,6 +69,13 @@ impl Child {
         }
     }
 
+    pub(super) async fn fetch(name: &str, flags: Vec<String>, readings: Readings) -> Result<(), Failure> {
+        match Child::start(name, &Order::Fetch { flags, readings }, Relay::All).await? {
+            (child, Outcome::Fetched) => child.stop().await.map(drop).map_err(Failure::new),
+            _ => Err(out_of_turn()),
+        }
+    }
+
     /// Gives it once its model has loaded.
     pub(crate) async fn serve(
         name: &str,

@@ -13,10 +13,11 @@ mod residents;
 mod room;
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use futures_util::future::join_all;
-use tokio::sync::{OnceCell, OwnedMutexGuard, Semaphore};
+use tokio::sync::{OnceCell, Semaphore};
 
 use self::catalog::{Catalog, CatalogEntry};
 pub(crate) use self::child::{Child, ChildAddress, Relay, loopback_client};
@@ -26,6 +27,7 @@ use self::ledger::Ledger;
 use self::protocol::{Description, Failure};
 pub(crate) use self::residents::{Lease, Resident};
 use self::residents::{Residents, Standing};
+use self::room::{Room, Turn};
 use crate::device::Readings;
 
 /// For the bodies of requests that have yet to reach a child. Half of it is the longest.
@@ -45,8 +47,8 @@ pub(crate) struct Supervisor {
     settings: Supervision,
     knowledge: Mutex<Knowledge>,
     residents: Arc<Residents>,
-    /// Models load one at a time, in the order in which they were asked for.
-    turn: Arc<tokio::sync::Mutex<()>>,
+    room: Room,
+    is_stopping: AtomicBool,
     loading: Mutex<Option<String>>,
     describers: Semaphore,
 }
@@ -75,7 +77,8 @@ impl Supervisor {
             settings,
             knowledge: Mutex::new(Knowledge::measure().await?),
             residents: Arc::default(),
-            turn: Arc::default(),
+            room: Room::default(),
+            is_stopping: AtomicBool::default(),
             loading: Mutex::default(),
             describers: Semaphore::new(DESCRIBED_AT_ONCE),
         }))
@@ -84,7 +87,9 @@ impl Supervisor {
     pub(crate) async fn entries(self: &Arc<Self>) -> Result<Vec<CatalogEntry>, Failure> {
         let this = Arc::clone(self);
         let entries = tokio::task::spawn_blocking(move || this.settings.catalog.entries()).await;
-        entries.map_err(Failure::new)?.map_err(Failure::new)
+        let entries = entries.map_err(Failure::new)?.map_err(Failure::new)?;
+        self.release(|name| entries.iter().all(|entry| entry.name() != name), "it has been removed");
+        Ok(entries)
     }
 
     async fn flags_for(self: &Arc<Self>, entry: &CatalogEntry) -> Result<Vec<String>, Failure> {
@@ -141,79 +146,114 @@ impl Supervisor {
         self.residents.address(entry)
     }
 
+    /// If the model is loaded, and no other waits for its memory.
+    pub(crate) fn try_lease(&self, entry: &CatalogEntry, keep_alive: Option<KeepAlive>) -> Option<Lease> {
+        self.residents.lease(entry, keep_alive)
+    }
+
     /// Loads the model if need be, which may mean waiting for others' requests to end.
     pub(crate) async fn lease(
         self: &Arc<Self>,
         entry: &CatalogEntry,
         keep_alive: Option<KeepAlive>,
     ) -> Result<Lease, Failure> {
-        let mut turn = tokio::select! {
-            biased;
-            lease = self.residents.until(|| self.residents.lease(entry, keep_alive)) => return Ok(lease),
-            turn = Arc::clone(&self.turn).lock_owned() => turn,
-        };
         let mut has_measured = false;
         loop {
-            let (failure, was_planned) = match self.describe_again(entry).await {
-                Ok(description) => {
-                    let ledger = Ledger::new(&self.readings(), self.settings.budget, self.settings.most_models);
-                    room::make(&self.residents, &ledger, (entry.name(), &description.claims)).await;
-                    // A load goes on if its client leaves, or one that takes longer than the client waits would never end.
-                    let load = tokio::spawn(Arc::clone(self).load(entry.clone(), keep_alive, turn));
-                    let (loaded, same_turn) = load.await.map_err(Failure::new)?;
-                    turn = same_turn;
-                    match loaded {
-                        Ok(lease) => return Ok(lease),
-                        Err(failure) => (failure, true),
-                    }
-                }
+            let prepared = tokio::select! {
+                biased;
+                lease = self.residents.until(|| self.try_lease(entry, keep_alive)) => return Ok(lease),
+                prepared = self.prepare(entry) => prepared,
+            };
+            let (failure, was_planned) = match prepared {
+                // A load goes on if its client leaves, or one that takes longer than the client waits would never end.
+                Ok(turn) => match tokio::spawn(Arc::clone(self).load(entry.clone(), keep_alive, turn)).await {
+                    Ok(Ok(lease)) => return Ok(lease),
+                    Ok(Err(failure)) => (failure, true),
+                    Err(panic) => (Failure::new(panic), true),
+                },
                 Err(failure) => (failure, false),
             };
-            // No model is unloaded for one that did not fit even alone.
-            if has_measured || !failure.lacks_memory || !(was_planned || self.residents.look().is_empty()) {
+            if has_measured || !failure.lacks_memory || !self.measure_again(&failure, was_planned).await? {
                 tracing::error!("cannot load {}: {failure}", entry.name());
                 return Err(failure);
             }
-            tracing::warn!("{}: {failure}; measuring memory again, which may change any model's window", entry.name());
-            room::clear(&self.residents, "memory is measured with no model loaded").await;
-            let knowledge = Knowledge::measure().await?;
-            (*locked(&self.knowledge), has_measured) = (knowledge, true);
+            has_measured = true;
         }
+    }
+
+    /// Returns when the model is on disk, and there is room for it.
+    async fn prepare(self: &Arc<Self>, entry: &CatalogEntry) -> Result<Turn, Failure> {
+        let mut description = self.describe_again(entry).await?;
+        if entry.may_need_download() {
+            Child::fetch(entry.name(), self.flags_for(entry).await?, self.readings()).await?;
+        }
+        loop {
+            let ledger = Ledger::new(&self.readings(), self.settings.budget, self.settings.most_models);
+            let turn = self.room.make(&self.residents, &ledger, (entry.name(), &description.claims)).await;
+            // Memory may have been measured again during the wait.
+            let latest = self.describe(entry).await?;
+            if self.is_stopping() {
+                return Err(Failure::new("the server is stopping"));
+            } else if Arc::ptr_eq(&latest, &description) {
+                let loaded = self.residents.look();
+                let all = [room::holders(&loaded), vec![(entry.name(), &latest.claims)]].concat();
+                tracing::info!("loading {}; {}", entry.name(), ledger.arithmetic(&all));
+                return Ok(turn);
+            }
+            description = latest;
+        }
+    }
+
+    /// Gives whether there are new readings. For a model that did not fit even alone, none is unloaded, and only more will do.
+    async fn measure_again(&self, failure: &Failure, was_planned: bool) -> Result<bool, Failure> {
+        if !was_planned && !self.residents.look().is_empty() {
+            return Ok(false);
+        }
+        let _turn = self.room.clear(&self.residents, &format!("memory is measured again for a model: {failure}")).await;
+        let knowledge = Knowledge::measure().await?;
+        let is_taken = was_planned || knowledge.readings.is_well_above(&self.readings());
+        if is_taken {
+            tracing::warn!("free memory has changed and has been measured again, so any model's window may differ");
+            *locked(&self.knowledge) = knowledge;
+        }
+        Ok(is_taken)
     }
 
     async fn load(
         self: Arc<Self>,
         entry: CatalogEntry,
         keep_alive: Option<KeepAlive>,
-        turn: OwnedMutexGuard<()>,
-    ) -> (Result<Lease, Failure>, OwnedMutexGuard<()>) {
+        _turn: Turn,
+    ) -> Result<Lease, Failure> {
+        let flags = self.flags_for(&entry).await?;
         *locked(&self.loading) = Some(entry.name().into());
-        let serve = async {
-            Child::serve(entry.name(), self.flags_for(&entry).await?, Some(self.readings()), Relay::All).await
-        };
-        let lease = serve.await.map(|(child, address, description)| {
-            // On a card, the real plan has measurements in place of estimates.
-            let description = Arc::new(description);
-            let known = (entry.clone(), Arc::new(OnceCell::from(Ok(Arc::clone(&description)))));
-            locked(&self.knowledge).descriptions.insert(entry.name().into(), known);
-            self.residents.add(entry, (child, address, description), keep_alive.unwrap_or(self.settings.keep_alive))
-        });
+        let served = Child::serve(entry.name(), flags, Some(self.readings()), Relay::All).await;
         *locked(&self.loading) = None;
-        (lease, turn)
+        // On a card, the real plan has measurements in place of estimates.
+        let (child, address, description) = served?;
+        let description = Arc::new(description);
+        let known = (entry.clone(), Arc::new(OnceCell::from(Ok(Arc::clone(&description)))));
+        locked(&self.knowledge).descriptions.insert(entry.name().into(), known);
+        Ok(self.residents.add(entry, (child, address, description), keep_alive.unwrap_or(self.settings.keep_alive)))
     }
 
-    /// Has a model go as soon as it is idle.
-    pub(crate) fn release(&self, name: &str) {
+    /// Has the models of some names go as soon as they are idle.
+    pub(crate) fn release(&self, is_chosen: impl Fn(&str) -> bool, why: &str) {
         self.residents.change(|all| {
-            for resident in all.iter_mut().filter(|resident| resident.entry.name() == name) {
+            for resident in all.iter_mut().filter(|resident| is_chosen(resident.entry.name())) {
                 resident.keep_alive = KeepAlive::ZERO;
-                (resident.requests == 0).then(|| resident.unload("a request has asked for that"));
+                (resident.requests == 0).then(|| resident.unload(why));
             }
         });
     }
 
+    pub(crate) fn is_stopping(&self) -> bool {
+        self.is_stopping.load(Ordering::Relaxed)
+    }
+
     /// Stops every child, busy or not.
     pub(crate) async fn shut_down(&self) {
+        self.is_stopping.store(true, Ordering::Relaxed);
         self.residents.change(|all| all.iter_mut().for_each(|resident| resident.unload("the server is stopping")));
         self.residents.until(|| self.residents.look().is_empty().then_some(())).await;
     }

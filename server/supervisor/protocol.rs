@@ -18,6 +18,7 @@ pub(crate) const SECRET_HEADER: &str = "x-candor-supervisor";
 pub(crate) enum Order {
     Measure,
     Describe { flags: Vec<String>, readings: Readings },
+    Fetch { flags: Vec<String>, readings: Readings },
     Serve { flags: Vec<String>, readings: Option<Readings>, secret: String },
 }
 
@@ -25,6 +26,7 @@ pub(crate) enum Order {
 pub(crate) enum Outcome {
     Measured(Readings),
     Described(Description),
+    Fetched,
     Serving { description: Description, port: u16 },
     Failed(Failure),
 }

@@ -90,13 +90,23 @@ fn the_files_of_llama_cpp_and_their_checkpoints_agree_with_transformers() {
 /// A copy of a file in which candle has rounded the tensors that are Q8_0 in another. Rounding moves a narrow random model
 /// by enough to hide a small mistake, so a conversion is held to this.
 fn rounded_as(model: &str, other: &str) -> TempFile {
-    let (mut bytes, other) = (fs::File::open(model).unwrap(), Gguf::open(Path::new(other)).unwrap());
-    let content = Content::read(&mut bytes).unwrap();
+    let values = |path: &str, name: &str| {
+        let mut file = fs::File::open(path).unwrap();
+        let content = Content::read(&mut file).unwrap();
+        content.tensor(&mut file, name, &Device::Cpu).unwrap().dequantize(&Device::Cpu).unwrap()
+    };
     rewrite(model, |file| {
-        for own in other.tensors().iter().filter(|own| gguf::type_name(own.type_id) == "Q8_0") {
-            let values = content.tensor(&mut bytes, &own.name, &Device::Cpu).unwrap().dequantize(&Device::Cpu).unwrap();
-            let blocks = QTensor::quantize(&values, GgmlDType::Q8_0).unwrap().data().unwrap().to_vec();
-            file.set_tensor(&own.name, &own.dims, own.type_id, blocks);
+        for own in Gguf::open(Path::new(other)).unwrap().tensors() {
+            let wanted = values(model, &own.name);
+            let data = if gguf::type_name(own.type_id) == "Q8_0" {
+                QTensor::quantize(&wanted, GgmlDType::Q8_0).unwrap().data().unwrap().to_vec()
+            } else {
+                // llama.cpp's converter adds Gemma's 1 to a norm in f16, which rounds by up to this.
+                let error = (values(other, &own.name) - wanted).unwrap().abs().unwrap().max_all().unwrap();
+                assert!(error.to_scalar::<f32>().unwrap() <= 1.0 / 2048.0, "{}", own.name);
+                own.data.to_vec()
+            };
+            file.set_tensor(&own.name, &own.dims, own.type_id, data);
         }
         file
     })

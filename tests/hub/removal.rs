@@ -2,10 +2,10 @@
 
 use std::fs;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{Hub, model};
-use crate::harness::{BYTE_MODEL, fixture};
+use crate::harness::{BYTE_MODEL, Server, TempFile, fixture};
 
 fn listed(hub: &Hub) -> Vec<String> {
     let rows: Vec<Value> = serde_json::from_str(&hub.run(&["list", "--json"], &[]).unwrap()).unwrap();
@@ -40,4 +40,13 @@ fn what_another_program_downloaded_stays() {
     let file = hub.run(&["pull", "hf:org/repo"], &[]).unwrap();
     assert!(hub.run(&["rm", "org/repo"], &[]).unwrap().contains("kept, since another program may have downloaded it"));
     assert!(fs::read(file.trim_end()).unwrap() == model() && listed(&hub).is_empty());
+}
+
+#[test]
+fn a_presets_model_is_listed_from_its_header_and_downloaded_when_it_is_named() {
+    let (hub, presets) = (Hub::new(&[("m.gguf", BYTE_MODEL)]), TempFile::new("p.ini", "[mine]\nhf = org/repo"));
+    let server = Server::spawn(hub.command(&["serve", "--models-preset", &presets], &[]));
+    assert!(server.get("/v1/models").ok()["data"][0]["max_model_len"] == 4096 && !hub.blob("").exists());
+    assert_eq!(server.complete("x", json!({"model": "mine"})).ok()["model"], "mine");
+    assert_eq!(listed(&hub), ["org/repo:m"]);
 }

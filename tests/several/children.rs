@@ -4,8 +4,10 @@ use std::fs;
 use std::io::Read;
 use std::process::Command;
 
+use serde_json::json;
+
 use super::{Shelf, ask, endless, eventually, loaded, said};
-use crate::harness::{Reply, Server};
+use crate::harness::{Reply, Server, fixture};
 
 /// The id of the process that serves a loaded model.
 fn child(server: &Server, name: &str) -> u32 {
@@ -33,7 +35,12 @@ fn one_that_dies_takes_no_other_with_it_and_comes_back() {
     said(&server, "red");
     let (mut reply, red) = (endless(&server, "long"), child(&server, "red"));
     signal(child(&server, "long"), "KILL");
-    assert!(reply.read_to_end(&mut Vec::new()).is_err(), "a reply that is cut off must not look whole");
+    let mut text = String::new();
+    reply.read_to_string(&mut text).unwrap();
+    assert!(
+        text.trim_end().lines().last().unwrap().starts_with(r#"data: {"error":{"message":"the process of long"#),
+        "{text}"
+    );
     server.wait_for_log("the process of long has ended");
     assert_eq!((said(&server, "red"), child(&server, "red"), ask(&server, "long").status), ("red".into(), red, 200));
 }
@@ -81,4 +88,18 @@ fn a_child_answers_only_its_supervisor() {
             [401; 2]
         );
     }
+}
+
+#[test]
+fn one_whose_later_shard_is_written_to_is_started_again() {
+    let shelf = Shelf::of(&[]);
+    let shards = [1, 2, 3].map(|nth| format!("laguna-s-0000{nth}-of-00003.gguf"));
+    let copy = |shard: &String| fs::write(shelf.0.path().join(shard), fs::read(fixture(shard)).unwrap()).unwrap();
+    shards.iter().for_each(copy);
+    let server = shelf.serve(&["--ctx", "64"]);
+    server.complete("x", json!({})).ok();
+    let first = child(&server, "laguna-s");
+    copy(&shards[1]);
+    eventually(|| has_ended(first));
+    server.complete("x", json!({})).ok();
 }

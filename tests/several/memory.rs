@@ -5,13 +5,13 @@ use std::thread;
 use serde_json::json;
 
 use super::{Shelf, ask, endless, eventually, loaded, said};
-use crate::harness::{Server, number, used_bytes, user};
+use crate::harness::{Server, TempFile, number, used_bytes, user};
 
 #[test]
 fn the_least_recently_used_makes_room_and_the_log_has_the_sums() {
     let shelf = Shelf::of(&["red", "blue", "green"]);
-    // Each takes its plan, and 256 MiB for requests.
-    let server = shelf.serve(&["--memory-limit", "800MiB"]);
+    // Each takes its plan, and 128 MiB for requests.
+    let server = shelf.serve(&["--memory-limit", "450MiB"]);
     for name in ["red", "blue", "red", "green"] {
         assert_eq!(said(&server, name), name);
     }
@@ -19,7 +19,7 @@ fn the_least_recently_used_makes_room_and_the_log_has_the_sums() {
     server.wait_for_log("loading green");
     let log = server.log();
     let line = log.lines().find(|line| line.contains("unloading blue: green needs room; cpu: blue ")).expect(&log);
-    assert!(line.contains(" MiB + red ") && line.ends_with(" MiB of 800.00 MiB"), "{line}");
+    assert!(line.contains(" MiB + red ") && line.ends_with(" MiB of 450.00 MiB"), "{line}");
 }
 
 #[test]
@@ -55,6 +55,26 @@ fn a_busy_model_is_waited_for_and_takes_no_one_who_came_later() {
         assert_eq!((waiting.join().unwrap(), later.join().unwrap()), ("red".into(), 200));
     });
     eventually(|| server.log().matches("loading long;").count() == 2);
+}
+
+#[test]
+fn a_model_that_fits_passes_one_that_waits_and_a_loaded_one_needs_no_place_in_the_queue() {
+    let (shelf, presets) =
+        (Shelf::of(&["long", "long2", "red"]), TempFile::new("p.ini", "[long]\nctx = 256k\n[long2]\nctx = 256k"));
+    let server = shelf.serve(&["--memory-limit", "1100MiB", "--max-queue", "0", "--models-preset", &presets]);
+    let reply = endless(&server, "long");
+    thread::scope(|scope| {
+        let mut waiting = vec![scope.spawn(|| ask(&server, "long2").status)];
+        server.wait_for_log("waiting for the requests of long");
+        assert_eq!((said(&server, "red"), loaded(&server)), ("red".into(), "long red".into()));
+        waiting.extend([(); 4].map(|()| scope.spawn(|| ask(&server, "long2").status)));
+        eventually(|| waiting.iter().any(|request| request.is_finished()));
+        assert_eq!(said(&server, "red"), "red");
+        drop(reply);
+        let mut statuses = Vec::from_iter(waiting.into_iter().map(|request| request.join().unwrap()));
+        statuses.sort();
+        assert_eq!(statuses, [200, 200, 200, 200, 503]);
+    });
 }
 
 #[test]

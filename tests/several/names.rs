@@ -25,10 +25,15 @@ fn every_dialect_streams_from_the_model_that_it_names() {
     assert_eq!(loaded(&server), "");
 
     for name in ["red", "blue"] {
-        for path in
-            ["/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses", "/api/chat", "/completion"]
-        {
-            let body = json!({"model": name, "messages": [user("Hi")], "prompt": "Hi", "input": "Hi", "max_tokens": 4, "stream": true});
+        for (path, field, input) in [
+            ("/v1/chat/completions", "messages", json!([user("Hi")])),
+            ("/v1/messages", "messages", json!([user("Hi")])),
+            ("/api/chat", "messages", json!([user("Hi")])),
+            ("/v1/responses", "input", json!("Hi")),
+            ("/v1/completions", "prompt", json!("Hi")),
+            ("/completion", "prompt", json!("Hi")),
+        ] {
+            let body = json!({"model": name, field: input, "stream": true});
             let reply = server.post(path, &body);
             assert!(reply.status == 200 && reply.text.contains(&format!("\"{name}\",")), "{path}: {}", reply.text);
         }
@@ -49,6 +54,7 @@ fn every_dialect_streams_from_the_model_that_it_names() {
 fn a_name_is_one_of_the_known_and_never_a_path() {
     let shelf = Shelf::of(&["red", "blue"]);
     fs::write(shelf.0.path().join("broken.gguf"), "no model").unwrap();
+    shelf.put("two\nlines", "forged");
     let server = shelf.serve(&[]);
     for name in ["green", BYTE_MODEL, "../red", "hf:org/repo", "--help", "red\nblue"] {
         let error = ask(&server, name).error(404);
@@ -59,26 +65,34 @@ fn a_name_is_one_of_the_known_and_never_a_path() {
     assert!(server.post("/api/chat", &json!(["red"])).error(400).as_str().unwrap().contains("JSON object"));
     assert_eq!([server.get("/nowhere").status, server.post("/api/pull", &json!({"model": "red"})).status], [404, 501]);
 
+    let others = [
+        server.post("/models/unload", &json!({"model": "red"})),
+        server.get("/completion"),
+        server.get("/props?model=red&autoload=false"),
+    ];
+    assert_eq!(others.map(|reply| reply.status), [404, 405, 409]);
     assert!(ask(&server, "broken").error(500)["message"].as_str().unwrap().contains("broken.gguf"));
     assert_eq!(column(&server.get("/v1/models").ok()["data"], "/status/value"), "unloaded failed unloaded");
     assert_eq!([column(&server.get("/api/tags").ok()["models"], "/name"), loaded(&server)], ["blue red", ""]);
 }
 
 #[test]
-fn a_model_that_is_added_or_replaced_is_served_at_once() {
+fn a_model_that_is_added_replaced_or_removed_is_so_at_once() {
     let shelf = Shelf::of(&["red"]);
     let server = shelf.serve(&[]);
     assert_eq!(said(&server, "red"), "red");
     shelf.put("green", "green");
     shelf.put("red", "crimson");
     assert_eq!([said(&server, "green"), said(&server, "red"), loaded(&server)], ["green", "crimson", "green red"]);
+    fs::remove_file(shelf.0.path().join("red.gguf")).unwrap();
+    assert_eq!((ask(&server, "red").status, loaded(&server)), (404, "green".into()));
 }
 
 #[test]
 fn presets_give_each_model_its_flags_below_the_command_lines() {
     let shelf = Shelf::of(&["red", "blue"]);
     let text = format!(
-        "\u{feff}[*]\r\nc = 256\r\ntop-k = 5\r\n[RED]\r\nctx = 128\r\ntop-k = 6\r\n[own]\r\nmodel = {BYTE_MODEL}\r\n[gone]\r\n"
+        "\u{feff}[*]\r\nignore-eos = true\r\nc = 256\r\ntop-k = 5\r\n[RED]\r\nignore-eos = false\r\nctx = 128\r\ntop-k = 6\r\n[own]\r\nmodel = {BYTE_MODEL}\r\n[gone]\r\n"
     );
     let file = TempFile::new("models.ini", text);
     let server = shelf.serve(&["--models-preset", &file, "--top-k", "7"]);
@@ -86,6 +100,7 @@ fn presets_give_each_model_its_flags_below_the_command_lines() {
         |name: &str| server.get(&format!("/props?model={name}")).ok()["default_generation_settings"]["params"].take();
     let found = ["red", "blue", "own"].map(settings).map(|own| [own["n_ctx"].clone(), own["top_k"].clone()]);
     assert_eq!(found, [[128, 7], [256, 7], [256, 7]]);
+    assert_eq!([&settings("red")["ignore_eos"], &settings("blue")["ignore_eos"]], [false, true]);
     assert!(server.log().contains("has no effect: model \"gone\" not found"));
     assert!(
         refusal(&["serve", "--port", "0", "-m", BYTE_MODEL, "--models-preset", &file], b"")

@@ -20,6 +20,11 @@ use super::served::Profile;
 use super::service::Service;
 use crate::supervisor::protocol::Description;
 
+/// The routes below that give a model work, which a supervisor passes on. It must not load a model for any other.
+pub(super) const MODEL_POSTS: &str = "/v1/chat/completions /chat/completions /v1/completions /v1/embeddings /v1/responses /responses \
+    /v1/messages /v1/messages/count_tokens /completion /completions /embedding /embeddings /rerank /reranking /v1/rerank \
+    /v1/reranking /v2/rerank /tokenize /detokenize /apply-template /api/chat /api/generate /api/embed /api/embeddings";
+
 pub(super) fn describe(model: Profile) -> Description {
     Description {
         claims: model.plan.claims(),

@@ -20,7 +20,7 @@ pub(in crate::api) enum ErrorFormat {
 }
 
 impl ErrorFormat {
-    fn of(path: &str) -> ErrorFormat {
+    pub(in crate::api) fn of(path: &str) -> ErrorFormat {
         match path {
             _ if path.starts_with("/api/") => ErrorFormat::Ollama,
             _ if path.starts_with("/v1/messages") => ErrorFormat::Anthropic,

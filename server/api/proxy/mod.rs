@@ -8,7 +8,7 @@ use std::sync::Arc;
 use axum::Router;
 use axum::extract::Query;
 use axum::http::{Method, Uri};
-use axum::routing::get;
+use axum::routing::{get, post};
 use serde::Deserialize;
 use tokio::sync::Semaphore;
 
@@ -16,6 +16,7 @@ use super::dialects;
 use super::error::ApiError;
 use super::service::ServiceArgs;
 use crate::allowance::Allowance;
+use crate::plan::USUAL_PARALLEL;
 use crate::supervisor::Supervisor;
 use crate::supervisor::catalog::{self, CatalogEntry};
 use crate::supervisor::protocol::Failure;
@@ -35,10 +36,12 @@ pub(super) fn router(
     client: reqwest::Client,
     allowance: Arc<Allowance>,
 ) -> Router {
-    let capacity = usize::from(args.max_queue) + 1;
+    let capacity = usize::from(args.max_queue) + USUAL_PARALLEL;
     let why =
         "get and remove models with `candor pull` and `candor rm`, or with Ollama itself. They are served at once";
-    Router::new()
+    let posts = dialects::MODEL_POSTS.split_whitespace();
+    posts
+        .fold(Router::new(), |routes, path| routes.route(path, post(forward::pass_on)))
         .merge(listing::routes())
         .merge(dialects::ollama_server_routes(why))
         .merge(dialects::page_routes(!args.no_webui))
@@ -46,7 +49,7 @@ pub(super) fn router(
         .route("/tokenizer_info", get(forward::load_and_look))
         .route("/metrics", get(forward::look))
         .route("/slots", get(forward::look))
-        .fallback(forward::pass_on)
+        .fallback(async |uri: Uri| ApiError::NoRoute(uri.path().to_owned()))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| ApiError::WrongMethod(method, uri.path().into()))
         .with_state(Arc::new(Proxy { supervisor, client, allowance, places: Semaphore::new(capacity), capacity }))
 }

@@ -99,6 +99,13 @@ pub(super) fn translate(mut args: Vec<OsString>, variables: &EnvVars) -> Result<
     Ok(translation)
 }
 
+/// Flags of `serve` that are not on this process's command line, in candor's words, and the notes on them.
+pub(super) fn translate_flags(flags: impl IntoIterator<Item = String>) -> Result<(Vec<String>, Vec<String>), String> {
+    let line = ["candor".into(), "serve".into()].into_iter().chain(flags).map(OsString::from);
+    let Translation { args, notes, .. } = translate(line.collect(), &EnvVars::new())?;
+    Ok((args[2..].iter().map(|word| word.to_string_lossy().into_owned()).collect(), notes))
+}
+
 fn implies_serve(args: &[OsString], variables: &EnvVars) -> bool {
     let Some((program, rest)) = args.split_first() else { return false };
     let linked = Path::new(program).file_stem().is_some_and(|name| name == "llama-server");

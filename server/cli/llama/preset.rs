@@ -1,13 +1,12 @@
 //! llama-server's file of presets: an INI file with a section for each model, whose keys are flags without their dashes.
 
-use std::ffi::OsString;
 use std::path::Path;
 
 use candor_models::source::read_text;
 use clap::CommandFactory;
 
 use super::table::switch;
-use super::{EnvVars, flags, is_own, translate};
+use super::{flags, is_own, translate_flags};
 use crate::cli::{Cli, serve_args, window};
 use crate::supervisor::catalog::Preset;
 
@@ -24,7 +23,7 @@ pub(in crate::cli) fn read(path: &Path) -> Result<Vec<Preset>, String> {
 }
 
 fn parse(text: &str) -> Result<Vec<Preset>, String> {
-    let mut sections: Vec<(&str, Vec<String>)> = Vec::new();
+    let mut sections: Vec<(&str, Vec<Words>)> = Vec::new();
     let text = text.replace("\r\n", "\n");
     for (line, number) in text.split(['\n', '\r']).zip(1..) {
         let at = |problem: String| format!("line {number}: {problem}");
@@ -41,7 +40,7 @@ fn parse(text: &str) -> Result<Vec<Preset>, String> {
             (Some((key, _)), _) if WITHOUT_EFFECT.contains(&key) => {
                 tracing::warn!("{key} in --models-preset has no effect")
             }
-            (Some((key, value)), Some((_, words))) => words.extend(word(key, unquoted(value)).map_err(at)?),
+            (Some((key, value)), Some((_, words))) => words.push(word(key, unquoted(value)).map_err(at)?),
         }
     }
     sections
@@ -64,8 +63,10 @@ fn unquoted(value: &str) -> &str {
     ['"', '\''].into_iter().find_map(inside).unwrap_or(value)
 }
 
-/// The key as a word of a command line. A switch that is off may need none.
-fn word(key: &str, value: &str) -> Result<Option<String>, String> {
+/// A key as a word of a command line, and the switch that it contradicts. Either may not exist.
+type Words = [Option<String>; 2];
+
+fn word(key: &str, value: &str) -> Result<Words, String> {
     let is_known = |name: &String| is_own(name) || flags().any(|flag| flag.names().any(|known| known == name));
     let of_variable =
         flags().find(|flag| flag.variable().is_some_and(|name| name == key)).and_then(|flag| flag.names().last());
@@ -76,12 +77,12 @@ fn word(key: &str, value: &str) -> Result<Option<String>, String> {
     let name =
         name.ok_or_else(|| format!("{key:?} is not a flag that candor knows. `candor serve --help` lists its own"))?;
     if takes_value(&name) {
-        return Ok(Some(format!("{name}={value}")));
+        return Ok([Some(format!("{name}={value}")), None]);
     }
     let opposite = bare.strip_prefix("no-").map_or_else(|| format!("--no-{bare}"), |rest| format!("--{rest}"));
     match switch(&value.to_lowercase()) {
-        Some(true) => Ok(Some(name)),
-        Some(false) => Ok(Some(opposite).filter(is_known)),
+        Some(true) => Ok([Some(name), Some(opposite).filter(is_known)]),
+        Some(false) => Ok([Some(opposite).filter(is_known), Some(name)]),
         None => Err(format!("{key} must be true or false")),
     }
 }
@@ -95,18 +96,18 @@ fn takes_value(name: &str) -> bool {
     flags().find(|flag| flag.names().any(|known| known == name)).map_or_else(own, |flag| flag.takes_value())
 }
 
-fn preset(name: &str, words: Vec<String>) -> Result<Preset, String> {
-    let line = ["candor", "serve"].into_iter().map(OsString::from).chain(words.into_iter().map(OsString::from));
-    let translation = translate(line.collect(), &EnvVars::new())?;
-    translation.notes.iter().for_each(|note| tracing::info!("[{name}] {note}"));
-    let flags = Vec::from_iter(translation.args[2..].iter().map(|word| word.to_string_lossy().into_owned()));
+fn preset(name: &str, words: Vec<Words>) -> Result<Preset, String> {
+    let (flags, notes) = translate_flags(words.iter().filter_map(|[given, _]| given.clone()))?;
+    notes.iter().for_each(|note| tracing::info!("[{name}] {note}"));
+    let contradicted = words.into_iter().filter_map(|[_, opposite]| translate_flags(opposite).ok());
+    let cancelled = contradicted.flat_map(|(flags, _)| flags).collect();
     let mut given = flags.iter().filter_map(|word| word.split('=').next());
     if let Some(flag) = given.find(|flag| NOT_OF_A_MODEL.split(' ').any(|own| own == *flag)) {
         return Err(format!("{flag} is not a model's own. Leave it out, or put it on the command line"));
     }
     match serve_args(&flags)?.model.model {
         Some(_) if name == "*" => Err("a model needs a section of its own".into()),
-        source => Ok(Preset { name: name.to_owned(), source, flags }),
+        source => Ok(Preset { name: name.to_owned(), source, flags, cancelled }),
     }
 }
 

@@ -93,8 +93,8 @@ fn each_row_is_distinct_documented_and_leads_to_a_real_flag() {
         assert!(flag.names().map(str::to_owned).chain(flag.variable()).all(|name| seen.insert(name)), "{}", flag.row);
         assert!(flag.names().any(|name| page.contains(&format!("`{name}`"))), "{}", flag.row);
         if let Treatment::Becomes(own) | Treatment::Converted(own, _) = flag.treatment {
-            let error = Cli::try_parse_from(["candor", "serve", own]).err().expect("the model is missing");
-            assert_ne!(error.kind(), clap::error::ErrorKind::UnknownArgument, "{own}");
+            let fault = Cli::try_parse_from(["candor", "serve", own]).err().map(|error| error.kind());
+            assert_ne!(fault, Some(clap::error::ErrorKind::UnknownArgument), "{own}");
         }
     }
 }

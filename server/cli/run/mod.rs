@@ -3,10 +3,9 @@
 mod chat;
 
 use std::error::Error;
-use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 
-use candor_models::source::{self, decode_text, read_input};
+use candor_models::source::{decode_text, read_input};
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 use tokio::runtime::Runtime;
@@ -72,12 +71,10 @@ fn serving_flags(model: &str, flags: Vec<String>) -> Result<Vec<String>, Box<dyn
         } else {
             catalog::find(&Catalog::default().entries()?, model)?.listed.source.clone()
         };
-    let words = ["candor".into(), "serve".into()].into_iter().chain(flags).chain([format!("--model={source}")]);
-    let words = llama::translate(words.map(OsString::from).collect(), &Default::default())?.args;
-    let flags = Vec::from_iter(words[2..].iter().map(|word| word.to_string_lossy().into_owned()));
+    let (flags, _) = llama::translate_flags(flags.into_iter().chain([format!("--model={source}")]))?;
     let args = serve_args(&flags)?;
     // A download shows its progress only from this process.
-    if source.starts_with("hf:") && source::resolve(&source, args.model.offline).is_ok() {
+    if source.starts_with("hf:") {
         tracing::subscriber::with_default(tracing::subscriber::NoSubscriber::default(), || args.model.open_with(None))?;
     }
     Ok(flags)

@@ -122,6 +122,7 @@ fn qwen(gib: u64) -> Case {
             parallel: 4,
             page_weights: false,
             has_neighbours: false,
+            has_small_pool: false,
             memory_limit: None,
             assume_memory: None,
             assume_host_memory: None,
