@@ -97,7 +97,10 @@ fn rounded_as(model: &str, other: &str) -> TempFile {
     };
     rewrite(model, |file| {
         for own in Gguf::open(Path::new(other)).unwrap().tensors() {
-            let wanted = values(model, &own.name);
+            // llama.cpp keeps only the rows of a reranker's output that it scores with.
+            let name = if own.name == "output.weight" { "cls.output.weight" } else { &own.name };
+            let wanted = values(model, name);
+            let dims = Vec::from_iter(wanted.dims().iter().rev().copied());
             let data = if gguf::type_name(own.type_id) == "Q8_0" {
                 QTensor::quantize(&wanted, GgmlDType::Q8_0).unwrap().data().unwrap().to_vec()
             } else {
@@ -106,7 +109,7 @@ fn rounded_as(model: &str, other: &str) -> TempFile {
                 assert!(error.to_scalar::<f32>().unwrap() <= 1.0 / 2048.0, "{}", own.name);
                 own.data.to_vec()
             };
-            file.set_tensor(&own.name, &own.dims, own.type_id, data);
+            file.set_tensor(name, &dims, own.type_id, data);
         }
         file
     })
