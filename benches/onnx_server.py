@@ -32,7 +32,8 @@ tokenizer.no_truncation()
 
 def embed(texts: list[str]) -> dict[str, object]:
     ids = [encoding.ids for encoding in tokenizer.encode_batch(texts)]
-    order, vectors = sorted(range(len(ids)), key=lambda index: len(ids[index])), {}
+    order = sorted(range(len(ids)), key=lambda index: len(ids[index]))
+    vectors: dict[int, np.ndarray] = {}
     for first in range(0, len(order), BATCH):
         batch = order[first : first + BATCH]
         padded = np.array([ids[index] + [0] * (len(ids[batch[-1]]) - len(ids[index])) for index in batch])

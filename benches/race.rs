@@ -22,6 +22,7 @@ use sysinfo::{Pid, ProcessesToUpdate, System};
 
 const SHORT_PROMPT: usize = 512;
 const LONG_PROMPT: usize = 4096;
+const LONGEST_PROMPT: usize = 16_384;
 const REPLY: usize = 64;
 const STREAMS: usize = 4;
 const PATIENCE: Duration = Duration::from_secs(1800);
@@ -72,6 +73,8 @@ enum Workload {
     Streams,
     /// A long prompt, and then a reply to it from the cache
     Deep,
+    /// The same with a prompt four times as long
+    Deepest,
     /// The longest wait between a stream's tokens while a long prompt is read
     Gap,
     /// Texts of mixed lengths in one request, and no other workload
@@ -115,7 +118,8 @@ fn main() -> ExitCode {
 }
 
 fn race(args: &Args, model: &str, peer: &Path) -> Result<()> {
-    let (threads, window) = (args.threads, 2 * LONG_PROMPT);
+    let (threads, window) =
+        (args.threads, LONG_PROMPT + if args.only.contains(&Workload::Deepest) { LONGEST_PROMPT } else { LONG_PROMPT });
     let (own_flags, peer_flags, peer_settings) = match args.only.contains(&Workload::Embed) {
         true => (String::new(), "--embeddings --ctx-size 16384 --parallel 32".to_owned(), PEER_EMBEDDING_SETTINGS),
         false => (format!("--ctx {window} --spec-type none"), format!("--ctx-size {window}"), PEER_SETTINGS),
@@ -182,10 +186,12 @@ fn measure(command: Command, workloads: &[Workload]) -> Result<Vec<Figure>> {
         })?;
         figures.push(Figure::speed(format!("decode x{STREAMS}"), STREAMS * REPLY, start.elapsed()));
     }
-    if workloads.contains(&Workload::Deep) {
-        let prompt = unseen_prompt(LONG_PROMPT);
-        figures.push(Figure::speed(format!("prefill {LONG_PROMPT}"), LONG_PROMPT, server.complete(&prompt, 1)?));
-        figures.push(Figure::speed(format!("decode at {LONG_PROMPT}"), REPLY, server.complete(&prompt, REPLY)?));
+    for (workload, depth) in [(Workload::Deep, LONG_PROMPT), (Workload::Deepest, LONGEST_PROMPT)] {
+        if workloads.contains(&workload) {
+            let prompt = unseen_prompt(depth);
+            figures.push(Figure::speed(format!("prefill {depth}"), depth, server.complete(&prompt, 1)?));
+            figures.push(Figure::speed(format!("decode at {depth}"), REPLY, server.complete(&prompt, REPLY)?));
+        }
     }
     figures.push(Figure::cost("resident, MiB", server.resident_bytes()? as f64 / f64::from(1 << 20)));
     // This comes last because it abandons a stream, which a server may take a while to notice.

@@ -21,6 +21,8 @@ use crate::allowance::Allowance;
 use crate::supervisor::protocol::Description;
 use crate::supervisor::{BODIES_BYTES, Supervision, Supervisor, loopback_client};
 
+/// How long a supervisor's start waits for its models to be described. The rest are while it serves.
+const SURVEY_TIME: Duration = Duration::from_secs(3);
 const FILE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
@@ -133,7 +135,7 @@ pub(crate) fn supervise(args: ApiArgs, listener: TcpListener, settings: Supervis
         let prepare = async |mut closing: watch::Receiver<bool>| {
             let (supervisor, allowance) = (Supervisor::start(settings).await?, Allowance::new(BODIES_BYTES));
             let (listing, closer) = (Arc::clone(&supervisor), Arc::clone(started.insert(Arc::clone(&supervisor))));
-            tokio::spawn(async move {
+            let survey = tokio::spawn(async move {
                 for (entry, described) in listing.describe_all().await.unwrap_or_default() {
                     _ = described.inspect_err(|failure| tracing::warn!("{} cannot be served: {failure}", entry.name()));
                 }
@@ -142,6 +144,7 @@ pub(crate) fn supervise(args: ApiArgs, listener: TcpListener, settings: Supervis
                 _ = closing.changed().await;
                 closer.shut_down().await;
             });
+            _ = timeout(SURVEY_TIME, survey).await;
             let holding = allowance.holding();
             let routes = proxy::router(&service, supervisor, loopback_client()?, allowance);
             Ok(Duty { routes, holding, fault: std::future::pending().boxed_local() })

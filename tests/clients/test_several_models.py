@@ -45,9 +45,9 @@ def test_ollamas_own_command_works_with_every_model(store, program):
         assert "131072" in ollama_says("ps") and "minutes from now" in ollama_says("ps")
         ollama_says("stop", "red")
         assert names("ps") == ["blue:latest"]
-        audit = subprocess.run([os.environ["CANDOR"], "audit", server.url, "--model", "red", "--ceiling", "512", "--json"], capture_output=True)
+        audit = subprocess.run([os.environ["CANDOR"], "audit", server.url, "--model", "red", "--ceiling", "512", "--json"], capture_output=True, check=False)
         assert json.loads(audit.stdout)["advertised"] == 131072
-    refusal = subprocess.run([os.environ["CANDOR"], "rm", "red"], capture_output=True, text=True)
+    refusal = subprocess.run([os.environ["CANDOR"], "rm", "red"], capture_output=True, text=True, check=False)
     assert refusal.returncode == 1 and "ollama rm" in refusal.stderr and Path(store, "blobs/sha256-red").exists()
 
 

@@ -43,7 +43,7 @@ impl ApiKeys {
         if let Some(path) = api_key_file {
             let name = format!("--api-key-file {}", path.display());
             let text = read_text(&path).map_err(|cause| format!("cannot read {name}: {cause}"))?;
-            let lines = text.lines().map(str::trim);
+            let lines = text.split(['\n', '\r']).map(str::trim);
             let found: Vec<_> = lines.filter(|line| !line.is_empty() && !line.starts_with('#')).collect();
             if found.is_empty() {
                 return Err(format!("{name} has no key. Put one on each line"));
