@@ -17,6 +17,8 @@ use crate::spec::{
 };
 use crate::tokenizer::segment_separator;
 
+const ADDS_EOS: &str = "tokenizer.ggml.add_eos_token";
+
 impl Spec {
     pub fn read(file: &Gguf, rope: &RopeOverrides) -> Result<Spec> {
         Spec::read_unnamed(file, rope, 0).map_err(blame(file))
@@ -115,6 +117,12 @@ impl Spec {
 
         let scales = (architecture.scales)(keys, count)?;
         output.iter_mut().for_each(|output| output.rescale(scales.logits as f32));
+        if pooling == Some(Pooling::Last) && !bidirectional && keys.metadata.boolean(ADDS_EOS)? != Some(true) {
+            warnings.push(format!(
+                "the last token is pooled, but the file adds no end token to a text. If the model card has one, as \
+                 Qwen3-Embedding's does, pass --override-kv {ADDS_EOS}=bool:true"
+            ));
+        }
         let groups = assign_groups(&mut layers);
         let slides =
             layers.iter().filter_map(|layer| layer.self_attn()).any(|self_attn| self_attn.cache.window.is_some());

@@ -251,6 +251,18 @@ fn a_file_that_cannot_give_right_results_is_refused_with_the_remedy() {
         &[],
         "scores would be wrong",
     );
+    refused(&gguf("qwen3"), &["--pooling", "cls"], "sees no other");
+    let bare = rewrite(&gguf("gemma"), |file| file.remove_tensor("dense_2.weight").remove_tensor("dense_3.weight"));
+    refused(&bare, &[], "--sentence-transformers-dense-modules");
+    assert_eq!(
+        embed(&Server::start(&bare, &["--override-kv", "gemma-embedding.has_dense_layers=bool:false"]), "a").len(),
+        1
+    );
+    let endless = rewrite(&gguf("qwen3"), |file| file.remove("tokenizer.ggml.add_eos_token"));
+    assert_eq!(
+        [&*endless, &gguf("qwen3")].map(|model| Server::start(model, &[]).log().contains("adds no end token")),
+        [true, false]
+    );
     refused(crate::harness::BYTE_MODEL, &["--embeddings"], "--pooling");
     assert!(refusal(&["perplexity", "--model", &gguf("bert")], b"text").contains("is an embedding model"));
 }

@@ -73,6 +73,13 @@ fn a_bad_input_is_named() {
     let warned = |input: Value| server.post("/v1/embeddings", &json!({"input": input})).ok();
     assert_eq!(codes(&warned(json!(["a", "潮"]))), ["text_not_in_vocabulary"]);
     assert_eq!(codes(&warned(json!([5, 6]))), ["token_ids_not_framed"]);
+    assert_eq!(codes(&warned(json!(["a", " \u{200b}\n"]))), ["input_without_tokens"]);
+    for (path, field) in [("/api/embed", "prompt"), ("/api/embeddings", "input")] {
+        assert!(server.post(path, &json!({field: "a"})).error(400).as_str().unwrap().contains("Ollama's other route"));
+    }
+    let ranked =
+        start("xlm-roberta-reranker", &[]).post("/rerank", &json!({"query": "潮", "documents": ["water"]})).ok();
+    assert!(ranked["warnings"][0]["message"].as_str().unwrap().contains("some of the query, so"), "{ranked}");
 }
 
 #[test]

@@ -77,8 +77,20 @@ impl Embedder {
         let head = match (pooling, bidirectional) {
             (Pooling::Rank, true) => classifier(tensors, embedding.cols())?,
             (Pooling::Rank, false) => vec![HeadLayer { linear: yes_and_no(keys, tensors, embedding)?, tanh: false }],
+            (Pooling::Cls, false) => {
+                refuse!(
+                    "cls pooling reads the first token, which in this model sees no other; pass --pooling last or mean"
+                )
+            }
             _ => dense_layers(keys, tensors, embedding.cols())?,
         };
+        if keys.architecture == "gemma-embedding" && head.is_empty() && keys.flag("has_dense_layers")? != Some(false) {
+            refuse!(
+                "tensor dense_2.weight is missing, so the vectors would not be EmbeddingGemma's. llama.cpp's converter keeps it \
+                 only with --sentence-transformers-dense-modules; serve the original repository as hf:ORG/REPO. For a model \
+                 that has no such layer, pass --override-kv gemma-embedding.has_dense_layers=bool:false"
+            );
+        }
         tensors.skip(|name| name.starts_with("cls.") || name == "output.weight");
         let outputs = head.last().map_or(embedding.cols(), |layer| layer.linear.weight.rows());
         let ranks = pooling == Pooling::Rank;

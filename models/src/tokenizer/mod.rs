@@ -80,7 +80,11 @@ impl Tokenizer {
         let count =
             |key| if let Some(Value::Array(array)) = metadata.get(key) { Some(array.len() as u64) } else { None };
         let tokens = count(TOKENS).unwrap_or(0);
-        // SentencePiece's merges are derived from its tokens, about two from each. Unigram's trie takes as much.
+        // Unigram's trie has a hash map for each byte of each token.
+        if matches!(metadata.string(vocabulary::MODEL), Ok(Some("t5"))) {
+            return (8 << 20) + 1280 * tokens;
+        }
+        // SentencePiece's merges are derived from its tokens, about two from each.
         let merges = count(encoder::MERGES).unwrap_or(2 * tokens);
         (8 << 20) + 320 * tokens + 192 * merges
     }

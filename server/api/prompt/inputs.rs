@@ -94,8 +94,8 @@ pub(in crate::api) fn prepare_inputs(
     let window = Window::new(model, asked, 0);
     let (frame, may_cut) =
         (Frame::new(window, query.as_deref())?, on_overflow.unwrap_or(model.on_overflow) == OnOverflow::Truncate);
-    let (mut cut, mut unknown, mut unframed, mut dropped) =
-        (CutInputs::default(), Vec::new(), Vec::new(), BTreeSet::new());
+    let (mut cut, mut dropped) = (CutInputs::default(), BTreeSet::new());
+    let [mut unknown, mut unframed, mut blank] = [const { Vec::new() }; 3];
     let mut prepare = |(index, input): (usize, RawPrompt)| {
         work::check()?;
         let name = || if is_list { format!("{field}[{index}]") } else { field.to_owned() };
@@ -133,9 +133,11 @@ pub(in crate::api) fn prepare_inputs(
                 format!("has the token id {id}, but this model's ids are below {}. {FOREIGN_IDS}", model.vocabulary);
             return Err(ApiError::field(name(), problem));
         }
+        let own = tokens.strip_prefix(&frame.start[..]).unwrap_or(&tokens);
+        blank.extend((own == frame.end).then_some(index));
         match (input, model.tokenizer.unknown()) {
             (RawPrompt::Tokens(_), _) => unframed.extend((!frame.is_around(&tokens)).then_some(index)),
-            (RawPrompt::Text(_), Some(token)) => unknown.extend(tokens.contains(&token).then_some(index)),
+            (RawPrompt::Text(_), Some(token)) => unknown.extend(own.contains(&token).then_some(index)),
             (RawPrompt::Text(text), None) => dropped.extend(model.tokenizer.unknown_characters(&text)),
         }
         Ok(tokens)
@@ -143,9 +145,11 @@ pub(in crate::api) fn prepare_inputs(
     let inputs: Vec<_> = inputs.into_iter().enumerate().map(&mut prepare).collect::<Result<_, ApiError>>()?;
     let mut report = Report::of_inputs(window.size, inputs.iter().map(Vec::len).max().unwrap_or(0), cut);
     model.metrics.count(|totals| totals.truncations += u64::from(report.is_truncated()));
+    let in_query = model.tokenizer.unknown().is_some_and(|token| frame.start.contains(&token));
     let warnings = [
         window_not_granted(model, asked).map(Warning::WindowNotGranted),
-        (!unknown.is_empty()).then_some(Warning::UnknownTokens(unknown)),
+        (in_query || !unknown.is_empty()).then_some(Warning::UnknownTokens { in_query, inputs: unknown }),
+        (!blank.is_empty()).then_some(Warning::Blank(blank)),
         (!unframed.is_empty()).then_some(Warning::Unframed(unframed)),
         (!dropped.is_empty()).then_some(Warning::UnknownCharacters { unknown: dropped, replaced: false }),
     ];

@@ -89,7 +89,12 @@ pub(in crate::api) enum Warning {
     /// The window that the request asked for, which is more than the server has.
     WindowNotGranted(usize),
     /// The indices of an embedder's inputs in which the unknown token stands for some text.
-    UnknownTokens(Vec<usize>),
+    UnknownTokens {
+        in_query: bool,
+        inputs: Vec<usize>,
+    },
+    /// Those whose text the tokenizer makes nothing of.
+    Blank(Vec<usize>),
     /// Those that are token ids without the special tokens that the model expects around a text.
     Unframed(Vec<usize>),
 }
@@ -179,10 +184,14 @@ impl Report {
                     format!("the vocabulary has no tokens for {named}{more}, so the model {fate}"),
                 )
             }
-            Warning::UnknownTokens(inputs) => (
-                "text_not_in_vocabulary",
-                format!("the vocabulary cannot spell some of {}, so the model sees its unknown token there", listed(&inputs)),
-            ),
+            Warning::UnknownTokens { in_query, inputs } => {
+                let places = in_query.then(|| "the query".to_owned()).into_iter().chain((!inputs.is_empty()).then(|| listed(&inputs)));
+                let places = Vec::from_iter(places).join(" and ");
+                ("text_not_in_vocabulary", format!("the vocabulary cannot spell some of {places}, so the model sees its unknown token there"))
+            }
+            Warning::Blank(inputs) => {
+                ("input_without_tokens", format!("the text of {} has no tokens, so its result means nothing", listed(&inputs)))
+            }
             Warning::Unframed(inputs) => (
                 "token_ids_not_framed",
                 format!(

@@ -28,6 +28,13 @@ struct Embeddings<'a, L> {
 
 /// None for a request that only asks for the model to be loaded, or to be kept for a time.
 fn read(fields: &Fields, field: &'static str) -> Result<Option<EmbeddingRequest>, ApiError> {
+    let other = if field == "input" { "prompt" } else { "input" };
+    if fields.raw(field).is_none() && fields.raw(other).is_some() {
+        return Err(ApiError::field(
+            field,
+            format!("is required here. `{other}` is the field of Ollama's other route"),
+        ));
+    }
     if fields.raw(field).is_none_or(|json| matches!(json, r#""""# | "[]") && fields.raw("keep_alive").is_some()) {
         return Ok(None);
     }
