@@ -1,6 +1,6 @@
 //! What a supervisor and its child say to each other: one line of JSON on the child's standard input, and one on its output.
 //!
-//! Flags and the secret go this way because a command line is for anyone to see. The child ends when its input closes.
+//! Flags and the secret go this way because a command line is for anyone to see. A child that serves ends when its input closes.
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;

@@ -1,7 +1,7 @@
 //! The loaded models: who is using each, and when it goes.
 
 use std::pin::pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep_until};
 use super::catalog::CatalogEntry;
 use super::child::{Child, ChildAddress};
 use super::keep_alive::KeepAlive;
+use super::locked;
 use super::protocol::Description;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -61,7 +62,7 @@ pub(crate) struct Lease {
 
 impl Residents {
     pub(super) fn look(&self) -> MutexGuard<'_, Vec<Resident>> {
-        self.all.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.all)
     }
 
     pub(super) fn change<T>(&self, change: impl FnOnce(&mut Vec<Resident>) -> T) -> T {

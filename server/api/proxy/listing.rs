@@ -40,13 +40,14 @@ async fn context(State(proxy): State<Arc<Proxy>>, uri: Uri) -> Listing {
 /// `status` is as llama-server has it.
 fn with_status(proxy: &Proxy, entry: &CatalogEntry, described: Described) -> Value {
     let (mut listed, status) = match described {
-        Ok(description) if proxy.supervisor.address(entry).is_some() => {
-            (description.openai.clone(), json!({"value": "loaded"}))
+        Ok(description) => {
+            let value = match proxy.supervisor.address(entry) {
+                Some(_) => "loaded",
+                None if proxy.supervisor.is_loading(entry) => "loading",
+                None => "unloaded",
+            };
+            (description.openai.clone(), json!({"value": value}))
         }
-        Ok(description) if proxy.supervisor.is_loading(entry) => {
-            (description.openai.clone(), json!({"value": "loading"}))
-        }
-        Ok(description) => (description.openai.clone(), json!({"value": "unloaded"})),
         Err(failure) => (
             json!({"id": entry.name(), "object": "model", "created": 0, "owned_by": "candor"}),
             json!({"value": "failed", "error": failure.message}),
