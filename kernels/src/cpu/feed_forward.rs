@@ -50,6 +50,10 @@ impl ExpertAssignment {
         }
     }
 
+    fn part(&self, share: usize) -> usize {
+        self.shares[share].0
+    }
+
     /// A share's part, and those of its slots whose tokens are among `rows`.
     fn share(&self, share: usize, rows: &Range<usize>) -> (usize, Range<usize>) {
         let (part, slots) = &self.shares[share];
@@ -138,8 +142,8 @@ impl FeedForwardState {
     fn add_mlp<S: Simd>(&mut self, s: S, state: &mut CpuState, mlp: &Mlp, out: Output) {
         let Mlp { gate, up, down, activation } = mlp;
         let width = down.weight.cols();
-        (self.hidden.width, self.staged_hidden.cols) = (width, width);
-        self.staged_hidden.form = InputForm::of::<S>(down.weight.format());
+        self.hidden.width = width;
+        self.staged_hidden.reshape(InputForm::of::<S>(down.weight.format()), width);
         let (rows, threads, counting, floats) =
             (state.batch.rows(), state.workers.threads(), &state.counting, s.floats());
         let (inputs, hidden, assignment, out) =
@@ -153,12 +157,16 @@ impl FeedForwardState {
             let (part, slots) = assignment.share(task / tiles % shares, &runs.run(task / tiles / shares));
             let (tile, tokens) = (tiling.rows(&up.weight, task % tiles), &assignment.tokens[slots.clone()]);
             let (gates, ups) = results.split_at_mut(tokens.len() * TILE_ROWS);
-            for (linear, results) in gate.iter().zip([&mut *gates]).chain([(up, &mut *ups)]) {
-                MatmulTile::new(&linear.weight, part, &tile, staged_for::<S>(inputs, &linear.weight), tokens)
-                    .compute(s, results, panel);
+            let matmul = |weight| MatmulTile::new(weight, part, &tile, staged_for::<S>(inputs, weight), tokens);
+            if let Some(gate) = gate {
+                matmul(&gate.weight).followed_by(&up.weight, part, &tile).compute(s, gates, panel);
             }
+            let (first, next) = (&gate.as_ref().unwrap_or(up).weight, task + 1);
+            let (next_part, next_tile) = (assignment.part(next / tiles % shares), tiling.rows(first, next % tiles));
+            matmul(&up.weight).followed_by(first, next_part, &next_tile).compute(s, ups, panel);
             vectorized!(floats, {
                 for (slot, (gates, ups)) in slots.zip(gates.chunks_mut(TILE_ROWS).zip(ups.chunks_mut(TILE_ROWS))) {
+                    hidden.prefetch(floats, slot, &tile);
                     if let Some(gate) = gate {
                         scale_and_bias(gates, gate, part, &tile);
                     }
@@ -179,11 +187,17 @@ impl FeedForwardState {
         let runs = TokenRuns::new(rows, tiles, threads);
         state.workers.run(runs.count * tiles, &|task, Workspace { results, panel, .. }| {
             let (tile, rows) = (tiling.rows(&down.weight, task % tiles), runs.run(task / tiles));
-            for (part, slots) in (0..shares).map(|share| assignment.share(share, &rows)) {
+            for share in 0..shares {
+                let (part, slots) = assignment.share(share, &rows);
+                let next_tile = tiling.rows(&down.weight, (task + (share + 1) / shares) % tiles);
                 let results = MatmulTile::new(&down.weight, part, &tile, hidden, &counting[slots.clone()])
+                    .followed_by(&down.weight, assignment.part((share + 1) % shares), &next_tile)
                     .compute(s, results, panel);
                 vectorized!(floats, {
                     for (slot, results) in slots.zip(results.chunks_mut(TILE_ROWS)) {
+                        if shares == 1 {
+                            out.prefetch(floats, assignment.tokens[slot] as usize, &tile);
+                        }
                         scale_and_bias(results, down, part, &tile);
                         // SAFETY: each tile of each run of rows belongs to one task.
                         let sum = unsafe { out.part(assignment.tokens[slot] as usize, tile.clone()) };

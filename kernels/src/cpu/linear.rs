@@ -70,9 +70,9 @@ impl CpuState {
         weights: impl Iterator<Item = &'a Matrix>,
     ) {
         let (x, mut forms) = (&self.buffers[x.0], [None; InputForm::ALL.len()]);
-        self.inputs.iter_mut().for_each(|staged| staged.cols = x.width);
+        self.inputs.iter_mut().for_each(|staged| staged.reshape(staged.form(), x.width));
         for staged in weights.map(|matrix| staged_for::<S>(&self.inputs, matrix)) {
-            forms[staged.form as usize] = Some(staged);
+            forms[staged.form() as usize] = Some(staged);
         }
         stage_rows(s.floats(), &mut self.workers, x, rows, norm, &forms);
     }
@@ -115,7 +115,7 @@ impl CpuState {
         let head_in = self.buffers[x.0].width / heads;
         let head_out = stack.rows() + head_in - cols;
         self.buffers[out.0].width = heads * head_out;
-        self.inputs.iter_mut().for_each(|staged| staged.cols = cols);
+        self.inputs.iter_mut().for_each(|staged| staged.reshape(staged.form(), cols));
         let (x, out, staged, counting) =
             (&self.buffers[x.0], &self.buffers[out.0], staged_for::<S>(&self.inputs, stack), &self.counting);
         self.workers.run(heads, &|head, Workspace { results, panel, .. }| {

@@ -86,10 +86,14 @@ fn the_largest_codes_do_not_overflow() {
 fn a_tokens_result_does_not_depend_on_its_batch() {
     let mut rng = SynthRng(3);
     for (name, &format) in tiers().flat_map(|name| Format::ALL.iter().map(move |format| (name, format))) {
-        let (linear, x) = (linear(&mut rng, format, [1, 70, 1280]), rng.values(9 * 1280));
+        let (linear, x) = (linear(&mut rng, format, [1, 70, 1280]), rng.values(71 * 1280));
         let mut backend = tier(name, 2, &layout(&[]), KvType::F16);
         let alone: Vec<f32> = x.chunks(1280).flat_map(|row| project(backend.as_mut(), &linear, row)).collect();
-        assert!(project(backend.as_mut(), &linear, &x) == alone, "{format:?}, {name}");
+        // In pairs with one left over, and through a panel, whose larger batches fetch their activations ahead.
+        for tokens in [9, 23, 71] {
+            let together = project(backend.as_mut(), &linear, &x[..tokens * 1280]);
+            assert!(together == alone[..tokens * 70], "{format:?} x {tokens}, {name}");
+        }
     }
 }
 

@@ -1,20 +1,17 @@
 //! Quantized weights with few tokens. They go from the unpacker straight into the sums, while later ones are fetched,
 //! so the arithmetic takes place in the time that memory needs anyway.
 //!
-//! Each group of weights is unpacked once and stays in registers while the tokens take turns at it. So every further
-//! token costs the same.
+//! Each group of weights is unpacked once and stays in registers while the tokens take turns at it. They go in pairs,
+//! as each token's products must wait for one another.
 
-use std::array::from_fn;
-
+use super::prefetch::Prefetcher;
 use super::sums::{Cells, Sums, as_words, operand};
 use super::tile::{MatmulTile, TILE_ROWS};
 use super::unpack::{BlockRows, CodeKind, GroupSink, Unpack};
-use crate::cpu::simd::{LINE, Simd};
+use crate::cpu::simd::Simd;
 
 /// The most tokens. With more, a panel is faster.
 pub(super) const DIRECT_TOKENS: usize = 20;
-/// Memory is read a quarter faster in eight streams than in one, as the hardware runs ahead in each.
-const STREAMS: usize = 8;
 
 /// Computes the rows from `row` on.
 pub(super) fn multiply<S: Simd, U: Unpack>(s: S, matmul: MatmulTile, row: usize, out: &mut [f32]) {
@@ -27,46 +24,20 @@ pub(super) fn multiply<S: Simd, U: Unpack>(s: S, matmul: MatmulTile, row: usize,
     }
 }
 
-type TokenSums<S, U> = Sums<S, <U as Unpack>::CodeKind, 1, 1>;
-
 /// Multiplies weights as they are unpacked with up to `MOST` tokens, and fetches as many for later.
 struct Direct<'a, S: Simd, U: Unpack, const MOST: usize> {
     s: S,
     /// The first token's.
-    sums: TokenSums<S, U>,
+    sums: Sums<S, U::CodeKind, 1, 1>,
     tokens: &'a [*const u8],
-    ahead: *const u8,
-    /// From one stream to the next.
-    spread: usize,
-    /// How many bytes each stream is behind.
-    due: isize,
+    prefetcher: Prefetcher,
 }
 
 impl<S: Simd, U: Unpack, const MOST: usize> Direct<'_, S, U, MOST> {
     /// Called for each 32 columns: many fetches at once would queue up and stall the arithmetic.
     #[inline(always)]
     fn fetch(&mut self) {
-        self.due += (S::LANES * U::FORMAT.bytes_for(256) / 8 / STREAMS) as isize;
-        while self.due > 0 {
-            count!(stream in STREAMS => {
-                self.s.prefetch(self.ahead.wrapping_add(stream * self.spread));
-            });
-            (self.ahead, self.due) = (self.ahead.wrapping_add(LINE), self.due - LINE as isize);
-        }
-    }
-
-    #[inline(always)]
-    fn each_token(&mut self, add: impl Fn(&mut TokenSums<S, U>)) {
-        if const { MOST == 1 } {
-            return add(&mut self.sums);
-        }
-        let (before, mut token) = (self.sums, self.tokens.len());
-        while token > 0 {
-            token -= 1;
-            // SAFETY: `up_to` has cells for every token, and their rows are alike.
-            self.sums = unsafe { before.of_others([self.tokens[token]], token) };
-            add(&mut self.sums);
-        }
+        self.prefetcher.fetch(self.s, const { S::LANES * U::FORMAT.bytes_for(256) / 8 });
     }
 
     /// Vector `index` of `count`. For several tokens, they are all made beforehand.
@@ -82,6 +53,27 @@ impl<S: Simd, U: Unpack, const MOST: usize> Direct<'_, S, U, MOST> {
     }
 }
 
+/// Evaluates `$add` with the `$sums` of each pair of a [`Direct`]'s tokens, and of one that is left.
+macro_rules! each_token {
+    ($direct:ident, |$sums:ident| $add:expr) => {{
+        let (before, mut left) = ($direct.sums, if const { MOST == 1 } { 1 } else { $direct.tokens.len() });
+        while const { MOST > 1 && S::TILES_IN_REGISTERS } && left > 1 {
+            left -= 2;
+            // SAFETY: `up_to` has cells for every token, and their rows are alike.
+            let mut $sums = unsafe { before.of_others([$direct.tokens[left], $direct.tokens[left + 1]], left) };
+            $add;
+            $direct.sums.catch_up(&$sums);
+        }
+        while left > 0 {
+            left -= 1;
+            // SAFETY: as above.
+            let mut $sums = unsafe { before.of_others([$direct.tokens[left]], left) };
+            $add;
+            $direct.sums.catch_up(&$sums);
+        }
+    }};
+}
+
 impl<S: Simd, U: Unpack, const MOST: usize> GroupSink<S> for Direct<'_, S, U, MOST> {
     #[inline(always)]
     fn short(&mut self, factors: [S::F; 2], codes: impl Fn(usize) -> S::I) {
@@ -89,20 +81,20 @@ impl<S: Simd, U: Unpack, const MOST: usize> GroupSink<S> for Direct<'_, S, U, MO
         self.fetch();
         let operands = Self::shared(s, 16, inlined!(|index| operand::<S, U::CodeKind>(s, &codes, index)));
         let factors = inlined!(|_, index: usize| factors[index]);
-        self.each_token(inlined!(|sums: &mut TokenSums<S, U>| sums.add_short(&operands, factors)));
+        each_token!(self, |sums| sums.add_short(&operands, factors));
     }
 
     #[inline(always)]
     fn group(&mut self, scales: [S::I; 2], codes: impl Fn(usize) -> S::I) {
         self.fetch();
         let (operands, scales) = (Self::shared(self.s, 8, codes), inlined!(|_, half: usize| scales[half]));
-        self.each_token(inlined!(|sums: &mut TokenSums<S, U>| sums.add_group(&operands, scales)));
+        each_token!(self, |sums| sums.add_group(&operands, scales));
     }
 
     #[inline(always)]
     fn end(&mut self, units: [S::F; 2], mins: impl Fn(usize) -> S::I) {
         let (units, mins) = (inlined!(|_, nth: usize| units[nth]), Self::shared(self.s, U::CodeKind::MIN_PAIRS, mins));
-        self.each_token(inlined!(|sums: &mut TokenSums<S, U>| sums.end_block(units, &mins)));
+        each_token!(self, |sums| sums.end_block(units, &mins));
     }
 }
 
@@ -110,22 +102,20 @@ impl<S: Simd, U: Unpack, const MOST: usize> GroupSink<S> for Direct<'_, S, U, MO
 fn up_to<S: Simd, U: Unpack, const MOST: usize>(s: S, matmul: MatmulTile, mut row: usize, out: &mut [f32]) {
     let count = matmul.tokens.len();
     assert!((1..=MOST).contains(&count));
-    let tokens: [_; MOST] = from_fn(|t| matmul.tokens.get(t).map_or(std::ptr::null(), |token| matmul.x.row(*token)));
+    let tokens = matmul.activations::<MOST>();
     vectorized!(s, {
         let block_bytes = U::FORMAT.block_bytes();
         while row < matmul.rows {
             // Rows that do not fill a vector are done one at a time, with the same row in every lane.
             let (stride, rows) = if row + S::LANES <= matmul.rows { (matmul.row_bytes, S::LANES) } else { (0, 1) };
             let start = matmul.weights[row * matmul.row_bytes..].as_ptr();
-            // While a vector of rows is read, the next is fetched.
-            let (spread, ahead) = (S::LANES / STREAMS * stride, start.wrapping_add(S::LANES * stride));
+            let prefetcher = Prefetcher::after(&matmul, row..row + S::LANES);
             let (mut results, mut totals) = ([s.splat(0.0); MOST], [s.splat_int(0); MOST]);
             let cells =
                 (Cells { start: results.as_mut_ptr(), stride: 1 }, Cells { start: totals.as_mut_ptr(), stride: 1 });
             // SAFETY: the cells are the arrays above, and the tokens' rows are as long as the weights'.
             let sums = unsafe { Sums::new(s, [tokens[0]], 0, cells.0, cells.1) };
-            let mut sink =
-                Direct::<S, U, MOST> { s, sums, tokens: &tokens[..count.clamp(1, MOST)], ahead, spread, due: 0 };
+            let mut sink = Direct::<S, U, MOST> { s, sums, tokens: &tokens[..count.clamp(1, MOST)], prefetcher };
             for block in 0..matmul.row_bytes / block_bytes {
                 // SAFETY: every lane's row is among the matmul's, and the block is inside it.
                 U::unpack(unsafe { BlockRows::new(s, start.add(block * block_bytes), stride, block_bytes) }, &mut sink);

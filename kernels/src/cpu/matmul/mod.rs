@@ -7,6 +7,7 @@ mod codebooks;
 mod direct;
 mod floats;
 mod panel;
+mod prefetch;
 mod remainders;
 mod staged;
 mod sums;

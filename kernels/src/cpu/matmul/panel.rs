@@ -14,6 +14,9 @@ const PANEL_COLS: usize = 1024;
 /// The vectors of rows in a panel's tile. Two by six sums, two of weights, one broadcast and one product fill AVX2's
 /// sixteen registers.
 pub(super) const TILE_VECTORS: usize = 2;
+const MOST_TILE_TOKENS: usize = 6;
+/// The activations of up to so many tokens stay in the second-level cache from one task to the next.
+const CACHED_TOKENS: usize = 64;
 /// The room in a panel for each vector of rows: at most 16 operands and a scale for each 32 columns.
 const STRIP_VECTORS: usize = PANEL_COLS / 32 * 17;
 pub(crate) const PANEL_BYTES: usize = TILE_ROWS * STRIP_VECTORS * 4;
@@ -76,10 +79,13 @@ struct Panel<S: Simd> {
     cols: Range<usize>,
 }
 
-/// Weights that are still to be fetched, so many lines for each 32 columns of each tile.
+/// What is still to be fetched.
 struct Ahead {
+    /// Weights, so many lines for each 32 columns of each tile.
     bytes: Range<*const u8>,
     lines: usize,
+    /// The next tile's activations, from its panel's first column.
+    tokens: Option<[*const u8; MOST_TILE_TOKENS]>,
 }
 
 /// Computes the first `rows` rows, which are whole tiles.
@@ -92,11 +98,10 @@ pub(super) fn through_panel<S: Simd, U: Unpack>(
 ) {
     assert!(panel.len() >= PANEL_BYTES && panel.as_ptr().cast::<S::I>().is_aligned());
     out.fill(0.0);
-    // While this matmul computes, the weights that follow it are fetched: they are this thread's next task.
-    let following = matmul.weights.as_ptr_range().end;
     let groups = matmul.tokens.len().div_ceil(S::TILE_TOKENS) * rows / (TILE_VECTORS * S::LANES) * matmul.x.cols / 32;
     let lines = matmul.weights.len().div_ceil(LINE * groups);
-    let mut ahead = Ahead { bytes: following..following.wrapping_add(matmul.weights.len()), lines };
+    let bytes = matmul.following..matmul.following.wrapping_add(matmul.weights.len());
+    let mut ahead = Ahead { bytes, lines, tokens: None };
     for first in (0..matmul.x.cols).step_by(PANEL_COLS) {
         let panel =
             Panel::<S> { start: panel.as_mut_ptr().cast(), rows, cols: first..matmul.x.cols.min(first + PANEL_COLS) };
@@ -136,6 +141,11 @@ fn multiply_tiles<S: Simd, C: CodeKind>(
     let (count, tiles) = (matmul.tokens.len(), matmul.tokens.len().div_ceil(S::TILE_TOKENS));
     for tile in 0..tiles {
         let (first, end) = (count * tile / tiles, count * (tile + 1) / tiles);
+        if count > CACHED_TOKENS {
+            let (next, col) = if end < count { (end, panel.cols.start) } else { (0, panel.cols.end % matmul.x.cols) };
+            let rows = MatmulTile { tokens: &matmul.tokens[next..], ..matmul }.activations();
+            ahead.tokens = Some(rows.map(|row| row.wrapping_add(col / 256 * Sums::<S, C, 1, 1>::BYTES_OF_256)));
+        }
         let (matmul, out) =
             (MatmulTile { tokens: &matmul.tokens[first..end], ..matmul }, &mut out[first * TILE_ROWS..]);
         if const { S::TILE_TOKENS == 1 } {
@@ -182,7 +192,19 @@ fn multiply_panel<S: Simd, C: CodeKind, const T: usize>(
             });
             let (mut at, mut line) = (panel.start.wrapping_add(strip * STRIP_VECTORS).cast_const(), ahead.bytes.start);
             let (lines, groups) = (if line < ahead.bytes.end { ahead.lines } else { 0 }, if C::LONG { 8 } else { 1 });
-            for _ in 0..panel.cols.len() / (32 * groups) {
+            for block in 0..panel.cols.len() / (32 * groups) {
+                if let Some(next) = &ahead.tokens
+                    && block * groups % 8 == 0
+                {
+                    // Each pair of strips fetches these 256 columns of its share of the tokens.
+                    let (bytes, mut t) = (Sums::<S, C, 1, 1>::BYTES_OF_256, strip / TILE_VECTORS);
+                    while t < S::TILE_TOKENS {
+                        count!(nth in bytes.div_ceil(LINE) => {
+                            s.prefetch(next[t].wrapping_add(block * groups / 8 * bytes + nth * LINE));
+                        });
+                        t += panel.rows / S::LANES / TILE_VECTORS;
+                    }
+                }
                 for _ in 0..groups {
                     count!(_nth in lines => {
                         s.prefetch(line);

@@ -151,28 +151,36 @@ impl InputForm {
 
 pub(crate) struct StagedInput {
     bytes: Region<u8>,
-    pub form: InputForm,
-    pub cols: usize,
+    pub(super) form: InputForm,
+    pub(super) cols: usize,
+    row_bytes: usize,
 }
 
 impl StagedInput {
     pub fn new(bytes: usize, form: InputForm) -> Result<StagedInput, DeviceError> {
-        Ok(StagedInput { bytes: Region::new(bytes)?, form, cols: 0 })
+        Ok(StagedInput { bytes: Region::new(bytes)?, form, cols: 0, row_bytes: 0 })
+    }
+
+    pub fn form(&self) -> InputForm {
+        self.form
+    }
+
+    pub fn reshape(&mut self, form: InputForm, cols: usize) {
+        (self.form, self.cols, self.row_bytes) = (form, cols, form.bytes_for(cols));
     }
 
     /// The start of a whole row.
+    #[inline(always)]
     pub(super) fn row(&self, row: u32) -> *const u8 {
-        let stride = self.form.bytes_for(self.cols);
-        self.bytes.at(row as usize * stride..(row as usize + 1) * stride)
+        self.bytes.at(row as usize * self.row_bytes..(row as usize + 1) * self.row_bytes)
     }
 
     /// # Safety
     /// Nothing else reads or writes the row meanwhile.
     #[inline(always)]
     pub unsafe fn write(&self, row: usize, values: &[f32]) {
-        let stride = self.form.bytes_for(self.cols);
         // SAFETY: passed on to the caller.
-        let out = unsafe { self.bytes.part(row * stride..(row + 1) * stride) };
+        let out = unsafe { self.bytes.part(row * self.row_bytes..(row + 1) * self.row_bytes) };
         match self.form {
             InputForm::Floats => out.copy_from_slice(bytemuck::cast_slice(values)),
             InputForm::Q8 | InputForm::Q8Refined => {

@@ -63,6 +63,8 @@ impl<S: Simd, C: CodeKind, const R: usize, const T: usize> Sums<S, C, R, T> {
     } else {
         size_of::<BlockQ8>()
     };
+    /// Of so many of a token's activations.
+    pub const BYTES_OF_256: usize = if C::LONG { 1 } else { 8 } * Self::BLOCK_BYTES;
     /// After how many of a group's eight steps its sums are widened.
     const CHAIN: usize = match (S::WIDE_BYTE_SUMS, C::HALVES) {
         (false, _) => C::CHAIN,
@@ -99,10 +101,17 @@ impl<S: Simd, C: CodeKind, const R: usize, const T: usize> Sums<S, C, R, T> {
     /// # Safety
     /// As for `new`.
     #[inline(always)]
-    pub unsafe fn of_others(mut self, tokens: [*const u8; T], ahead: usize) -> Self {
-        self.results.start = self.results.start.wrapping_add(ahead * self.results.stride);
-        self.totals.start = self.totals.start.wrapping_add(ahead * self.totals.stride);
-        Sums { tokens, ..self }
+    pub unsafe fn of_others<const N: usize>(self, tokens: [*const u8; N], ahead: usize) -> Sums<S, C, R, N> {
+        let Sums { s, offset, groups_done, mut results, mut totals, codes, .. } = self;
+        results.start = results.start.wrapping_add(ahead * results.stride);
+        totals.start = totals.start.wrapping_add(ahead * totals.stride);
+        Sums { s, tokens, offset, groups_done, results, totals, codes }
+    }
+
+    /// Moves to the column that others have reached.
+    #[inline(always)]
+    pub fn catch_up<const N: usize>(&mut self, others: &Sums<S, C, R, N>) {
+        (self.offset, self.groups_done) = (others.offset, others.groups_done);
     }
 
     /// # Safety

@@ -21,6 +21,8 @@ pub(crate) struct MatmulTile<'a> {
     pub(super) x: &'a StagedInput,
     /// Rows of `x`.
     pub(super) tokens: &'a [u32],
+    /// The weights that this thread is likely to read next, which are fetched meanwhile. They need not exist.
+    pub(super) following: *const u8,
 }
 
 /// How the rows of an operation's matrices are cut into tiles. A token's result does not depend on it.
@@ -60,11 +62,23 @@ impl<'a> MatmulTile<'a> {
     ) -> MatmulTile<'a> {
         assert!(matrix.cols() == x.cols && rows.len() <= TILE_ROWS);
         let weights = matrix.bytes_of(part, rows.clone());
-        MatmulTile { weights, format: matrix.format(), rows: rows.len(), row_bytes: matrix.row_bytes(), x, tokens }
+        let (format, row_bytes, following) = (matrix.format(), matrix.row_bytes(), weights.as_ptr_range().end);
+        MatmulTile { weights, format, rows: rows.len(), row_bytes, x, tokens, following }
     }
 
+    /// For a tile after which the thread does not go on with the matrix's next rows.
+    pub fn followed_by(self, matrix: &Matrix, part: usize, rows: &Range<usize>) -> MatmulTile<'a> {
+        MatmulTile { following: matrix.bytes_of(part, rows.clone()).as_ptr(), ..self }
+    }
+
+    /// The rows of the first `T` tokens. If there are fewer, the last is repeated.
+    #[inline(always)]
     pub(super) fn activations<const T: usize>(&self) -> [*const u8; T] {
-        std::array::from_fn(|t| self.x.row(self.tokens[t]))
+        let mut rows = [std::ptr::null(); T];
+        count!(t in T => {
+            rows[t] = self.x.row(self.tokens[t.min(self.tokens.len() - 1)]);
+        });
+        rows
     }
 }
 
