@@ -57,7 +57,7 @@ pub fn scratch_bytes(layout: &BackendLayout, limits: Limits, threads: usize) -> 
         layout.packing_bytes(),
     ];
     // Each allocation is rounded up to whole pages, and each thread has a stack.
-    parts.iter().sum::<usize>() + (34 + 29 * threads) * PAGE_BYTES
+    parts.iter().sum::<usize>() + (34 + 31 * threads) * PAGE_BYTES
 }
 
 /// `S` is the tier, or `()` while there is none.
@@ -125,7 +125,7 @@ impl<S: Simd> Backend for CpuBackend<S> {
         out: Buffer,
     ) {
         let layer = (attention, &self.caches[cache]);
-        self.state.attend(self.s.floats(), &mut self.split, chunks, layer, (queries, gate), out);
+        self.state.attend(self.s, &mut self.split, chunks, layer, (queries, gate), out);
     }
 
     fn compress(&mut self, cache: &KvCache, values_and_gates: [Buffer; 2]) {

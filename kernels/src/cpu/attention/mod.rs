@@ -4,8 +4,11 @@
 //! When there are too few such tasks to keep every thread busy, `split` shares out long contexts.
 
 mod flash;
+mod floats;
 pub(super) mod scratch;
+mod softmax;
 pub(super) mod split;
+mod words;
 
 use std::f32::consts::LOG2_E;
 
@@ -15,8 +18,9 @@ use super::rowwise::{apply_gate, normalize, rotate, scale};
 use super::simd::Simd;
 use super::state::{CpuState, Workspace};
 use crate::{Attention, Buffer, Chunk, GateActivation, PAGE_TOKENS};
-use flash::{FlashAttention, OnlineSoftmax, merge};
+use flash::FlashAttention;
 use scratch::TASK_QUERIES;
+use softmax::{OnlineSoftmax, merge};
 use split::{QueryRun, SplitKv};
 
 /// Copies a head into `out`, followed by zeros.
@@ -60,7 +64,7 @@ impl CpuState {
 
     pub(super) fn attend<S: Simd>(
         &mut self,
-        s: S,
+        tier: S,
         split: &mut SplitKv,
         chunks: &[Chunk],
         (attention, cache): (&Attention, &CpuKvCache),
@@ -68,7 +72,7 @@ impl CpuState {
         out: Buffer,
     ) {
         assert!(out != queries && gate.is_none_or(|(gate, _)| gate != out));
-        let (spec, batch) = (&cache.spec, &self.batch);
+        let (s, spec, batch) = (tier.floats(), &cache.spec, &self.batch);
         self.buffers[out.0].width = attention.heads * spec.value_dim;
         let (input, cos_sin) = (&self.buffers[queries.0], self.rope.cos_sin(cache.rope_table));
         let (gate, out) = (gate.map(|(gate, activation)| (&self.buffers[gate.0], activation)), &self.buffers[out.0]);
@@ -102,14 +106,14 @@ impl CpuState {
                     let pages = run.pages_of(listed.partitions_in(run, wave).start + nth);
                     // SAFETY: each partition of each head is one task's.
                     let (softmax, sums) = unsafe { listed.results(run, kv_head, Some(nth), value_width) };
-                    return flash.run(s, pages, softmax, sums, &mut scratch.transposed);
+                    return flash.run(tier, pages, softmax, sums, &mut scratch.block);
                 }
                 let [softmax, own] = &mut [[OnlineSoftmax::EMPTY; TASK_QUERIES]; 2];
                 let (softmax, sums) = (&mut softmax[..count], &mut scratch.sums[..count * value_width]);
                 let (own, own_sums) = (&mut own[..count], &mut scratch.partition_sums[..count * value_width]);
                 sums.fill(0.0);
                 for partition in run.partitions() {
-                    flash.run(s, run.pages_of(partition), own, own_sums, &mut scratch.transposed);
+                    flash.run(tier, run.pages_of(partition), own, own_sums, &mut scratch.block);
                     merge(s, (softmax, sums), (own, own_sums));
                 }
                 // SAFETY: a run that is not split has its queries to itself.

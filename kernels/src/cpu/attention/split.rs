@@ -8,8 +8,8 @@
 
 use std::ops::Range;
 
-use super::flash::OnlineSoftmax;
 use super::scratch::{AttentionSizes, BLOCK_PAGES, TASK_QUERIES};
+use super::softmax::OnlineSoftmax;
 use crate::cpu::region::Region;
 use crate::error::Result;
 use crate::flat_batch::FlatBatch;

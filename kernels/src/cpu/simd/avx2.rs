@@ -54,9 +54,24 @@ macro_rules! multiply_then_add {
 multiply_then_add!(byte_products, "vpmaddubsw", "vpaddw");
 multiply_then_add!(word_products, "vpmaddwd", "vpaddd");
 
+/// Assembly, because the compiler would split the intrinsic into a multiplication and an addition.
+#[inline]
+#[target_feature(enable = "avx2,avxvnni")]
+fn add_word_products(mut sums: __m256i, a: __m256i, b: __m256i) -> __m256i {
+    // SAFETY: the instruction is AVX-VNNI's, and touches only the named registers.
+    unsafe {
+        asm!(
+            "{{vex}} vpdpwssd {}, {}, {}",
+            inout(ymm_reg) sums, in(ymm_reg) a, in(ymm_reg) b, options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sums
+}
+
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const LANES: usize = 8;
     const WIDE_BYTE_SUMS: bool = VNNI;
+    const FAST_WORDS: bool = VNNI;
 
     type F = __m256;
     type I = __m256i;
@@ -137,7 +152,14 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             }
         }
         fn widen(sums: __m256i) -> __m256i { if VNNI { sums } else { _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) } }
-        fn dot_words(sums: Option<__m256i>, a: __m256i, b: __m256i) -> __m256i { word_products(sums, a, b) }
+        fn dot_words(sums: Option<__m256i>, a: __m256i, b: __m256i) -> __m256i {
+            match sums {
+                Some(sums) if const { VNNI } => add_word_products(sums, a, b),
+                _ => word_products(sums, a, b),
+            }
+        }
+        fn max_words(a: __m256i, b: __m256i) -> __m256i { _mm256_max_epi16(a, b) }
+        fn join_words(low: __m256i, high: __m256i) -> __m256i { _mm256_blend_epi16::<0xaa>(low, _mm256_slli_epi32::<16>(high)) }
         fn prefetch(at: *const u8) { _mm_prefetch::<_MM_HINT_T1>(at.cast()) }
 
         unsafe fn load(at: *const f32) -> __m256 { _mm256_loadu_ps(at) }

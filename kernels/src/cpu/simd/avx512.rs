@@ -1,5 +1,6 @@
 //! 512-bit vectors, with VNNI's byte products.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::{Simd, intrinsics};
@@ -25,9 +26,24 @@ fn enter<R>(kernel: impl FnOnce() -> R) -> R {
     kernel()
 }
 
+/// Assembly, because the compiler would split the intrinsic into a multiplication and an addition.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn add_word_products(mut sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    // SAFETY: the instruction is VNNI's, and touches only the named registers.
+    unsafe {
+        asm!(
+            "vpdpwssd {}, {}, {}",
+            inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sums
+}
+
 impl Simd for Avx512 {
     const LANES: usize = 16;
     const WIDE_BYTE_SUMS: bool = true;
+    const FAST_WORDS: bool = true;
 
     type F = __m512;
     type I = __m512i;
@@ -98,8 +114,12 @@ impl Simd for Avx512 {
             _mm512_dpbusd_epi32(sums.unwrap_or(_mm512_setzero_si512()), unsigned, signed)
         }
         fn dot_words(sums: Option<__m512i>, a: __m512i, b: __m512i) -> __m512i {
-            _mm512_dpwssd_epi32(sums.unwrap_or(_mm512_setzero_si512()), a, b)
+            match sums {
+                Some(sums) => add_word_products(sums, a, b),
+                None => _mm512_madd_epi16(a, b),
+            }
         }
+        fn max_words(a: __m512i, b: __m512i) -> __m512i { _mm512_max_epi16(a, b) }
         fn prefetch(at: *const u8) { _mm_prefetch::<_MM_HINT_T1>(at.cast()) }
 
         unsafe fn load(at: *const f32) -> __m512 { _mm512_loadu_ps(at) }

@@ -28,7 +28,9 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
     const SIGNED_CODES: bool = false;
     /// Whether a panel's tokens are multiplied two at a time, by [`Simd::dot_pairs`].
     const PAIRS_TOKENS: bool = false;
-    /// The most tokens that a matmul's tile takes at once.
+    /// Whether [`Simd::dot_words`] multiplies more numbers in a given time than [`Simd::mul_add`].
+    const FAST_WORDS: bool = false;
+    /// The most tokens that a matmul's tile takes at once: up to six.
     const TILE_TOKENS: usize = 6;
     /// Whether a tile's sums fit in registers, which makes it pay to compile a kernel for each size of tile.
     const TILES_IN_REGISTERS: bool = true;
@@ -100,6 +102,17 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
     fn widen(self, sums: Self::I) -> Self::I;
     /// Adds the two products of each lane's signed 16-bit words to `sums`.
     fn dot_words(self, sums: Option<Self::I>, a: Self::I, b: Self::I) -> Self::I;
+
+    /// With `FAST_WORDS`: the greater of each two signed 16-bit words.
+    #[inline(always)]
+    fn max_words(self, _a: Self::I, _b: Self::I) -> Self::I {
+        unreachable!("the tier attends in floats")
+    }
+    /// The low 16 bits of each lane of `low`, and above them those of `high`.
+    #[inline(always)]
+    fn join_words(self, low: Self::I, high: Self::I) -> Self::I {
+        self.or(self.and(low, self.splat_int(0xffff)), self.shl(high, 16))
+    }
 
     /// With `PAIRS_TOKENS`: regroups two vectors of four codes a row, so that each has all eight of half the rows.
     #[inline(always)]
