@@ -14,8 +14,8 @@ const X: Buffer = Buffer(0);
 const OUT: Buffer = Buffer(1);
 /// Each takes another way through a quantized matmul. The rows are one panel's, and one more.
 const BATCHES: [usize; 3] = [1, 2, 22];
-/// The same for attention: with no full block of pages, with one that a single query sees, and with one that many do.
-const CONTEXTS: [usize; 3] = [2, 128, 140];
+/// The same for attention: too short for integers, with a second full block that one query sees, and with one that many do.
+const CONTEXTS: [usize; 3] = [2, 256, 268];
 const ROWS: usize = 33;
 const PAGES: usize = CONTEXTS[2].div_ceil(PAGE_TOKENS);
 const COLS: usize = 256;

@@ -4,6 +4,7 @@ mod attention;
 mod batches;
 mod elementwise;
 mod formats;
+mod full_blocks;
 mod matmul;
 mod recurrent;
 mod threads;

@@ -99,11 +99,12 @@ impl FlashAttention<'_> {
     }
 
     /// The queries that see every token of a full block. Only they may use scales that all its tokens have a say in.
+    /// None does in the first block: its first token is an attention sink, whose weight would dwarf the others'.
     fn seeing_all_of(&self, pages: &Range<usize>) -> Range<usize> {
         let (spec, positions) = (&self.cache.spec, self.positions);
         let first = positions.partition_point(|at| spec.visible_end(*at, self.chunk_end) < pages.end * TILE);
         let end = positions.partition_point(|at| spec.first_visible(*at) <= pages.start * TILE);
-        if pages.len() == BLOCK_PAGES && first < end { first..end } else { 0..0 }
+        if pages.len() == BLOCK_PAGES && pages.start > 0 && first < end { first..end } else { 0..0 }
     }
 
     fn add_in_words<S: Simd>(

@@ -2,8 +2,9 @@
 //! `f16` cache.
 //!
 //! Each dimension of the block has a step of its own, so a large channel does not coarsen the others. Its largest value
-//! is 4096 to 8192 steps, where an `f16` has 1024 to 2048. The keys' steps are multiplied into the queries, and the
-//! values' into the results. Queries and weights are rounded as finely as 32-bit sums allow.
+//! is 4096 to 8192 steps, where an `f16` has 1024 to 2048; values under a quarter of that have fewer bits than an `f16`.
+//! The keys' steps are multiplied into the queries, and the values' into the results. Queries and weights are rounded as
+//! finely as 32-bit sums allow, which is at best to a 32767th of the largest.
 //!
 //! A lane holds a pair of words, from lines `i` and `i + 16` of a tile.
 

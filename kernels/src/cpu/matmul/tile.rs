@@ -21,7 +21,7 @@ pub(crate) struct MatmulTile<'a> {
     pub(super) x: &'a StagedInput,
     /// Rows of `x`.
     pub(super) tokens: &'a [u32],
-    /// The weights that this thread is likely to read next, which are fetched meanwhile. They need not exist.
+    /// The weights that this thread is likely to read next, which quantized kernels fetch meanwhile. They need not exist.
     pub(super) following: *const u8,
 }
 

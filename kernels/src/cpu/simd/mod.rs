@@ -37,7 +37,7 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
 
     type F: Copy + Sync;
     type I: Copy + Sync;
-    /// The tier whose code serves where no bytes are multiplied, so that such code is not compiled twice.
+    /// The tier whose code serves where no integers are multiplied, so that such code is not compiled twice.
     type Floats: Simd;
     /// The same for matmuls that go through no panel.
     type Unpaired: Simd;
