@@ -108,7 +108,7 @@ impl<S: Simd> BlockRows<S> {
     /// The `f16` that starts the block, times `step`.
     #[inline(always)]
     fn unit(self, step: f32) -> S::F {
-        self.s.mul(self.half(self.sixteen(0)[0], 0), self.s.splat(step))
+        self.s.mul(self.half(self.first_four(), 0), self.s.splat(step))
     }
 }
 
@@ -180,7 +180,7 @@ unpackers! {
     }
 
     IQ3_S, LongFiveBits, |s, block, sink| {
-        let (all, signs, scales) = (block.vectors::<20>(2), block.vectors::<8>(74), block.sixteen(94)[3]);
+        let (all, signs, scales) = (block.vectors::<20>(2), block.vectors::<8>(74), block.last_four());
         block.coded::<Self>(sink, block.unit(1.0), inlined!(|g: usize| {
             let high = s.shr(all[16 + g / 4], g % 4 * 8);
             let entry = inlined!(|n: usize| block.entry::<Self>(all[2 * g + n / 4], n % 4, Some(s.shr(high, n))));

@@ -8,7 +8,7 @@ use super::prefetch::Prefetcher;
 use super::sums::{Cells, Sums, as_words, operand};
 use super::tile::{MatmulTile, TILE_ROWS};
 use super::unpack::{BlockRows, CodeKind, GroupSink, Unpack};
-use crate::cpu::simd::Simd;
+use crate::cpu::simd::{LINE, Simd};
 
 /// The most tokens. With more, a panel is faster.
 pub(super) const DIRECT_TOKENS: usize = 20;
@@ -34,10 +34,20 @@ struct Direct<'a, S: Simd, U: Unpack, const MOST: usize> {
 }
 
 impl<S: Simd, U: Unpack, const MOST: usize> Direct<'_, S, U, MOST> {
-    /// Called for each 32 columns: many fetches at once would queue up and stall the arithmetic.
+    const GROUP_BYTES: usize = Prefetcher::group_bytes::<S>(U::FORMAT);
+
+    /// Called for each 32 columns. Given a loop or a branch here, the compiler moves the arithmetic between two calls to
+    /// after them both, and the burst of fetches that is left stalls it. With one token, even these lines at once are
+    /// too many, so the unpacker fetches them between its loads.
     #[inline(always)]
     fn fetch(&mut self) {
-        self.prefetcher.fetch(self.s, const { S::LANES * U::FORMAT.bytes_for(256) / 8 });
+        unrolled!(NTH in [0, 1, 2, 3, 4, 5, 6, 7, 8] {
+            if const { MOST > 1 && NTH * LINE < Self::GROUP_BYTES } {
+                // SAFETY: the line starts within the bytes of these columns.
+                unsafe { self.prefetcher.fetch(self.s, NTH * LINE) };
+            }
+        });
+        self.prefetcher.advance();
     }
 
     /// Vector `index` of `count`. For several tokens, they are all made beforehand.
@@ -109,7 +119,7 @@ fn up_to<S: Simd, U: Unpack, const MOST: usize>(s: S, matmul: MatmulTile, mut ro
             // Rows that do not fill a vector are done one at a time, with the same row in every lane.
             let (stride, rows) = if row + S::LANES <= matmul.rows { (matmul.row_bytes, S::LANES) } else { (0, 1) };
             let start = matmul.weights[row * matmul.row_bytes..].as_ptr();
-            let prefetcher = Prefetcher::after(&matmul, row..row + S::LANES);
+            let prefetcher = Prefetcher::after::<S>(&matmul, row, Direct::<S, U, MOST>::GROUP_BYTES);
             let (mut results, mut totals) = ([s.splat(0.0); MOST], [s.splat_int(0); MOST]);
             let cells =
                 (Cells { start: results.as_mut_ptr(), stride: 1 }, Cells { start: totals.as_mut_ptr(), stride: 1 });
@@ -117,8 +127,12 @@ fn up_to<S: Simd, U: Unpack, const MOST: usize>(s: S, matmul: MatmulTile, mut ro
             let sums = unsafe { Sums::new(s, [tokens[0]], 0, cells.0, cells.1) };
             let mut sink = Direct::<S, U, MOST> { s, sums, tokens: &tokens[..count.clamp(1, MOST)], prefetcher };
             for block in 0..matmul.row_bytes / block_bytes {
-                // SAFETY: every lane's row is among the matmul's, and the block is inside it.
-                U::unpack(unsafe { BlockRows::new(s, start.add(block * block_bytes), stride, block_bytes) }, &mut sink);
+                let prefetcher = if const { MOST == 1 } { Some(sink.prefetcher) } else { None };
+                // SAFETY: every lane's row is among the matmul's, the block is inside it, and the prefetcher is at its start.
+                let block = unsafe {
+                    BlockRows::new(s, start.add(block * block_bytes), stride, block_bytes).fetching(prefetcher)
+                };
+                U::unpack(block, &mut sink);
             }
             for (t, result) in results[..count.clamp(1, MOST)].iter().enumerate() {
                 if rows == 1 {

@@ -100,8 +100,7 @@ pub(super) fn through_panel<S: Simd, U: Unpack>(
     out.fill(0.0);
     let groups = matmul.tokens.len().div_ceil(S::TILE_TOKENS) * rows / (TILE_VECTORS * S::LANES) * matmul.x.cols / 32;
     let lines = matmul.weights.len().div_ceil(LINE * groups);
-    let bytes = matmul.following..matmul.following.wrapping_add(matmul.weights.len());
-    let mut ahead = Ahead { bytes, lines, tokens: None };
+    let mut ahead = Ahead { bytes: matmul.following.as_ptr_range(), lines, tokens: None };
     for first in (0..matmul.x.cols).step_by(PANEL_COLS) {
         let panel =
             Panel::<S> { start: panel.as_mut_ptr().cast(), rows, cols: first..matmul.x.cols.min(first + PANEL_COLS) };

@@ -1,46 +1,54 @@
-//! Fetching later weights at the pace at which earlier ones are multiplied.
-
-use std::ops::Range;
+//! Fetching the next rows of weights, in sequence, at the pace at which these are multiplied.
+//!
+//! Prefetches are not enough: a CPU may drop those that it has no room for, as Zen 5 does. So a byte of each line is also
+//! loaded, a while after its prefetch, which holds the arithmetic back to memory's pace.
 
 use super::tile::MatmulTile;
-use crate::cpu::simd::{LINE, Simd};
+use crate::Format;
+use crate::cpu::simd::Simd;
 
-/// Memory is read faster in a few streams than in one, as the hardware runs ahead in each.
-const STREAMS: usize = 4;
-/// Weights are asked for so many bytes before they are used, or a tile before if that is less.
-const LEAD: usize = 16 << 10;
+/// The bytes between a line's prefetch and its load. With half as many, the load often waits.
+const LEAD: usize = 8 << 10;
+/// Stands in where no rows follow. It is as large as any block in each of the most lanes.
+static NOTHING: [u8; 256 * 16] = [0; _];
 
-/// Goes through a run of bytes in streams, which take turns.
+/// Goes through as many bytes as a vector's rows have.
+#[derive(Clone, Copy)]
 pub(super) struct Prefetcher {
     next: *const u8,
-    end: *const u8,
-    stream_bytes: usize,
+    /// For each 32 columns.
+    step: usize,
 }
 
 impl Prefetcher {
-    /// While these rows of a tile are read: for as many rows, a whole number of such runs further on.
-    #[inline(always)]
-    pub fn after(matmul: &MatmulTile, rows: Range<usize>) -> Prefetcher {
-        let bytes = rows.len() * matmul.row_bytes;
-        let at = rows.start * matmul.row_bytes + LEAD.next_multiple_of(bytes).min(matmul.weights.len());
-        let next = match at.checked_sub(matmul.weights.len()) {
-            Some(beyond) => matmul.following.wrapping_add(beyond),
-            None => matmul.weights[at..].as_ptr(),
-        };
-        Prefetcher { next, end: next.wrapping_add(bytes), stream_bytes: bytes / STREAMS }
+    /// Of 32 columns in a vector's rows.
+    pub const fn group_bytes<S: Simd>(format: Format) -> usize {
+        assert!(S::LANES * format.block_bytes() <= NOTHING.len());
+        S::LANES * format.bytes_for(256) / 8
     }
 
-    /// `bytes` must be a constant. Given a loop or a branch here, the compiler moves the arithmetic between two calls to
-    /// after them both, and the burst of fetches that is left stalls it.
+    /// For the time that the vector of rows from `row` on takes.
     #[inline(always)]
-    pub fn fetch<S: Simd>(&mut self, s: S, bytes: usize) {
-        unrolled!(NTH in [0, 1, 2, 3, 4, 5, 6, 7, 8] {
-            if NTH * LINE < bytes {
-                s.prefetch(self.next.wrapping_add(NTH * LINE));
-            }
-        });
-        let following = self.next.wrapping_add(self.stream_bytes);
-        let first = following.wrapping_sub(STREAMS * self.stream_bytes).wrapping_add(bytes);
-        self.next = std::hint::select_unpredictable(following < self.end, following, first);
+    pub fn after<S: Simd>(matmul: &MatmulTile, row: usize, group_bytes: usize) -> Prefetcher {
+        let own = matmul.weights.get((row + S::LANES) * matmul.row_bytes..).filter(|rest| !rest.is_empty());
+        match own.unwrap_or(matmul.following).get(..S::LANES * matmul.row_bytes) {
+            Some(next) => Prefetcher { next: next.as_ptr(), step: group_bytes },
+            None => Prefetcher { next: NOTHING.as_ptr(), step: 0 },
+        }
+    }
+
+    /// # Safety
+    /// `at` is within the bytes that the rest of the current block has in a vector's rows.
+    #[inline(always)]
+    pub unsafe fn fetch<S: Simd>(self, s: S, at: usize) {
+        // SAFETY: passed on to the caller.
+        unsafe { self.next.add(at).read_volatile() };
+        s.prefetch(self.next.wrapping_add(LEAD + at));
+    }
+
+    /// Moves on by 32 columns.
+    #[inline(always)]
+    pub fn advance(&mut self) {
+        self.next = self.next.wrapping_add(self.step);
     }
 }

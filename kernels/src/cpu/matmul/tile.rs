@@ -21,8 +21,8 @@ pub(crate) struct MatmulTile<'a> {
     pub(super) x: &'a StagedInput,
     /// Rows of `x`.
     pub(super) tokens: &'a [u32],
-    /// The weights that this thread is likely to read next, which quantized kernels fetch meanwhile. They need not exist.
-    pub(super) following: *const u8,
+    /// The weights that this thread is likely to read next, which quantized kernels fetch meanwhile.
+    pub(super) following: &'a [u8],
 }
 
 /// How the rows of an operation's matrices are cut into tiles. A token's result does not depend on it.
@@ -62,13 +62,15 @@ impl<'a> MatmulTile<'a> {
     ) -> MatmulTile<'a> {
         assert!(matrix.cols() == x.cols && rows.len() <= TILE_ROWS);
         let weights = matrix.bytes_of(part, rows.clone());
-        let (format, row_bytes, following) = (matrix.format(), matrix.row_bytes(), weights.as_ptr_range().end);
+        let next = rows.end..matrix.rows().min(rows.end + rows.len());
+        let following = if next.is_empty() { &[] } else { matrix.bytes_of(part, next) };
+        let (format, row_bytes) = (matrix.format(), matrix.row_bytes());
         MatmulTile { weights, format, rows: rows.len(), row_bytes, x, tokens, following }
     }
 
     /// For a tile after which the thread does not go on with the matrix's next rows.
-    pub fn followed_by(self, matrix: &Matrix, part: usize, rows: &Range<usize>) -> MatmulTile<'a> {
-        MatmulTile { following: matrix.bytes_of(part, rows.clone()).as_ptr(), ..self }
+    pub fn followed_by(self, matrix: &'a Matrix, part: usize, rows: &Range<usize>) -> MatmulTile<'a> {
+        MatmulTile { following: matrix.bytes_of(part, rows.clone()), ..self }
     }
 
     /// The rows of the first `T` tokens. If there are fewer, the last is repeated.

@@ -1,8 +1,12 @@
 //! One unpacker for each block format. An unpacker reads the same block of several rows, one row to a lane, and gives
 //! its weights to a [`GroupSink`] in groups of 32. What happens to them then does not depend on the format.
 
+use std::ops::Range;
+use std::sync::atomic::{Ordering, compiler_fence};
+
+use super::prefetch::Prefetcher;
 use crate::Format;
-use crate::cpu::simd::{SHIFTER, Simd, ZERO};
+use crate::cpu::simd::{LINE, SHIFTER, Simd, ZERO};
 use crate::format::{FP4_LEVELS, IQ4_LEVELS};
 
 /// What makes all of [`FP4_LEVELS`] positive.
@@ -96,6 +100,7 @@ pub(super) struct BlockRows<S> {
     start: *const u8,
     stride: usize,
     bytes: usize,
+    prefetcher: Option<Prefetcher>,
 }
 
 impl<S: Simd> BlockRows<S> {
@@ -103,15 +108,52 @@ impl<S: Simd> BlockRows<S> {
     /// For each lane `r`, `start + r · stride` is valid for `bytes` while the block is used.
     #[inline(always)]
     pub unsafe fn new(s: S, start: *const u8, stride: usize, bytes: usize) -> BlockRows<S> {
-        BlockRows { s, start, stride, bytes }
+        BlockRows { s, start, stride, bytes, prefetcher: None }
+    }
+
+    /// With a prefetcher, each line's worth that is loaded fetches a line for later.
+    ///
+    /// # Safety
+    /// It is at the start of such a block.
+    #[inline(always)]
+    pub unsafe fn fetching(self, prefetcher: Option<Prefetcher>) -> BlockRows<S> {
+        BlockRows { prefetcher, ..self }
+    }
+
+    /// Sixteen bytes from `first` on, of which those in `used` count towards fetching.
+    #[inline(always)]
+    fn columns(self, first: usize, used: Range<usize>) -> [S::I; 4] {
+        assert!(first + 16 <= self.bytes && used.end <= self.bytes);
+        let fetch = inlined!(|quarter: usize| {
+            let at = used.start + 4 * quarter;
+            if let Some(prefetcher) = self.prefetcher
+                && at < used.end
+                && (4 * quarter * S::LANES).is_multiple_of(LINE)
+            {
+                // SAFETY: the byte is inside the block.
+                unsafe { prefetcher.fetch(self.s, at * S::LANES) };
+                // Or the compiler gathers the fetches into a burst.
+                compiler_fence(Ordering::SeqCst);
+            }
+        });
+        // SAFETY: the bytes are inside the block.
+        unsafe { self.s.columns(self.start.add(first), self.stride, fetch) }
+    }
+
+    #[inline(always)]
+    pub fn first_four(self) -> S::I {
+        self.columns(0, 0..4)[0]
+    }
+
+    #[inline(always)]
+    pub fn last_four(self) -> S::I {
+        self.columns(self.bytes - 16, self.bytes - 4..self.bytes)[3]
     }
 
     /// Sixteen bytes, four to a vector.
     #[inline(always)]
     pub fn sixteen(self, at: usize) -> [S::I; 4] {
-        assert!(at + 16 <= self.bytes);
-        // SAFETY: the bytes are inside the block.
-        unsafe { self.s.columns(self.start.add(at), self.stride) }
+        self.columns(at, at..at + 16)
     }
 
     #[inline(always)]
@@ -252,16 +294,16 @@ unpackers! {
     Q8_0, SignedBytes, |s, block, sink| {
         let (codes, centre) = (block.thirty_two(2), if S::WIDE_BYTE_SUMS { 128 } else { 0 });
         let raised = inlined!(|j: usize| s.xor(codes[j], s.splat_int(u32::from_le_bytes([centre; 4]))));
-        block.centred(sink, block.half(block.sixteen(0)[0], 0), centre, raised);
+        block.centred(sink, block.half(block.first_four(), 0), centre, raised);
     }
 
     Q4_0, CentredFourBits, |_s, block, sink| {
-        let (scale, codes) = (block.half(block.sixteen(0)[0], 0), block.sixteen(2));
+        let (scale, codes) = (block.half(block.first_four(), 0), block.sixteen(2));
         block.centred(sink, scale, 8, inlined!(|j| block.nibbles(codes, j)));
     }
 
     Q4_1, FourBits, |s, block, sink| {
-        let (head, codes) = (block.sixteen(0)[0], block.sixteen(4));
+        let (head, codes) = (block.first_four(), block.sixteen(4));
         let factors = [block.half(head, 0), s.mul(block.half(head, 2), s.splat(-1.0))];
         sink.short(factors, inlined!(|j| block.nibbles(codes, j)));
     }
@@ -279,7 +321,7 @@ unpackers! {
     }
 
     Q2_K, SmallHalves, |_s, block, sink| {
-        let (mut scales, units) = (block.sixteen(0), block.sixteen(68)[3]);
+        let (mut scales, units) = (block.sixteen(0), block.last_four());
         let mut mins = scales;
         for (scales, mins) in scales.iter_mut().zip(&mut mins) {
             (*scales, *mins) = (block.bits(*scales, 0, 4, 0), block.bits(*mins, 4, 4, 0));
@@ -309,7 +351,7 @@ unpackers! {
                 sink.group([block.scale(&scales, 2 * g, true), block.scale(&scales, 2 * g + 1, true)], codes);
             }
         }
-        sink.end(block.units(block.half(block.sixteen(94)[3], 2), 4.0), inlined!(|pair| block.pair(&scales, pair, true)));
+        sink.end(block.units(block.half(block.last_four(), 2), 4.0), inlined!(|pair| block.pair(&scales, pair, true)));
     }
 
     Q4_K, LongFourBits, |_s, block, sink| {
@@ -349,11 +391,11 @@ unpackers! {
                 sink.group([block.scale(scales, 2 * G, true), block.scale(scales, 2 * G + 1, true)], codes);
             });
         }
-        sink.end(block.units(block.half(block.sixteen(194)[3], 2), 32.0), inlined!(|pair| block.pair(&scales, pair, true)));
+        sink.end(block.units(block.half(block.last_four(), 2), 32.0), inlined!(|pair| block.pair(&scales, pair, true)));
     }
 
     IQ4_NL, SignedBytes, |_s, block, sink| {
-        block.looked_up(sink, block.half(block.sixteen(0)[0], 0), IQ4_LEVELS, 0, block.sixteen(2));
+        block.looked_up(sink, block.half(block.first_four(), 0), IQ4_LEVELS, 0, block.sixteen(2));
     }
 
     IQ4_XS, SignedBytes, |s, block, sink| {
@@ -366,12 +408,12 @@ unpackers! {
     }
 
     MXFP4, CentredFiveBits, |s, block, sink| {
-        let power = s.bits_to_float(s.shl(s.and(block.sixteen(0)[0], s.splat_int(255)), 23));
+        let power = s.bits_to_float(s.shl(s.and(block.first_four(), s.splat_int(255)), 23));
         block.looked_up(sink, s.mul(power, s.splat(0.5)), FP4_LEVELS, FP4_CENTRE, block.sixteen(1));
     }
 
     NVFP4, ShortHalves, |s, block, sink| {
-        let (bytes, table) = (block.sixteen(0)[0], const { raised(FP4_LEVELS, FP4_CENTRE) });
+        let (bytes, table) = (block.first_four(), const { raised(FP4_LEVELS, FP4_CENTRE) });
         // Scales of 0x7f count as zero. Only they carry into a top bit that was clear.
         let low = block.bits(bytes, 0, 7, 0);
         let nans = block.bits(s.and(s.add_int(low, s.splat_int(0x0101_0101)), s.xor(bytes, s.splat_int(!0))), 7, 1, 0);

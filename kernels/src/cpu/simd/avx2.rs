@@ -172,9 +172,10 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         unsafe fn store_f16(at: *mut u16, a: __m256) {
             _mm_storeu_si128(at.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a))
         }
-        unsafe fn columns(at: *const u8, stride: usize) -> [__m256i; 4] {
+        unsafe fn columns(at: *const u8, stride: usize, meanwhile: impl Fn(usize)) -> [__m256i; 4] {
             let mut rows = [_mm256_setzero_si256(); 4];
             count!(r in 4 => {
+                meanwhile(r);
                 rows[r] = _mm256_loadu2_m128i(at.add((r + 4) * stride).cast(), at.add(r * stride).cast());
             });
             let (low01, high01) = (_mm256_unpacklo_epi32(rows[0], rows[1]), _mm256_unpackhi_epi32(rows[0], rows[1]));

@@ -132,9 +132,10 @@ impl Simd for Avx512 {
         unsafe fn store_f16(at: *mut u16, a: __m512) {
             _mm256_storeu_si256(at.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a))
         }
-        unsafe fn columns(at: *const u8, stride: usize) -> [__m512i; 4] {
+        unsafe fn columns(at: *const u8, stride: usize, meanwhile: impl Fn(usize)) -> [__m512i; 4] {
             let mut rows = [_mm512_setzero_si512(); 4];
             count!(r in 4 => {
+                meanwhile(r);
                 rows[r] = _mm512_castsi128_si512(_mm_loadu_si128(at.add(r * stride).cast()));
                 rows[r] = _mm512_inserti32x4::<1>(rows[r], _mm_loadu_si128(at.add((r + 4) * stride).cast()));
                 rows[r] = _mm512_inserti32x4::<2>(rows[r], _mm_loadu_si128(at.add((r + 8) * stride).cast()));

@@ -149,10 +149,11 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
     unsafe fn store_f16(self, at: *mut u16, a: Self::F);
 
     /// Transposes 16 bytes of each of `LANES` rows: lane `r` of vector `j` is bytes `4j..4j + 4` of row `r`.
+    /// `meanwhile` is called before each quarter of the loads, with its number.
     ///
     /// # Safety
     /// `at + r · stride` is valid for 16 bytes, for every lane `r`.
-    unsafe fn columns(self, at: *const u8, stride: usize) -> [Self::I; 4];
+    unsafe fn columns(self, at: *const u8, stride: usize, meanwhile: impl Fn(usize)) -> [Self::I; 4];
 
     /// `(a - SHIFTER) · scale` with one rounding, given `-SHIFTER · scale`.
     #[inline(always)]

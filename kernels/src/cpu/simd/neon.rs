@@ -209,9 +209,12 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
         }
         unsafe fn store(at: *mut f32, a: F) { at.cast::<F>().write_unaligned(a) }
         unsafe fn store_f16(at: *mut u16, a: F) { at.cast::<[uint16x4_t; 2]>().write_unaligned(halves!(h => narrow_floats(a[h]))) }
-        unsafe fn columns(at: *const u8, stride: usize) -> [I; 4] {
+        unsafe fn columns(at: *const u8, stride: usize, meanwhile: impl Fn(usize)) -> [I; 4] {
             let [low, high] = halves!(h => {
-                let [[a, b], [c, d]] = halves!(two => halves!(r => vreinterpretq_u32_u8(vld1q_u8(at.add((4 * h + 2 * two + r) * stride)))));
+                let [[a, b], [c, d]] = halves!(two => {
+                    meanwhile(2 * h + two);
+                    halves!(r => vreinterpretq_u32_u8(vld1q_u8(at.add((4 * h + 2 * two + r) * stride))))
+                });
                 [zip_pairs(vzip1q_u32(a, b), vzip1q_u32(c, d)), zip_pairs(vzip2q_u32(a, b), vzip2q_u32(c, d))]
             });
             [[low[0][0], high[0][0]], [low[0][1], high[0][1]], [low[1][0], high[1][0]], [low[1][1], high[1][1]]]

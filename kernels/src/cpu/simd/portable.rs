@@ -171,7 +171,8 @@ impl Simd for Portable {
     }
 
     #[inline(never)]
-    unsafe fn columns(self, at: *const u8, stride: usize) -> [I; 4] {
+    unsafe fn columns(self, at: *const u8, stride: usize, meanwhile: impl Fn(usize)) -> [I; 4] {
+        (0..4).for_each(meanwhile);
         // SAFETY: see `load`.
         from_fn(|j| from_fn(|r| unsafe { at.add(r * stride + 4 * j).cast::<u32>().read_unaligned() }))
     }
