@@ -52,8 +52,11 @@ impl<'a, const KEYS: bool> WordTiles<'a, KEYS> {
         let (staged, rows) = room.split_at_mut(BLOCK_TOKENS * width / 2);
         let mut tiles =
             WordTiles { pages, shifters, staged: None, rows: bytemuck::cast_slice_mut(rows), row_steps: [0.0; _] };
-        vectorized!(s, tiles.find_steps(s));
-        if queries > tile_queries::<S>() {
+        let is_shared = queries > tile_queries::<S>();
+        // With few queries, this pass is too much of the time to leave memory idle in. Both passes fetch every line, as
+        // the CPU may drop a prefetch.
+        vectorized!(s, tiles.find_steps(s, pages[usize::from(!is_shared)]));
+        if is_shared {
             vectorized!(s, tiles.stage(s, staged));
             tiles.staged = Some(staged.as_ptr());
         }
@@ -77,13 +80,14 @@ impl<'a, const KEYS: bool> WordTiles<'a, KEYS> {
 
     /// The bits of finite `f16`s without their signs are in the order of their sizes, so none need be converted.
     #[inline(always)]
-    fn find_steps<S: Simd>(&mut self, s: S) {
+    fn find_steps<S: Simd>(&mut self, s: S, ahead: [*const u8; BLOCK_PAGES]) {
         let pages = self.pages[0];
         for (tile, shifters) in self.shifters.as_chunks_mut::<TILE>().0.iter_mut().enumerate() {
             let (mut largest, mut halves) = ([s.splat_int(0); 2], [0u16; TILE]);
             for (line, half) in halves.iter_mut().enumerate() {
                 let at = tile * TILE_BYTES + line * LINE;
                 count!(page in BLOCK_PAGES => {
+                    s.prefetch(ahead[page].wrapping_add(at));
                     count!(v in PAIRS / S::LANES => {
                         // SAFETY: the line is in one of `new`'s tiles.
                         let words = s.float_to_bits(unsafe { s.load(pages[page].add(at).cast::<f32>().add(v * S::LANES)) });
