@@ -43,6 +43,35 @@ fn every_format_at_every_size_of_tile() {
     }
 }
 
+/// A copy that ends where memory stops being readable, as a mapped file's last tensor may.
+#[cfg(unix)]
+fn before_a_guard_page(bytes: &[u8]) -> bytes::Bytes {
+    const LARGEST_PAGE: usize = 64 << 10;
+    let end = bytes.len().next_multiple_of(LARGEST_PAGE);
+    let mut map = memmap2::MmapMut::map_anon(end + LARGEST_PAGE).unwrap();
+    map[end - bytes.len()..end].copy_from_slice(bytes);
+    // SAFETY: the pages are the map's, and the slice that is returned stops before them.
+    assert_eq!(unsafe { libc::mprotect(map[end..].as_mut_ptr().cast(), LARGEST_PAGE, libc::PROT_NONE) }, 0);
+    bytes::Bytes::from_owner(map).slice(end - bytes.len()..end)
+}
+
+#[cfg(unix)]
+#[test]
+fn reading_ahead_stops_at_the_last_weight() {
+    let mut rng = SynthRng(14);
+    for (&format, rows) in Format::ALL.iter().flat_map(|format| [3, 32, 70, 128].map(|rows| (format, rows))) {
+        let cols = format.block_weights().max(96).next_multiple_of(format.block_weights());
+        let whole = Matrix::new(format, [1, rows, cols], before_a_guard_page(&rng.blocks(format, rows * cols, 0.02)));
+        let gathered = (rows == 128).then(|| whole.gather(vec![64..128, 0..64]));
+        for linear in [whole].into_iter().chain(gathered).map(Linear::from) {
+            let x = [1, 3].map(|tokens| Vec::from_iter((0..tokens).flat_map(|_| unroundable(&mut rng, cols))));
+            compare(&format!("{rows} rows of {format:?}"), &layout(&[]), KvType::F16, EXACT, |backend| {
+                x.each_ref().map(|x| project(backend, &linear, x)).concat()
+            });
+        }
+    }
+}
+
 #[test]
 fn the_largest_codes_do_not_overflow() {
     for &format in Format::ALL.iter().filter(|format| format.block_weights() > 1) {

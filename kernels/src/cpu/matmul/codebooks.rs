@@ -1,8 +1,9 @@
 //! The unpackers of the formats with codebooks. Each lane gathers its own row's entry, whose nibbles take the flags as
 //! their top bits, and are then looked up among the levels. From there on a block is a K-quant's.
 
+use super::block_rows::BlockRows;
 use super::unpack::{
-    BlockRows, CodeKind, GroupSink, LongFiveBits, LongSevenBits, SevenBitHalves, SmallHalves, Unpack, raised, unpackers,
+    CodeKind, GroupSink, LongFiveBits, LongSevenBits, SevenBitHalves, SmallHalves, Unpack, raised, unpackers,
 };
 use crate::Format;
 use crate::codebook::Codebook;

@@ -4,10 +4,11 @@
 //! Each group of weights is unpacked once and stays in registers while the tokens take turns at it. They go in pairs,
 //! as each token's products must wait for one another.
 
+use super::block_rows::BlockRows;
 use super::prefetch::Prefetcher;
 use super::sums::{Cells, Sums, as_words, operand};
 use super::tile::{MatmulTile, TILE_ROWS};
-use super::unpack::{BlockRows, CodeKind, GroupSink, Unpack};
+use super::unpack::{CodeKind, GroupSink, Unpack};
 use crate::cpu::simd::{LINE, Simd};
 
 /// The most tokens. With more, a panel is faster.

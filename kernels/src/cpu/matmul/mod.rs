@@ -3,6 +3,7 @@
 //! Quantized weights go the `direct` way or through a `panel`. Both do the same arithmetic in the same order, so a
 //! token's result does not depend on what else is in the batch.
 
+mod block_rows;
 mod codebooks;
 mod direct;
 mod floats;

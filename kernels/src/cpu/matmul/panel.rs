@@ -3,10 +3,11 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use super::block_rows::BlockRows;
 use super::direct::DIRECT_TOKENS;
 use super::sums::{Cells, Sums, as_words, operand};
 use super::tile::{MatmulTile, TILE_ROWS};
-use super::unpack::{BlockRows, CodeKind, GroupSink, Unpack};
+use super::unpack::{CodeKind, GroupSink, Unpack};
 use crate::cpu::simd::{LINE, Simd, with_const};
 
 /// The columns in a panel. With these, a tile's activations stay in the first-level cache and the panel in the second.

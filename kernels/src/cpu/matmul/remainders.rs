@@ -3,10 +3,11 @@
 //! Rounding is off by up to half a step, and a block's step is set by its largest value. In trained models a few values
 //! are tens of times the others, so their blocks cause most of a product's error. That is as large as 8-bit weights' own.
 
+use super::block_rows::BlockRows;
 use super::staged::{BlockQ8, Remainders};
 use super::sums::{Cells, Sums};
 use super::tile::{MatmulTile, TILE_ROWS};
-use super::unpack::{BlockRows, GroupSink, Q8_0, Unpack};
+use super::unpack::{GroupSink, Q8_0, Unpack};
 use crate::cpu::simd::Simd;
 
 /// A block of weights is unpacked once for so many tokens.
