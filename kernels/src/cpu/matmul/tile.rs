@@ -21,7 +21,7 @@ pub(crate) struct MatmulTile<'a> {
     pub(super) x: &'a StagedInput,
     /// Rows of `x`.
     pub(super) tokens: &'a [u32],
-    /// The weights that this thread is likely to read next, which quantized kernels fetch meanwhile.
+    /// The weights that this thread is likely to read next, which quantized kernels fetch meanwhile. There may be none.
     pub(super) following: &'a [u8],
 }
 
