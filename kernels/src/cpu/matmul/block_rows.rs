@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use super::prefetch::Prefetcher;
+use super::prefetch::{IS_PACED, Prefetcher};
 use crate::cpu::simd::{LINE, Simd};
 
 /// One block in each of `LANES` rows.
@@ -45,8 +45,10 @@ impl<S: Simd> BlockRows<S> {
             {
                 // SAFETY: the byte is inside the block.
                 unsafe { prefetcher.fetch(self.s, at * S::LANES) };
-                // Or the compiler gathers the fetches into a burst.
-                compiler_fence(Ordering::SeqCst);
+                if IS_PACED {
+                    // Or the compiler gathers the fetches into a burst.
+                    compiler_fence(Ordering::SeqCst);
+                }
             }
         });
         // SAFETY: the bytes are inside the block.

@@ -9,6 +9,8 @@ use crate::cpu::simd::Simd;
 
 /// The bytes between a line's prefetch and its load. With half as many, the load often waits.
 const LEAD: usize = 8 << 10;
+/// Whether lines are loaded too, and fetches are held in their places. That takes instructions, and is only known to pay on x86.
+pub(super) const IS_PACED: bool = cfg!(target_arch = "x86_64");
 /// Stands in where no rows follow. It is as large as any block in each of the most lanes.
 static NOTHING: [u8; 256 * 16] = [0; _];
 
@@ -41,8 +43,10 @@ impl Prefetcher {
     /// `at` is within the bytes that the rest of the current block has in a vector's rows.
     #[inline(always)]
     pub unsafe fn fetch<S: Simd>(self, s: S, at: usize) {
-        // SAFETY: passed on to the caller.
-        unsafe { self.next.add(at).read_volatile() };
+        if IS_PACED {
+            // SAFETY: passed on to the caller.
+            unsafe { self.next.add(at).read_volatile() };
+        }
         s.prefetch(self.next.wrapping_add(LEAD + at));
     }
 
